@@ -1,0 +1,1 @@
+//! Cubelet's gRPC schema, server and client.

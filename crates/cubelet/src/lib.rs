@@ -1,0 +1,1 @@
+//! Runs isolated sandboxes for untrusted code.

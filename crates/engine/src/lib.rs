@@ -1,0 +1,1 @@
+//! The embeddable engine that owns sandboxes for their whole life.

@@ -1,0 +1,1 @@
+//! Decides what a container node should remove.

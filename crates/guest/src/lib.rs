@@ -1,0 +1,1 @@
+//! Commands, terminals and files inside a running sandbox.

@@ -1,0 +1,1 @@
+//! Addresses, links, port maps and egress rules for Cubelet sandboxes.

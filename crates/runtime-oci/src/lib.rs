@@ -1,0 +1,1 @@
+//! Cubelet's built-in container runtime.

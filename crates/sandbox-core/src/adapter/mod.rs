@@ -1,0 +1,62 @@
+//! What an engine needs from the world.
+//!
+//! Every method that makes something has one that undoes it. An undo needs only the sandbox's ID,
+//! can be run twice, and works after a half-finished attempt or a crash. Unless a method says that
+//! it can be dropped, the engine polls it to its end.
+
+mod guest;
+mod images;
+mod network;
+mod runtime;
+
+use std::pin::Pin;
+
+use serde::{Deserialize, Serialize};
+
+pub use self::{
+    guest::{Command, Guest, Input, Output, Process, ProcessId, TerminalSize},
+    images::{Image, ImageConfig, Images, Overlay, Progress, PullProgress, PullStage, RootFs},
+    network::{Attachment, Network, NetworkNamespace, NetworkRequest, Resolver},
+    runtime::{
+        Attempt, ContainerConfig, ContainerReport, Exit, Limits, Mount, MountSource, Runtime,
+        SandboxConfig, SandboxReport,
+    },
+};
+use crate::Result;
+
+/// A stream that can cross threads.
+pub type BoxStream<T> = Pin<Box<dyn futures_core::Stream<Item = T> + Send>>;
+
+/// Bytes in chunks. An error is the last item.
+pub type ByteStream = BoxStream<Result<Vec<u8>>>;
+
+/// How a [`Check`] came out.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Verdict {
+    /// It works.
+    Ok,
+    /// Sandboxes run, with a limitation.
+    Warning,
+    /// Sandboxes cannot run.
+    Failed,
+}
+
+/// Whether the machine has something that an adapter needs.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Check {
+    /// What was tried.
+    pub name: String,
+    /// How it came out.
+    pub verdict: Verdict,
+    /// What was found and, unless all is well, what to do.
+    pub detail: String,
+}
+
+impl Check {
+    /// Makes a check's result.
+    pub fn new(name: impl Into<String>, verdict: Verdict, detail: impl Into<String>) -> Self {
+        Self { name: name.into(), verdict, detail: detail.into() }
+    }
+}

@@ -1,0 +1,103 @@
+//! A sandbox's place on the network.
+
+use std::{
+    net::IpAddr,
+    os::fd::{AsFd, BorrowedFd, OwnedFd},
+    sync::Arc,
+};
+
+use async_trait::async_trait;
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    Result, SandboxId,
+    spec::{Destination, Port},
+};
+
+/// Connects sandboxes to the world. The engine stores each [`Attachment`].
+#[async_trait]
+pub trait Network: Send + Sync + 'static {
+    /// Called once, first: takes over these attachments as they are, and removes any other that an
+    /// earlier process left. One whose namespace is gone only keeps its address and ports reserved.
+    async fn restore(&self, attached: &[(SandboxId, NetworkRequest, Attachment)]) -> Result<()>;
+
+    /// Gives a sandbox its address, routes, port maps and egress rules.
+    async fn attach(
+        &self,
+        sandbox: SandboxId,
+        namespace: &NetworkNamespace,
+        request: &NetworkRequest,
+    ) -> Result<Attachment>;
+
+    /// Frees the host ports of a sandbox whose processes are gone. This is quick, and leaves the
+    /// rest to [`Network::purge`].
+    async fn detach(&self, sandbox: SandboxId) -> Result<()>;
+
+    /// Removes a detached sandbox's link and rules, and frees its address. It can then be attached
+    /// again.
+    async fn purge(&self, sandbox: SandboxId) -> Result<()>;
+
+    /// Ends background work and, if no sandbox is attached, removes all that was set up on the host.
+    async fn shutdown(&self) -> Result<()>;
+}
+
+/// An open network namespace.
+#[derive(Clone, Debug)]
+pub struct NetworkNamespace(Arc<OwnedFd>);
+
+impl From<OwnedFd> for NetworkNamespace {
+    fn from(namespace: OwnedFd) -> Self {
+        Self(Arc::new(namespace))
+    }
+}
+
+impl AsFd for NetworkNamespace {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+/// What a sandbox wants of the network.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct NetworkRequest {
+    /// The ports to publish. Each has a `host_port`.
+    pub ports: Vec<Port>,
+    /// See [`crate::spec::NetworkSpec::allow`].
+    pub allow: Vec<Destination>,
+    /// See [`crate::spec::NetworkSpec::deny`].
+    pub deny: Vec<Destination>,
+}
+
+/// What a sandbox got of the network.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Attachment {
+    /// Its address.
+    pub ip: IpAddr,
+    /// The published ports, with the host ports that were picked.
+    pub ports: Vec<Port>,
+    /// How it resolves names.
+    pub resolver: Resolver,
+}
+
+impl Attachment {
+    /// Makes an attachment.
+    pub fn new(ip: IpAddr, ports: Vec<Port>, resolver: Resolver) -> Self {
+        Self { ip, ports, resolver }
+    }
+}
+
+/// What goes in a sandbox's `/etc/resolv.conf`.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct Resolver {
+    /// Name servers, in order.
+    pub servers: Vec<IpAddr>,
+    /// Search domains.
+    pub search: Vec<String>,
+    /// Options, such as `ndots:2`.
+    pub options: Vec<String>,
+}

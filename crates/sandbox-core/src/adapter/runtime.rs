@@ -1,0 +1,200 @@
+//! Sandboxes and their containers, as processes.
+
+use std::path::PathBuf;
+
+use async_trait::async_trait;
+use serde::{Deserialize, Serialize};
+
+use super::{BoxStream, Command, NetworkNamespace, Process, RootFs};
+use crate::{Result, SandboxId, Signal, Timestamp};
+
+/// Runs sandboxes, which outlive the process that made them.
+///
+/// No method waits for ever. One that gets no answer fails with `DeadlineExceeded` or
+/// `Unavailable`, and takes nothing to be dead for that.
+#[async_trait]
+pub trait Runtime: Send + Sync + 'static {
+    /// A hint that a sandbox changed.
+    type Event;
+
+    /// Hints about every sandbox that was created or inspected through this value. There is one
+    /// subscriber.
+    fn events(&self) -> BoxStream<Self::Event>;
+
+    /// Makes the cgroup that all of a sandbox's containers live below.
+    async fn create_cgroup(&self, sandbox: SandboxId, limits: &Limits) -> Result<()>;
+
+    /// Makes a sandbox that has a cgroup: its namespaces, with loopback up, and no container.
+    ///
+    /// After [`Runtime::stop_sandbox`] and [`Runtime::remove_cgroup`], an ID can be made again.
+    async fn create_sandbox(&self, config: &SandboxConfig) -> Result<NetworkNamespace>;
+
+    /// Starts a container, and returns once its program runs. The result is `Some` if
+    /// [`ContainerConfig::attach`] is set. A failure leaves no process, and no report.
+    async fn start_container(&self, config: &ContainerConfig) -> Result<Option<Process>>;
+
+    /// Signals a container's first process. SIGKILL also ends a paused one. One that has ended is
+    /// no error.
+    async fn signal_container(&self, container: &Attempt, signal: Signal) -> Result<()>;
+
+    /// Freezes or thaws every process, and returns once the kernel has done it.
+    async fn set_paused(&self, sandbox: SandboxId, paused: bool) -> Result<()>;
+
+    /// What is so now. An unknown ID gives an empty report that is not alive.
+    async fn inspect(&self, sandbox: SandboxId) -> Result<SandboxReport>;
+
+    /// Kills what runs, frozen or not, and returns once it is known to be gone. Undoes
+    /// [`Runtime::create_sandbox`] and every start, but keeps what [`Runtime::inspect`] reports of
+    /// containers.
+    async fn stop_sandbox(&self, sandbox: SandboxId) -> Result<()>;
+
+    /// Removes a stopped sandbox's cgroup, with all below it.
+    async fn remove_cgroup(&self, sandbox: SandboxId) -> Result<()>;
+
+    /// Removes all that is left of a stopped sandbox with no cgroup.
+    async fn remove_sandbox(&self, sandbox: SandboxId) -> Result<()>;
+
+    /// Ends the runtime's own helpers, and removes whatever no sandbox needs. Sandboxes go on.
+    async fn shutdown(&self) -> Result<()>;
+}
+
+/// One run of one container.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct Attempt {
+    /// The sandbox.
+    pub sandbox: SandboxId,
+    /// The container's name: a DNS label.
+    pub container: String,
+    /// Counts from 0. No number is started twice.
+    pub number: u32,
+}
+
+/// What the kernel holds a cgroup to. `None` is no limit.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+#[non_exhaustive]
+pub struct Limits {
+    /// Thousandths of a core.
+    pub cpu_millis: Option<u64>,
+    /// Bytes of memory and swap together.
+    pub memory_bytes: Option<u64>,
+    /// Processes and threads.
+    pub pids: Option<u64>,
+}
+
+/// What a sandbox's containers share.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+#[non_exhaustive]
+pub struct SandboxConfig {
+    /// The sandbox.
+    pub id: SandboxId,
+    /// Its host name.
+    pub hostname: String,
+    /// The size of `/dev/shm`, in bytes.
+    pub shm_bytes: u64,
+}
+
+/// All that is needed to start a container.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+#[non_exhaustive]
+pub struct ContainerConfig {
+    /// Which container, and which run of it.
+    pub attempt: Attempt,
+    /// Its root filesystem.
+    pub rootfs: RootFs,
+    /// Its program. An empty user is root. The working directory is made if it is missing.
+    pub command: Command,
+    /// What is mounted over the root filesystem, parents first.
+    pub mounts: Vec<Mount>,
+    /// Its own limits, within the sandbox's.
+    pub limits: Limits,
+    /// The file for its output, in the format of [`crate::log`]. Its directory exists. All output
+    /// is there before the exit is reported.
+    pub log_path: PathBuf,
+    /// Run the program under the built-in init.
+    pub init: bool,
+    /// Set `no_new_privs`.
+    pub no_new_privileges: bool,
+    /// Mount the root filesystem read-only.
+    pub read_only_root: bool,
+    /// Attach the caller from the first byte on.
+    pub attach: bool,
+}
+
+/// Something that is mounted in a container. Device files on it do not work.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+#[non_exhaustive]
+pub struct Mount {
+    /// What is mounted.
+    pub source: MountSource,
+    /// Where: resolved inside the container's root, and made if it is missing.
+    pub target: String,
+    /// Refuse writes, on mounts below it too.
+    pub read_only: bool,
+}
+
+impl Mount {
+    /// Makes a mount.
+    pub fn new(source: MountSource, target: impl Into<String>, read_only: bool) -> Self {
+        Self { source, target: target.into(), read_only }
+    }
+}
+
+/// What a [`Mount`] shows.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+#[non_exhaustive]
+pub enum MountSource {
+    /// A file or directory of the host, ID-mapped: its owners read the same inside and outside.
+    Host(PathBuf),
+    /// A tmpfs that lasts as long as the sandbox runs. Mounts of one name share it.
+    Memory {
+        /// A DNS label.
+        name: String,
+        /// Its size.
+        bytes: Option<u64>,
+    },
+}
+
+/// What a runtime knows of a sandbox.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+#[non_exhaustive]
+pub struct SandboxReport {
+    /// Whether it can run containers. It cannot once it is stopped, its monitor has died or the
+    /// machine has rebooted; only [`Runtime::stop_sandbox`] proves that its processes are gone.
+    pub alive: bool,
+    /// Whether its processes are frozen.
+    pub paused: bool,
+    /// The latest run of each container that has started.
+    pub containers: Vec<ContainerReport>,
+}
+
+/// What a runtime knows of one run of a container.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+#[non_exhaustive]
+pub struct ContainerReport {
+    /// The container's name.
+    pub name: String,
+    /// Which run.
+    pub attempt: u32,
+    /// When it started.
+    pub started_at: Timestamp,
+    /// How it ended, if it was seen to.
+    pub exit: Option<Exit>,
+    /// How many of its processes the kernel killed for lack of memory.
+    pub oom_kills: u64,
+}
+
+/// The end of a container.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Exit {
+    /// The exit code, or 128+N for death by signal N.
+    pub code: i32,
+    /// When it ended.
+    pub at: Timestamp,
+}

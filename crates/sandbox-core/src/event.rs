@@ -1,0 +1,59 @@
+//! What an operator is told about.
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Metadata, SandboxId, Timestamp, printable};
+
+/// Whether an [`Event`] calls for attention.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum Severity {
+    /// Things went as they should.
+    #[default]
+    Normal,
+    /// Something failed.
+    Warning,
+}
+
+/// Something that happened to a sandbox.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+#[non_exhaustive]
+pub struct Event {
+    /// When it happened.
+    pub time: Timestamp,
+    /// Whether it calls for attention.
+    #[serde(rename = "type")]
+    pub severity: Severity,
+    /// One word for programs, such as `Started` or `OOMKilled`.
+    pub reason: String,
+    /// One line for people.
+    pub message: String,
+    /// The sandbox's namespace.
+    pub namespace: String,
+    /// The sandbox's name.
+    pub name: String,
+    /// The sandbox's ID.
+    pub uid: SandboxId,
+}
+
+impl Event {
+    /// Makes an event about a sandbox.
+    pub fn new(
+        time: Timestamp,
+        about: &Metadata,
+        severity: Severity,
+        reason: &str,
+        message: &str,
+    ) -> Self {
+        Self {
+            time,
+            severity,
+            reason: reason.to_owned(),
+            message: printable(message),
+            namespace: about.namespace.clone(),
+            name: about.name.clone(),
+            uid: about.uid,
+        }
+    }
+}

@@ -1,0 +1,32 @@
+//! Cubelet's model of a sandbox, and the state machines that decide its life.
+//!
+//! Nothing here does I/O or reads a clock. A [`Sandbox`] has a [`spec`] (what is wanted) and a
+//! [`status`] (what is so), in Kubernetes' vocabulary; its JSON form is shaped as a Pod. The
+//! [`adapter`] traits are what an engine needs from a runtime, an image store and a network.
+
+#![forbid(unsafe_code)]
+
+pub mod adapter;
+pub mod log;
+pub mod spec;
+pub mod status;
+
+mod error;
+mod event;
+mod id;
+mod quantity;
+mod sandbox;
+mod selector;
+mod signal;
+mod text;
+mod time;
+
+pub use error::{Context, Error, ErrorKind, Result};
+pub use event::{Event, Severity};
+pub use id::{InstanceId, SandboxId};
+pub use quantity::Quantity;
+pub use sandbox::{DEFAULT_NAMESPACE, Metadata, Sandbox, State};
+pub use selector::Selector;
+pub use signal::Signal;
+pub use text::printable;
+pub use time::Timestamp;

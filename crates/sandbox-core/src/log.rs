@@ -1,0 +1,79 @@
+//! The CRI log format: `<RFC 3339 time> <stdout|stderr> <F|P> <text>`.
+//!
+//! `F` stands for text that a newline followed, `P` for text that none did. So the entries of a
+//! stream give back its exact bytes.
+
+use serde::{Deserialize, Serialize};
+
+use crate::Timestamp;
+
+/// The most text that one entry holds. A longer line is split.
+pub const MAX_TEXT: usize = 16 * 1024;
+
+/// One of a process's two outputs. A terminal has only [`Channel::Stdout`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Channel {
+    /// Standard output.
+    Stdout,
+    /// Standard error.
+    Stderr,
+}
+
+/// One line of a log file.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Entry {
+    /// When the text was read from the process.
+    pub time: Timestamp,
+    /// Where the process wrote it.
+    pub channel: Channel,
+    /// The bytes as written, with their newline if they had one.
+    pub data: Vec<u8>,
+}
+
+impl Entry {
+    /// Makes an entry.
+    pub fn new(time: Timestamp, channel: Channel, data: Vec<u8>) -> Self {
+        Self { time, channel, data }
+    }
+
+    /// Reads a line of a log file, given without its newline. `None` if it is damaged.
+    pub fn decode(line: &[u8]) -> Option<Self> {
+        let mut fields = line.splitn(4, |byte| *byte == b' ');
+        let time = str::from_utf8(fields.next()?).ok()?.parse().ok()?;
+        let channel = match fields.next()? {
+            b"stdout" => Channel::Stdout,
+            b"stderr" => Channel::Stderr,
+            _ => return None,
+        };
+        let ending: &[u8] = match fields.next()? {
+            b"F" => b"\n",
+            b"P" => b"",
+            _ => return None,
+        };
+        Some(Self { time, channel, data: [fields.next()?, ending].concat() })
+    }
+}
+
+/// Appends to `file` the entries for some output of a process.
+pub fn encode(time: Timestamp, channel: Channel, output: &[u8], file: &mut Vec<u8>) {
+    let prefix = match channel {
+        Channel::Stdout => format!("{time:.9} stdout "),
+        Channel::Stderr => format!("{time:.9} stderr "),
+    };
+    let mut append = |tag: &[u8], text: &[u8]| {
+        file.extend_from_slice(prefix.as_bytes());
+        file.extend_from_slice(tag);
+        file.extend_from_slice(text);
+        file.push(b'\n');
+    };
+    for line in output.split_inclusive(|byte| *byte == b'\n') {
+        let (mut text, tag) = line.strip_suffix(b"\n").map_or((line, b"P "), |text| (text, b"F "));
+        while text.len() > MAX_TEXT {
+            append(b"P ", &text[..MAX_TEXT]);
+            text = &text[MAX_TEXT..];
+        }
+        append(tag, text);
+    }
+}

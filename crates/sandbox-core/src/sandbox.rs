@@ -1,0 +1,121 @@
+//! A sandbox as callers see it.
+
+use std::{collections::BTreeMap, fmt, str::FromStr};
+
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    Error, SandboxId, Timestamp,
+    spec::SandboxSpec,
+    status::{Phase, SandboxStatus},
+    text::{is_default, quoted},
+};
+
+/// The namespace of a sandbox that names none.
+pub const DEFAULT_NAMESPACE: &str = "default";
+
+/// One or more containers that share a network, volumes and a parent cgroup.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct Sandbox {
+    /// Who it is.
+    pub metadata: Metadata,
+    /// What is wanted.
+    pub spec: SandboxSpec,
+    /// What is so.
+    pub status: SandboxStatus,
+}
+
+impl Sandbox {
+    /// The one word that sums the sandbox up.
+    pub fn state(&self) -> State {
+        match self.status.phase {
+            _ if self.metadata.deletion_timestamp.is_some() => State::Terminating,
+            Phase::Pending | Phase::Running if self.status.paused => State::Paused,
+            Phase::Pending => State::Pending,
+            Phase::Running => State::Running,
+            Phase::Succeeded => State::Succeeded,
+            Phase::Failed => State::Failed,
+            Phase::Unknown => State::Unknown,
+        }
+    }
+}
+
+/// A sandbox's identity. A caller gives the first four fields; the engine sets the rest.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+#[non_exhaustive]
+pub struct Metadata {
+    /// Unique in its namespace. Made from the ID if empty.
+    pub name: String,
+    /// [`DEFAULT_NAMESPACE`] if empty.
+    pub namespace: String,
+    /// What selectors match.
+    #[serde(skip_serializing_if = "is_default")]
+    pub labels: BTreeMap<String, String>,
+    /// Free-form notes.
+    #[serde(skip_serializing_if = "is_default")]
+    pub annotations: BTreeMap<String, String>,
+    /// The ID.
+    pub uid: SandboxId,
+    /// The revision of the last change. A watch can resume from it.
+    pub revision: u64,
+    /// When it was asked for.
+    pub creation_timestamp: Timestamp,
+    /// Set once it is being deleted: when the grace period ends.
+    #[serde(skip_serializing_if = "is_default")]
+    pub deletion_timestamp: Option<Timestamp>,
+}
+
+/// A sandbox's phase, or what overrides it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum State {
+    /// See [`Phase::Pending`].
+    Pending,
+    /// See [`Phase::Running`].
+    Running,
+    /// Its processes are frozen.
+    Paused,
+    /// It is being deleted.
+    Terminating,
+    /// See [`Phase::Succeeded`].
+    Succeeded,
+    /// See [`Phase::Failed`].
+    Failed,
+    /// See [`Phase::Unknown`].
+    Unknown,
+}
+
+impl State {
+    const ALL: [Self; 7] = [
+        Self::Pending,
+        Self::Running,
+        Self::Paused,
+        Self::Terminating,
+        Self::Succeeded,
+        Self::Failed,
+        Self::Unknown,
+    ];
+}
+
+impl fmt::Display for State {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&format!("{self:?}"))
+    }
+}
+
+/// Ignores case.
+impl FromStr for State {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self, Error> {
+        let found =
+            Self::ALL.into_iter().find(|state| text.eq_ignore_ascii_case(&state.to_string()));
+        found.ok_or_else(|| {
+            let known = Self::ALL.map(|state| state.to_string()).join(", ");
+            Error::invalid(format_args!("{} is not a state: use one of {known}", quoted(text)))
+        })
+    }
+}

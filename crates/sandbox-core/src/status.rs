@@ -1,0 +1,179 @@
+//! What is so of a sandbox.
+
+use std::net::IpAddr;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Timestamp, spec::Port, text::is_default};
+
+/// Where a sandbox is in its life.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum Phase {
+    /// A container has yet to start for the first time.
+    #[default]
+    Pending,
+    /// Every container has started, and one runs or will run again.
+    Running,
+    /// Every container ended with code 0, for good.
+    Succeeded,
+    /// It ended for good, and not well.
+    Failed,
+    /// The runtime does not answer. Nothing is released meanwhile.
+    Unknown,
+}
+
+impl Phase {
+    /// Whether the sandbox has ended. Such a phase never changes.
+    pub fn is_terminal(self) -> bool {
+        matches!(self, Self::Succeeded | Self::Failed)
+    }
+}
+
+/// What is so of a sandbox.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+#[non_exhaustive]
+pub struct SandboxStatus {
+    /// Where it is in its life.
+    pub phase: Phase,
+    /// One word on why it ended or is stuck.
+    #[serde(skip_serializing_if = "is_default")]
+    pub reason: String,
+    /// One line on why it ended or is stuck.
+    #[serde(skip_serializing_if = "is_default")]
+    pub message: String,
+    /// `Initialized`, `ContainersReady` and `Ready`.
+    pub conditions: Vec<Condition>,
+    /// Its address, while it holds one.
+    #[serde(rename = "podIP", skip_serializing_if = "is_default")]
+    pub ip: Option<IpAddr>,
+    /// The host ports that lead to it, while it holds them.
+    #[serde(skip_serializing_if = "is_default")]
+    pub ports: Vec<Port>,
+    /// Whether its processes are frozen.
+    #[serde(skip_serializing_if = "is_default")]
+    pub paused: bool,
+    /// One for each container, in the order of the spec.
+    pub container_statuses: Vec<ContainerStatus>,
+}
+
+impl SandboxStatus {
+    /// Whether the `Ready` condition holds.
+    pub fn is_ready(&self) -> bool {
+        self.conditions.iter().any(|condition| condition.kind == "Ready" && condition.status)
+    }
+}
+
+/// Something that holds of a sandbox, or does not.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+#[non_exhaustive]
+pub struct Condition {
+    /// Its name.
+    #[serde(rename = "type")]
+    pub kind: String,
+    /// Whether it holds. Written as `"True"` or `"False"`.
+    #[serde(with = "true_or_false")]
+    pub status: bool,
+    /// When `status` last changed.
+    pub last_transition_time: Timestamp,
+    /// One word on why it does not hold.
+    #[serde(skip_serializing_if = "is_default")]
+    pub reason: String,
+    /// One line on why it does not hold.
+    #[serde(skip_serializing_if = "is_default")]
+    pub message: String,
+}
+
+mod true_or_false {
+    use serde::{Deserialize, Deserializer, Serializer};
+
+    pub(super) fn serialize<S: Serializer>(holds: &bool, to: S) -> Result<S::Ok, S::Error> {
+        to.serialize_str(if *holds { "True" } else { "False" })
+    }
+
+    pub(super) fn deserialize<'de, D: Deserializer<'de>>(from: D) -> Result<bool, D::Error> {
+        Ok(String::deserialize(from)? == "True")
+    }
+}
+
+/// What is so of one container.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+#[non_exhaustive]
+pub struct ContainerStatus {
+    /// The container's name.
+    pub name: String,
+    /// The image, as the spec names it.
+    pub image: String,
+    /// The image's digest, once it is on the machine.
+    #[serde(rename = "imageID")]
+    pub image_id: String,
+    /// What it is doing now.
+    pub state: ContainerState,
+    /// How its previous run ended.
+    #[serde(skip_serializing_if = "is_default")]
+    pub last_state: Option<ContainerState>,
+    /// Whether it can serve.
+    pub ready: bool,
+    /// How often it was started again.
+    pub restart_count: u32,
+}
+
+/// What a container is doing.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum ContainerState {
+    /// It does not run yet, or not again yet.
+    Waiting(Waiting),
+    /// It runs.
+    Running(Running),
+    /// It ended.
+    Terminated(Terminated),
+}
+
+impl Default for ContainerState {
+    fn default() -> Self {
+        Self::Waiting(Waiting::default())
+    }
+}
+
+/// Why a container does not run.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct Waiting {
+    /// One word, such as `ContainerCreating` or `CrashLoopBackOff`.
+    pub reason: String,
+    /// One line.
+    #[serde(skip_serializing_if = "is_default")]
+    pub message: String,
+}
+
+/// A container that runs.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+#[non_exhaustive]
+pub struct Running {
+    /// When it started.
+    pub started_at: Timestamp,
+}
+
+/// How a container ended.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+#[non_exhaustive]
+pub struct Terminated {
+    /// Its exit code; 128+N for death by signal N.
+    pub exit_code: i32,
+    /// `Completed`, `Error`, `OOMKilled`, `StartError` or `ContainerStatusUnknown`.
+    pub reason: String,
+    /// More about the end, if anything is known.
+    #[serde(skip_serializing_if = "is_default")]
+    pub message: String,
+    /// When it started.
+    pub started_at: Timestamp,
+    /// When it ended.
+    pub finished_at: Timestamp,
+}
