@@ -1,1 +1,38 @@
-//! Commands, terminals and files inside a running sandbox.
+//! What runs inside a container, whatever its image holds.
+//!
+//! Nothing here needs a shell, a C library or any other file of the image. Paths are those of the
+//! calling process, so a runtime calls these functions once it has entered the container. [`pack`]
+//! and [`unpack`] also serve the host's side of a copy.
+
+mod account;
+mod archive;
+mod init;
+mod program;
+mod terminal;
+
+pub use account::Account;
+pub use archive::{pack, unpack, unpack_for};
+pub use init::{shell_exit_code, supervise};
+pub use program::{ExecFailure, exec};
+pub use terminal::{Terminal, resize_terminal};
+
+use std::{fmt::Display, io};
+
+/// Puts what was being done in front of an error, and keeps its kind.
+fn explain(error: impl Into<io::Error>, doing: impl Display) -> io::Error {
+    let error = error.into();
+    io::Error::new(error.kind(), format!("{doing}: {}", cause(&error)))
+}
+
+/// An error's text, without its number.
+fn cause(error: &io::Error) -> String {
+    let text = error.to_string();
+    match text.split_once(" (os error ") {
+        Some((cause, _)) => cause.to_lowercase(),
+        None => text,
+    }
+}
+
+fn invalid(message: impl Display) -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidInput, message.to_string())
+}
