@@ -1,7 +1,10 @@
-//! Runtime events, and a queue that keeps them ordered per key.
-
+#![doc = include_str!("../README.md")]
 #![forbid(unsafe_code)]
 
 mod event;
+mod policy;
+mod queue;
 
 pub use event::{Event, EventKind};
+pub use policy::Policy;
+pub use queue::{Pushed, Queue};
