@@ -7,13 +7,17 @@
 #![forbid(unsafe_code)]
 
 pub mod adapter;
+pub mod launch;
 pub mod log;
+pub mod machine;
 pub mod spec;
 pub mod status;
 
+mod backoff;
 mod error;
 mod event;
 mod id;
+mod names;
 mod quantity;
 mod sandbox;
 mod selector;

@@ -17,7 +17,7 @@ const RTMIN: i32 = 34;
 const RTMAX: i32 = 64;
 
 /// A signal. Parses from `15`, `TERM`, `SIGTERM` or `SIGRTMIN+3`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Signal(i32);
 
 impl Signal {

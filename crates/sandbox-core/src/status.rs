@@ -54,11 +54,20 @@ pub struct SandboxStatus {
     /// Whether its processes are frozen.
     #[serde(skip_serializing_if = "is_default")]
     pub paused: bool,
+    /// One for each init container, in the order of the spec.
+    #[serde(skip_serializing_if = "is_default")]
+    pub init_container_statuses: Vec<ContainerStatus>,
     /// One for each container, in the order of the spec.
     pub container_statuses: Vec<ContainerStatus>,
 }
 
 impl SandboxStatus {
+    /// The status of the container or init container of that name.
+    pub fn container(&self, name: &str) -> Option<&ContainerStatus> {
+        let mut all = self.init_container_statuses.iter().chain(&self.container_statuses);
+        all.find(|status| status.name == name)
+    }
+
     /// Whether the `Ready` condition holds.
     pub fn is_ready(&self) -> bool {
         self.conditions.iter().any(|condition| condition.kind == "Ready" && condition.status)
@@ -117,6 +126,8 @@ pub struct ContainerStatus {
     pub last_state: Option<ContainerState>,
     /// Whether it can serve.
     pub ready: bool,
+    /// Whether it runs, and is past its startup probe.
+    pub started: bool,
     /// How often it was started again.
     pub restart_count: u32,
 }

@@ -188,6 +188,9 @@ pub struct ContainerReport {
     pub exit: Option<Exit>,
     /// How many of its processes the kernel killed for lack of memory.
     pub oom_kills: u64,
+    /// What it said about its end. A runtime leaves this to the engine.
+    #[serde(skip)]
+    pub message: String,
 }
 
 /// The end of a container.

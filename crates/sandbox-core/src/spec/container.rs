@@ -2,7 +2,9 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Port, VolumeMount};
+use super::{
+    EnvFrom, EnvVar, Hooks, Port, PortRef, Probe, RestartPolicy, SecurityContext, VolumeMount,
+};
 use crate::{Quantity, text::is_default};
 
 /// A program, with the image that it runs in.
@@ -31,6 +33,9 @@ pub struct Container {
     /// Added to the image's environment.
     #[serde(skip_serializing_if = "is_default")]
     pub env: Vec<EnvVar>,
+    /// Whole ConfigMaps and Secrets as variables. `env` beats them.
+    #[serde(skip_serializing_if = "is_default")]
+    pub env_from: Vec<EnvFrom>,
     /// Ports that it listens on.
     #[serde(skip_serializing_if = "is_default")]
     pub ports: Vec<Port>,
@@ -43,6 +48,27 @@ pub struct Container {
     /// Its privileges.
     #[serde(skip_serializing_if = "is_default")]
     pub security_context: SecurityContext,
+    /// What runs after its start and before its stop.
+    #[serde(skip_serializing_if = "is_default")]
+    pub lifecycle: Hooks,
+    /// Holds back the other probes until it succeeds. If it fails, the container is killed.
+    #[serde(skip_serializing_if = "is_default")]
+    pub startup_probe: Option<Probe>,
+    /// Decides whether the container is ready.
+    #[serde(skip_serializing_if = "is_default")]
+    pub readiness_probe: Option<Probe>,
+    /// If it fails, the container is killed.
+    #[serde(skip_serializing_if = "is_default")]
+    pub liveness_probe: Option<Probe>,
+    /// `Always` makes an init container a sidecar.
+    #[serde(skip_serializing_if = "is_default")]
+    pub restart_policy: Option<RestartPolicy>,
+    /// A file in which it can say why it ended. There is none if this is empty.
+    #[serde(skip_serializing_if = "is_default")]
+    pub termination_message_path: String,
+    /// Where its termination message comes from.
+    #[serde(skip_serializing_if = "is_default")]
+    pub termination_message_policy: TerminationMessagePolicy,
     /// Keep its standard input open.
     #[serde(skip_serializing_if = "is_default")]
     pub stdin: bool,
@@ -63,6 +89,16 @@ impl Container {
         let args = args.into_iter().map(Into::into).collect();
         Self { image: image.into(), args, ..Self::default() }
     }
+
+    /// The number of a port, which may be given by its name.
+    pub fn port_number(&self, port: &PortRef) -> Option<u16> {
+        match port {
+            PortRef::Number(number) => Some(*number),
+            PortRef::Name(name) => {
+                self.ports.iter().find(|port| port.name == *name).map(|port| port.container_port)
+            }
+        }
+    }
 }
 
 /// When the registry is asked for an image.
@@ -78,24 +114,6 @@ pub enum PullPolicy {
     Never,
 }
 
-/// An environment variable.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase", default)]
-#[non_exhaustive]
-pub struct EnvVar {
-    /// Its name.
-    pub name: String,
-    /// Its value.
-    pub value: String,
-}
-
-impl EnvVar {
-    /// Makes a variable.
-    pub fn new(name: impl Into<String>, value: impl Into<String>) -> Self {
-        Self { name: name.into(), value: value.into() }
-    }
-}
-
 /// What a container may use.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
@@ -104,6 +122,9 @@ pub struct Resources {
     /// What the kernel holds it to.
     #[serde(skip_serializing_if = "is_default")]
     pub limits: ResourceList,
+    /// What it expects to use. `cpu` sets its share when cores are contended.
+    #[serde(skip_serializing_if = "is_default")]
+    pub requests: ResourceList,
 }
 
 /// Amounts of each resource.
@@ -122,15 +143,13 @@ pub struct ResourceList {
     pub pids: Option<Quantity>,
 }
 
-/// A container's privileges inside its sandbox.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase", default)]
+/// Where a container's termination message comes from.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
-pub struct SecurityContext {
-    /// Whether set-user-ID programs such as `sudo` work. They do by default.
-    #[serde(skip_serializing_if = "is_default")]
-    pub allow_privilege_escalation: Option<bool>,
-    /// Mount the image read-only.
-    #[serde(skip_serializing_if = "is_default")]
-    pub read_only_root_filesystem: bool,
+pub enum TerminationMessagePolicy {
+    /// The file at `termination_message_path`.
+    #[default]
+    File,
+    /// That file or, if it is empty and the container failed, the end of its log.
+    FallbackToLogsOnError,
 }

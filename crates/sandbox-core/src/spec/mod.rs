@@ -1,23 +1,41 @@
 //! What is wanted of a sandbox.
 
 mod container;
+mod defaults;
+mod env;
 mod network;
+mod probe;
+mod security;
+mod update;
+mod validate;
 mod volume;
+
+use std::net::IpAddr;
 
 use serde::{Deserialize, Serialize};
 
 pub use self::{
-    container::{Container, EnvVar, PullPolicy, ResourceList, Resources, SecurityContext},
+    container::{Container, PullPolicy, ResourceList, Resources, TerminationMessagePolicy},
+    env::{EnvFrom, EnvSource, EnvVar, FieldRef, KeyRef, ObjectRef, ResourceFieldRef},
     network::{Destination, NetworkMode, NetworkSpec, Port, Protocol, Target},
-    volume::{EmptyDir, HostPath, Medium, Volume, VolumeMount, VolumeSource},
+    probe::{Action, Exec, Grpc, Header, Hooks, HttpGet, PortRef, Probe, Scheme, Sleep, TcpSocket},
+    security::{Capabilities, SandboxSecurityContext, SecurityContext},
+    validate::MAX_PIDS,
+    volume::{
+        ClaimRef, DownwardApi, DownwardItem, EmptyDir, HostPath, HostPathKind, KeyFiles, KeyToPath,
+        Medium, Projected, Projection, Volume, VolumeMount, VolumeSource,
+    },
 };
-use crate::{Quantity, text::is_default};
+use crate::{Quantity, Timestamp, text::is_default};
 
 /// What is wanted of a sandbox.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
 #[non_exhaustive]
 pub struct SandboxSpec {
+    /// Run one after another before `containers`. Sidecars among them go on running.
+    #[serde(skip_serializing_if = "is_default")]
+    pub init_containers: Vec<Container>,
     /// The containers. There is at least one.
     pub containers: Vec<Container>,
     /// What containers can mount.
@@ -31,6 +49,12 @@ pub struct SandboxSpec {
     /// The host name inside. The default is the sandbox's name.
     #[serde(skip_serializing_if = "is_default")]
     pub hostname: String,
+    /// More lines for `/etc/hosts`.
+    #[serde(skip_serializing_if = "is_default")]
+    pub host_aliases: Vec<HostAlias>,
+    /// Who its containers run as.
+    #[serde(skip_serializing_if = "is_default")]
+    pub security_context: SandboxSecurityContext,
     /// What it can reach.
     #[serde(skip_serializing_if = "is_default")]
     pub network: NetworkSpec,
@@ -40,6 +64,21 @@ pub struct SandboxSpec {
     /// Delete the sandbox as soon as it has ended.
     #[serde(skip_serializing_if = "is_default")]
     pub auto_remove: bool,
+    /// Fail the sandbox this long after its creation.
+    #[serde(skip_serializing_if = "is_default")]
+    pub active_deadline_seconds: Option<u64>,
+    /// Report a stall after this long with no progress towards being ready. Nothing is stopped.
+    #[serde(skip_serializing_if = "is_default")]
+    pub progress_deadline_seconds: Option<u64>,
+    /// End the sandbox at this time.
+    #[serde(skip_serializing_if = "is_default")]
+    pub shutdown_time: Option<Timestamp>,
+    /// What becomes of it at `shutdown_time`.
+    #[serde(skip_serializing_if = "is_default")]
+    pub shutdown_policy: ShutdownPolicy,
+    /// Expand `$(VAR)` and `$$` in commands, arguments and variables, as Kubernetes does.
+    #[serde(skip_serializing_if = "is_default")]
+    pub expand_variables: bool,
 }
 
 impl SandboxSpec {
@@ -47,6 +86,51 @@ impl SandboxSpec {
     pub fn new(container: Container) -> Self {
         Self { containers: vec![container], ..Self::default() }
     }
+
+    /// Init containers, then the others.
+    pub fn all_containers(&self) -> impl Iterator<Item = &Container> {
+        self.init_containers.iter().chain(&self.containers)
+    }
+
+    /// The container at a position of [`SandboxSpec::all_containers`].
+    ///
+    /// # Panics
+    /// If there are not that many.
+    pub fn container(&self, index: usize) -> &Container {
+        match index.checked_sub(self.init_containers.len()) {
+            Some(index) => &self.containers[index],
+            None => &self.init_containers[index],
+        }
+    }
+}
+
+/// Names for an address.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct HostAlias {
+    /// The address.
+    pub ip: IpAddr,
+    /// Its names.
+    #[serde(default)]
+    pub hostnames: Vec<String>,
+}
+
+impl HostAlias {
+    /// Gives an address names.
+    pub fn new(ip: IpAddr, hostnames: Vec<String>) -> Self {
+        Self { ip, hostnames }
+    }
+}
+
+/// What becomes of a sandbox at its shutdown time.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum ShutdownPolicy {
+    /// It ends, and its record stays, with the reason `SandboxExpired`.
+    #[default]
+    Retain,
+    /// It is deleted.
+    Delete,
 }
 
 /// Whether a container that ends is started again.

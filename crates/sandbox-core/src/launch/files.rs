@@ -1,0 +1,120 @@
+//! Files that are written for a sandbox.
+
+use std::{collections::BTreeMap, net::IpAddr};
+
+use super::{DataKind, Scope};
+use crate::{
+    Result, Sandbox,
+    adapter::Resolver,
+    spec::{DownwardApi, KeyFiles, Projection, VolumeSource},
+};
+
+const DEFAULT_MODE: u32 = 0o644;
+
+/// A file of a volume. It has no `Debug`, since it may be secret.
+#[derive(Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct File {
+    /// Its bytes.
+    pub content: Vec<u8>,
+    /// Its permissions.
+    pub mode: u32,
+}
+
+type Files = BTreeMap<String, File>;
+
+/// The host name inside a sandbox.
+pub fn hostname(sandbox: &Sandbox) -> String {
+    let given = &sandbox.spec.hostname;
+    let name = if given.is_empty() { &sandbox.metadata.name } else { given };
+    name.chars().take(63).collect::<String>().trim_end_matches(['-', '.', '_']).to_owned()
+}
+
+/// A sandbox's `/etc/hosts`.
+pub fn hosts_file(sandbox: &Sandbox, ip: Option<IpAddr>) -> String {
+    let own = ip.unwrap_or([127, 0, 1, 1].into());
+    let mut file = format!(
+        "127.0.0.1\tlocalhost\n::1\tlocalhost ip6-localhost ip6-loopback\n{own}\t{}\n",
+        hostname(sandbox)
+    );
+    for alias in &sandbox.spec.host_aliases {
+        file += &format!("{}\t{}\n", alias.ip, alias.hostnames.join("\t"));
+    }
+    file
+}
+
+/// A sandbox's `/etc/resolv.conf`.
+pub fn resolver_file(resolver: &Resolver) -> String {
+    let mut file: String = resolver.servers.iter().map(|ip| format!("nameserver {ip}\n")).collect();
+    for (keyword, words) in [("search", &resolver.search), ("options", &resolver.options)] {
+        if !words.is_empty() {
+            file += &format!("{keyword} {}\n", words.join(" "));
+        }
+    }
+    file
+}
+
+impl Scope<'_> {
+    /// A volume's files by their relative paths. `None` for a volume that is not made of such files.
+    pub fn files(&self, source: &VolumeSource) -> Result<Option<Files>> {
+        let mut files = Files::new();
+        match source {
+            VolumeSource::ConfigMap(keys) => {
+                self.add_keys(&mut files, DataKind::ConfigMap, keys, None)?
+            }
+            VolumeSource::Secret(keys) => {
+                self.add_keys(&mut files, DataKind::Secret, keys, None)?
+            }
+            VolumeSource::DownwardApi(facts) => self.add_facts(&mut files, facts, None),
+            VolumeSource::Projected(projected) => {
+                let mode = projected.default_mode;
+                for source in &projected.sources {
+                    match source {
+                        Projection::ConfigMap(keys) => {
+                            self.add_keys(&mut files, DataKind::ConfigMap, keys, mode)?;
+                        }
+                        Projection::Secret(keys) => {
+                            self.add_keys(&mut files, DataKind::Secret, keys, mode)?;
+                        }
+                        Projection::DownwardApi(facts) => self.add_facts(&mut files, facts, mode),
+                    }
+                }
+            }
+            VolumeSource::HostPath(_)
+            | VolumeSource::EmptyDir(_)
+            | VolumeSource::PersistentVolumeClaim(_) => return Ok(None),
+        }
+        Ok(Some(files))
+    }
+
+    fn add_keys(
+        &self,
+        files: &mut Files,
+        kind: DataKind,
+        keys: &KeyFiles,
+        mode: Option<u32>,
+    ) -> Result<()> {
+        let mode = keys.default_mode.or(mode).unwrap_or(DEFAULT_MODE);
+        if keys.items.is_empty() {
+            for (key, content) in self.data(kind, &keys.name, keys.optional)?.iter() {
+                files.insert(key.clone(), File { content: content.clone(), mode });
+            }
+        }
+        for item in &keys.items {
+            if let Some(content) = self.value(kind, &keys.name, &item.key, keys.optional)? {
+                files.insert(item.path.clone(), File { content, mode: item.mode.unwrap_or(mode) });
+            }
+        }
+        Ok(())
+    }
+
+    fn add_facts(&self, files: &mut Files, facts: &DownwardApi, mode: Option<u32>) {
+        for item in &facts.items {
+            let field = item.field_ref.as_ref().map(|field| self.field(field));
+            let resource = item.resource_field_ref.as_ref().map(|field| self.resource(field, ""));
+            let content = field.or(resource).unwrap_or_default().into_bytes();
+            let mode = item.mode.or(facts.default_mode).or(mode).unwrap_or(DEFAULT_MODE);
+            files.insert(item.path.clone(), File { content, mode });
+        }
+    }
+}

@@ -1,0 +1,160 @@
+//! Changes that follow from the state and the time alone.
+
+use std::time::Duration;
+
+use super::{
+    Admission, Effect, Machine, Task,
+    container::Role,
+    probe::PROBES,
+    record::{Environment, Problem},
+    stop::Cause,
+};
+use crate::{Error, ErrorKind, Severity, spec::ShutdownPolicy, status::Phase};
+
+impl Machine {
+    pub(super) fn advance(&mut self) {
+        self.time_out_probes();
+        self.admit();
+        self.meet_deadlines();
+        self.end_if_done();
+        self.stop_containers();
+        if self.is_ready() {
+            self.record.last_progress = None;
+        }
+        if self.has_ended() && self.spec().auto_remove && !self.is_deleted() {
+            self.mark_deleted(Duration::ZERO);
+        }
+    }
+
+    pub(super) fn is_deleted(&self) -> bool {
+        self.sandbox().metadata.deletion_timestamp.is_some()
+    }
+
+    /// Whether the sandbox is over, and its processes are known to be gone.
+    pub(super) fn has_ended(&self) -> bool {
+        self.record.ending.is_some()
+            && matches!(self.record.environment, Environment::Released | Environment::Absent)
+    }
+
+    pub(super) fn is_ready(&self) -> bool {
+        let serving = |(index, slot): (usize, &super::Slot)| {
+            self.role(index) == Role::Init || slot.run.as_ref().is_some_and(|run| run.is_ready())
+        };
+        self.record.ending.is_none() && self.record.slots.iter().enumerate().all(serving)
+    }
+
+    pub(super) fn note_progress(&mut self) {
+        let now = self.now();
+        self.record.last_progress.iter_mut().for_each(|at| *at = now);
+    }
+
+    /// Ends the sandbox as failed, unless it is ending already.
+    pub(super) fn fail(&mut self, reason: &str, message: &str) {
+        if self.record.ending.is_none() {
+            self.tell(Severity::Warning, reason, message);
+            self.end(self.grace(None), Some(Problem::new(reason, message)), true);
+        }
+    }
+
+    fn time_out_probes(&mut self) {
+        for container in 0..self.record.slots.len() {
+            for purpose in PROBES {
+                let Some(limit) = self.probe_timed_out(container, purpose) else { continue };
+                let attempt = self.record.slots[container].attempt();
+                self.cancel(Task::Act { container, attempt, purpose });
+                let error =
+                    Error::new(ErrorKind::DeadlineExceeded, format_args!("no answer in {limit}s"));
+                self.count_probe(container, purpose, Err(error));
+            }
+        }
+    }
+
+    fn admit(&mut self) {
+        if !self.record.is_provisional() || self.is_deleted() {
+            return;
+        }
+        // The creator is handed what the start returns, so the start has to have returned.
+        let starting = self.in_flight.keys().any(|task| matches!(task, Task::Start { .. }));
+        let admitted = match self.record.admission {
+            Admission::OnceReady(_) => self.is_ready(),
+            _ => self.main_slots().iter().all(super::Slot::has_run),
+        };
+        if admitted && !starting {
+            self.record.admission = Admission::Persistent;
+            self.effects.extend([Effect::Commit, Effect::Acknowledge]);
+        } else if let Admission::OnceReady(deadline) = self.record.admission
+            && self.clock.reached(deadline)
+        {
+            let message = format_args!("the sandbox was not ready in time: {}", self.holdup());
+            self.refuse(Error::new(ErrorKind::DeadlineExceeded, message));
+        }
+    }
+
+    fn meet_deadlines(&mut self) {
+        let spec = self.spec();
+        let (active, shutdown, policy) =
+            (spec.active_deadline_seconds, spec.shutdown_time, spec.shutdown_policy);
+        let created = self.sandbox().metadata.creation_timestamp;
+        if let Some(seconds) = active
+            && self.record.ending.is_none()
+            && self.clock.reached(created + Duration::from_secs(seconds))
+        {
+            self.fail("DeadlineExceeded", &format!("it was active for more than {seconds}s"));
+        }
+        let matters = match policy {
+            ShutdownPolicy::Retain => self.record.ending.is_none(),
+            ShutdownPolicy::Delete => !self.is_deleted(),
+        };
+        if let Some(time) = shutdown.filter(|time| matters && self.clock.reached(*time)) {
+            let message = format!("its shutdown time, {time}, has passed");
+            self.tell(Severity::Normal, "SandboxExpired", &message);
+            self.end(self.grace(None), Some(Problem::new("SandboxExpired", &message)), false);
+            if policy == ShutdownPolicy::Delete {
+                self.mark_deleted(self.grace(None));
+            }
+        }
+    }
+
+    fn end_if_done(&mut self) {
+        let starting = self.in_flight.keys().any(|task| matches!(task, Task::Start { .. }));
+        if self.record.ending.is_none() && !starting {
+            let init_failed = (self.record.slots.iter().enumerate()).any(|(index, slot)| {
+                self.role(index) == Role::Init && slot.complete && !slot.succeeded
+            });
+            if init_failed || self.main_slots().iter().all(|slot| slot.complete) {
+                self.end(self.grace(None), None, init_failed);
+            }
+        }
+        if let Some(ending) = &self.record.ending
+            && self.refusal.is_none()
+        {
+            let why = ending.cause.as_ref().map_or("its containers exited", |cause| &cause.message);
+            let message = format_args!("the sandbox ended before it was ready: {why}");
+            self.refuse(Error::new(ErrorKind::FailedPrecondition, message));
+        }
+    }
+
+    fn stop_containers(&mut self) {
+        let Some(ending) = &self.record.ending else { return };
+        let grace = ending.grace;
+        let why = match &ending.cause {
+            Some(cause) => cause.message.clone(),
+            None if self.is_deleted() => "the sandbox is being deleted".to_owned(),
+            None => "the sandbox has finished".to_owned(),
+        };
+        for index in 0..self.record.slots.len() {
+            self.stop_container(index, grace, Cause::Ending, &why);
+        }
+        // A frozen process cannot act on its stop signal.
+        let thaw = self.record.paused_since.is_some()
+            && !grace.is_forced()
+            && !self.clock.reached(grace.deadline);
+        self.wants_paused = thaw.then_some(false);
+    }
+
+    pub(super) fn final_phase(&self) -> Phase {
+        let failed = self.record.ending.as_ref().is_some_and(|ending| ending.failed);
+        let succeeded = self.main_slots().iter().all(|slot| slot.succeeded);
+        if succeeded && !failed { Phase::Succeeded } else { Phase::Failed }
+    }
+}

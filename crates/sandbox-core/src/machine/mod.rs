@@ -1,0 +1,206 @@
+//! The state machine of one sandbox.
+//!
+//! [`Machine::handle`] takes an [`Input`] and the time, and returns [`Effect`]s. The caller carries
+//! them out, stores [`Machine::record`] when it has changed, and sends [`Input::Tick`] at
+//! [`Machine::deadline`]. The machine works out afresh after every input which [`Task`]s should be
+//! running, so the order of inputs does not matter, and a restart is only a lost list of tasks.
+
+mod advance;
+mod clock;
+mod container;
+mod outcome;
+mod probe;
+mod record;
+mod request;
+mod status;
+mod stop;
+mod tasks;
+mod vocabulary;
+
+use std::{collections::BTreeMap, time::Duration};
+
+use self::{
+    clock::Clock,
+    container::Slot,
+    record::{Environment, Problem},
+};
+pub use self::{
+    record::{Admission, Record},
+    vocabulary::{Effect, Input, Outcome, Purpose, Task},
+};
+use crate::{
+    Error, ErrorKind, Event, Metadata, Sandbox, Severity, Timestamp, backoff::Backoff,
+    spec::SandboxSpec,
+};
+
+/// How far the machine can trust what it knows of the runtime.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Sight {
+    Clear,
+    /// Something may have happened unseen. Nothing is started until the runtime has been asked.
+    Stale,
+    /// The runtime was asked, and did not answer.
+    Blind,
+}
+
+/// Decides the life of one sandbox.
+#[derive(Clone, Debug)]
+pub struct Machine {
+    record: Record,
+    /// Tasks that have not reported back, and whether each was cancelled.
+    in_flight: BTreeMap<Task, bool>,
+    sight: Sight,
+    generation: u64,
+    wants_paused: Option<bool>,
+    /// Why a create that is being rolled back failed.
+    refusal: Option<Error>,
+    setup: Backoff,
+    housekeeping: Backoff,
+    problem: Option<Problem>,
+    next_measurement: Timestamp,
+    forgotten: bool,
+    clock: Clock,
+    effects: Vec<Effect>,
+}
+
+impl Machine {
+    /// A new sandbox, with a valid spec whose defaults are filled. Store its record, then send
+    /// [`Input::Tick`].
+    pub fn new(
+        metadata: Metadata,
+        spec: SandboxSpec,
+        admission: Admission,
+        now: Timestamp,
+    ) -> Self {
+        let slots = spec.all_containers().map(|_| Slot::default()).collect();
+        let metadata = Metadata { creation_timestamp: now, deletion_timestamp: None, ..metadata };
+        let sandbox = Sandbox { metadata, spec, ..Sandbox::default() };
+        let mut machine = Self::with(Record::new(sandbox, slots, admission, now), now);
+        machine.update_status();
+        machine
+    }
+
+    /// A sandbox whose record an earlier process stored. Send [`Input::Tick`].
+    pub fn recover(record: Record, now: Timestamp) -> Self {
+        let mut machine = Self::with(record, now);
+        let ended = machine.sandbox().status.phase.is_terminal() || machine.record.gone;
+        match machine.record.environment {
+            Environment::Ready => machine.look_again(),
+            // The record may lag behind what was made, and undoing nothing is harmless.
+            Environment::Absent | Environment::Released if !ended => {
+                machine.record.environment = Environment::Dirty;
+            }
+            _ => {}
+        }
+        machine.refuse(Error::new(ErrorKind::Aborted, "the engine stopped during the create"));
+        machine
+    }
+
+    fn with(record: Record, now: Timestamp) -> Self {
+        Self {
+            record,
+            in_flight: BTreeMap::new(),
+            sight: Sight::Clear,
+            generation: 0,
+            wants_paused: None,
+            refusal: None,
+            setup: Backoff::default(),
+            housekeeping: Backoff::default(),
+            problem: None,
+            next_measurement: now,
+            forgotten: false,
+            clock: Clock::at(now),
+            effects: Vec::new(),
+        }
+    }
+
+    /// Takes in what happened, and says what to do.
+    pub fn handle(&mut self, input: Input, now: Timestamp) -> Vec<Effect> {
+        self.clock = Clock::at(now);
+        match input {
+            Input::Tick => {}
+            Input::Done(task, result) => {
+                if self.in_flight.remove(&task) == Some(false) {
+                    self.conclude(task, result);
+                }
+            }
+            Input::Observed { generation, report } => self.observe(generation, report),
+            Input::Delete { grace } => self.delete(grace),
+            Input::Stop { grace } => self.stop(grace),
+            Input::SetPaused(paused) => self.wants_paused = Some(paused),
+            Input::Update(update) => self.update(*update),
+            Input::Retry => self.retry(),
+        }
+        if !self.forgotten {
+            self.advance();
+            self.schedule();
+            self.update_status();
+        }
+        std::mem::take(&mut self.effects)
+    }
+
+    /// What has to be stored.
+    pub fn record(&self) -> &Record {
+        &self.record
+    }
+
+    /// The sandbox as callers see it.
+    pub fn sandbox(&self) -> &Sandbox {
+        &self.record.sandbox
+    }
+
+    /// When the next [`Input::Tick`] is due, if ever.
+    pub fn deadline(&self) -> Option<Timestamp> {
+        self.clock.alarm()
+    }
+
+    /// Read this before asking the runtime, and pass it back in [`Input::Observed`]. It tells an
+    /// answer that is out of date from one that is not.
+    pub fn generation(&self) -> u64 {
+        self.generation
+    }
+
+    /// Whether a pause or a resume is under way.
+    pub fn is_changing_pause(&self) -> bool {
+        self.wants_paused.is_some()
+    }
+
+    /// Whether it is busy with something short: catching up with the runtime, or cleaning up.
+    pub fn is_settling(&self) -> bool {
+        let cleans =
+            |task: &Task| matches!(task, Task::Release | Task::Vacate | Task::Sweep | Task::Purge);
+        self.sight == Sight::Stale
+            || self.in_flight.keys().any(cleans)
+            || self.refusal.is_some() && self.problem.is_none()
+    }
+
+    fn spec(&self) -> &SandboxSpec {
+        &self.record.sandbox.spec
+    }
+
+    fn now(&self) -> Timestamp {
+        self.clock.now()
+    }
+
+    fn grace(&self, asked: Option<Duration>) -> Duration {
+        asked.unwrap_or(self.spec().grace_period())
+    }
+
+    fn any_running(&self) -> bool {
+        self.record.slots.iter().any(|slot| slot.run.is_some())
+    }
+
+    fn look_again(&mut self) {
+        if self.sight == Sight::Clear {
+            self.sight = Sight::Stale;
+        }
+        self.generation += 1;
+        self.effects.push(Effect::Inspect);
+    }
+
+    fn tell(&mut self, severity: Severity, reason: &str, message: impl AsRef<str>) {
+        let about = &self.sandbox().metadata;
+        let event = Event::new(self.now(), about, severity, reason, message.as_ref());
+        self.effects.push(Effect::Report(event));
+    }
+}

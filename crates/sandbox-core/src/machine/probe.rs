@@ -1,0 +1,116 @@
+//! When a probe runs, and when its results count.
+
+use std::time::Duration;
+
+use super::{Machine, Purpose};
+use crate::{
+    Result, Severity, Timestamp,
+    spec::{Action, Container, Probe},
+};
+
+pub(super) const PROBES: [Purpose; 3] = [Purpose::Startup, Purpose::Readiness, Purpose::Liveness];
+const FIRST_EAGER_RETRY: Duration = Duration::from_millis(10);
+
+impl Purpose {
+    fn probe(self, container: &Container) -> Option<&Probe> {
+        match self {
+            Self::Startup => container.startup_probe.as_ref(),
+            Self::Readiness => container.readiness_probe.as_ref(),
+            Self::Liveness => container.liveness_probe.as_ref(),
+            Self::PostStart | Self::PreStop => None,
+        }
+    }
+
+    /// What a container wants done for this purpose.
+    pub fn action(self, container: &Container) -> Option<&Action> {
+        match self {
+            Self::PostStart => container.lifecycle.post_start.as_ref(),
+            Self::PreStop => container.lifecycle.pre_stop.as_ref(),
+            _ => self.probe(container).map(|probe| &probe.action),
+        }
+    }
+}
+
+/// One probe of one run.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Prober {
+    due: Timestamp,
+    /// When the check that is under way began.
+    pub(super) began: Option<Timestamp>,
+    passing: bool,
+    ever_passed: bool,
+    /// How many results in a row were like the last.
+    streak: u32,
+}
+
+fn seconds(count: u32) -> Duration {
+    Duration::from_secs(count.into())
+}
+
+impl Prober {
+    fn count(&mut self, probe: &Probe, purpose: Purpose, passed: bool, now: Timestamp) {
+        self.streak = if passed == self.passing { self.streak.saturating_add(1) } else { 1 };
+        self.passing = passed;
+        self.ever_passed |= passed;
+        let period = seconds(probe.period_seconds);
+        let began = self.began.take().unwrap_or(now);
+        // A server that is up in 50 ms should not be called unready for a whole period.
+        let eager = purpose == Purpose::Readiness && !self.ever_passed;
+        self.due = match eager {
+            true => now + period.min(FIRST_EAGER_RETRY * (1 << self.streak.min(16))),
+            false => began + period,
+        };
+    }
+}
+
+impl Machine {
+    /// Whether a probe should be running. One that is under way is wanted until it times out.
+    pub(super) fn wants_probe(&self, index: usize, purpose: Purpose) -> bool {
+        let (Some(probe), Some(run)) =
+            (purpose.probe(self.spec().container(index)), &self.record.slots[index].run)
+        else {
+            return false;
+        };
+        let prober = run.prober(purpose);
+        let applies =
+            run.hooked && run.stop.is_none() && run.started != (purpose == Purpose::Startup);
+        let first = run.started_at + seconds(probe.initial_delay_seconds);
+        applies && (prober.began.is_some() || self.clock.reached(prober.due.max(first)))
+    }
+
+    pub(super) fn probe_timed_out(&self, index: usize, purpose: Purpose) -> Option<u32> {
+        let limit = purpose.probe(self.spec().container(index))?.timeout_seconds;
+        let began = self.record.slots[index].run.as_ref()?.prober(purpose).began?;
+        self.clock.reached(began + seconds(limit)).then_some(limit)
+    }
+
+    pub(super) fn count_probe(&mut self, index: usize, purpose: Purpose, result: Result<()>) {
+        let (now, container) = (self.now(), self.record.sandbox.spec.container(index));
+        let (Some(probe), Some(run)) =
+            (purpose.probe(container), &mut self.record.slots[index].run)
+        else {
+            return;
+        };
+        let prober = run.prober_mut(purpose);
+        prober.count(probe, purpose, result.is_ok(), now);
+        let streak = prober.streak;
+        let Err(error) = result else {
+            let counts = streak >= probe.success_threshold;
+            run.started |= counts && purpose == Purpose::Startup;
+            run.ready |= counts && purpose == Purpose::Readiness;
+            return;
+        };
+        let counts = streak >= probe.failure_threshold;
+        run.ready &= !(counts && purpose == Purpose::Readiness);
+        let name = container.name.clone();
+        let grace = probe.termination_grace_period_seconds.map(Duration::from_secs);
+        if streak == 1 || streak == probe.failure_threshold {
+            let message = format!("{purpose:?} probe of container {name} failed: {error}");
+            self.tell(Severity::Warning, "Unhealthy", message);
+        }
+        if counts && purpose != Purpose::Readiness {
+            let why = format!("it failed its {} probe", format!("{purpose:?}").to_lowercase());
+            self.stop_unhealthy(index, grace, &why);
+        }
+    }
+}

@@ -1,0 +1,136 @@
+//! What a machine needs in order to go on after a restart.
+
+use std::ops::{Deref, DerefMut};
+
+use serde::{Deserialize, Serialize};
+
+use super::{container::Slot, stop::Grace};
+use crate::{Sandbox, Timestamp, adapter::Attachment};
+
+/// What becomes of a sandbox that cannot start.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+#[non_exhaustive]
+pub enum Admission {
+    /// It stays, says why it waits, and is tried again, as a pod is.
+    Persistent,
+    /// It is removed without a trace, unless every container starts.
+    OnceStarted,
+    /// It is removed without a trace, unless it is ready by this time.
+    OnceReady(Timestamp),
+}
+
+/// The cgroup, namespaces, volumes and network that containers run in.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(super) enum Environment {
+    Absent,
+    /// Any part of it may exist, processes too.
+    Dirty,
+    Ready,
+    /// Its processes are gone and its ports free; its link and cgroup may be left.
+    Released,
+}
+
+/// Why and by when a sandbox ends for good.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(super) struct Ending {
+    pub(super) grace: Grace,
+    pub(super) cause: Option<Problem>,
+    /// It counts as failed, whatever its exit codes.
+    pub(super) failed: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct Problem {
+    pub(super) reason: String,
+    pub(super) message: String,
+}
+
+impl Problem {
+    pub(super) fn new(reason: &str, message: impl ToString) -> Self {
+        Self { reason: reason.to_owned(), message: message.to_string() }
+    }
+}
+
+/// All that is stored of a sandbox. Equal records need not be stored again.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Record {
+    pub(super) sandbox: Sandbox,
+    pub(super) admission: Admission,
+    pub(super) environment: Environment,
+    pub(super) attachment: Option<Attachment>,
+    pub(super) slots: Vec<Slot>,
+    pub(super) ending: Option<Ending>,
+    pub(super) gone: bool,
+    /// `None` once the sandbox has been ready.
+    pub(super) last_progress: Option<Timestamp>,
+    pub(super) paused_since: Option<Timestamp>,
+}
+
+impl Record {
+    pub(super) fn new(
+        sandbox: Sandbox,
+        slots: Vec<Slot>,
+        admission: Admission,
+        now: Timestamp,
+    ) -> Self {
+        Self {
+            sandbox,
+            admission,
+            environment: Environment::Absent,
+            attachment: None,
+            slots,
+            ending: None,
+            gone: false,
+            last_progress: Some(now),
+            paused_since: None,
+        }
+    }
+
+    /// The sandbox as callers see it.
+    pub fn sandbox(&self) -> &Sandbox {
+        &self.sandbox
+    }
+
+    /// What the sandbox holds of the network.
+    pub fn attachment(&self) -> Option<&Attachment> {
+        self.attachment.as_ref()
+    }
+
+    /// Whether a restart would roll the sandbox back, so that its progress need not be stored.
+    pub fn is_provisional(&self) -> bool {
+        self.admission != Admission::Persistent
+    }
+
+    /// Whether this is a tombstone: the processes are dead, and the name and ports are free.
+    pub fn is_gone(&self) -> bool {
+        self.gone
+    }
+}
+
+/// State that is neither stored nor compared, and starts afresh after a restart.
+#[derive(Clone, Debug, Default)]
+pub(super) struct Volatile<T>(T);
+
+impl<T> PartialEq for Volatile<T> {
+    fn eq(&self, _: &Self) -> bool {
+        true
+    }
+}
+
+impl<T> Deref for Volatile<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        &self.0
+    }
+}
+
+impl<T> DerefMut for Volatile<T> {
+    fn deref_mut(&mut self) -> &mut T {
+        &mut self.0
+    }
+}

@@ -1,0 +1,94 @@
+//! What callers ask of a sandbox that exists.
+
+use std::time::Duration;
+
+use super::{
+    Effect, Machine,
+    record::{Ending, Problem},
+    stop::{Cause, Grace},
+};
+use crate::{Error, ErrorKind, Metadata, backoff::Backoff, spec::SandboxSpec};
+
+impl Machine {
+    pub(super) fn delete(&mut self, grace: Option<Duration>) {
+        self.abort_create("the sandbox was deleted before it had started");
+        self.mark_deleted(self.grace(grace));
+        self.effects.push(Effect::Commit);
+    }
+
+    pub(super) fn stop(&mut self, grace: Option<Duration>) {
+        if self.abort_create("the sandbox was stopped before it had started") {
+            return self.delete(grace);
+        }
+        self.end(self.grace(grace), Some(Problem::new("Stopped", "it was asked to stop")), false);
+        self.effects.push(Effect::Commit);
+    }
+
+    /// Fails a create that has not been acknowledged, and rolls it back. Does nothing to any other.
+    pub(super) fn refuse(&mut self, error: Error) {
+        if self.record.is_provisional() {
+            self.refusal.get_or_insert(error);
+            self.mark_deleted(Duration::ZERO);
+        }
+    }
+
+    fn abort_create(&mut self, why: &str) -> bool {
+        if self.record.is_provisional() {
+            self.refusal.get_or_insert(Error::new(ErrorKind::Aborted, why));
+        }
+        self.record.is_provisional()
+    }
+
+    pub(super) fn mark_deleted(&mut self, grace: Duration) {
+        let deadline = self.end(grace, None, false);
+        let deadline = deadline.max(self.now());
+        let mark = self.record.sandbox.metadata.deletion_timestamp.get_or_insert(deadline);
+        *mark = deadline.min(*mark);
+    }
+
+    /// Begins the end of the sandbox, or shortens it. The first cause stands.
+    pub(super) fn end(
+        &mut self,
+        period: Duration,
+        cause: Option<Problem>,
+        failed: bool,
+    ) -> crate::Timestamp {
+        let grace = Grace::new(self.now(), period);
+        let ending = self.record.ending.get_or_insert(Ending { grace, cause, failed });
+        ending.grace.shorten(grace);
+        ending.grace.deadline
+    }
+
+    pub(super) fn update(&mut self, (metadata, spec): (Metadata, SandboxSpec)) {
+        let own = &mut self.record.sandbox;
+        own.metadata.labels = metadata.labels;
+        own.metadata.annotations = metadata.annotations;
+        let old = std::mem::replace(&mut own.spec, spec);
+        if old != *self.spec() {
+            self.note_progress();
+        }
+        for (index, before) in old.all_containers().enumerate() {
+            if before.image != self.spec().container(index).image {
+                self.replace_image(index);
+            }
+        }
+        self.effects.push(Effect::Commit);
+    }
+
+    pub(super) fn replace_image(&mut self, index: usize) {
+        self.cancel(super::Task::Pull { container: index });
+        let grace = Grace::new(self.now(), self.grace(None));
+        let slot = &mut self.record.slots[index];
+        *slot.pulled = false;
+        (slot.pulls, slot.crashes, slot.problem) = Default::default();
+        slot.outdated = slot.starting;
+        self.stop_container(index, grace, Cause::Replaced, "its image changed");
+    }
+
+    pub(super) fn retry(&mut self) {
+        self.setup = Backoff::default();
+        for slot in &mut self.record.slots {
+            *slot.unmet = Backoff::default();
+        }
+    }
+}

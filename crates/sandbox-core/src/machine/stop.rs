@@ -1,0 +1,80 @@
+//! Stopping one container: `preStop`, the stop signal, SIGKILL.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::clock::Clock;
+use crate::Timestamp;
+
+/// What a container is left after its stop signal, however late that came.
+const MARGIN: Duration = Duration::from_secs(2);
+
+/// A grace period that is running.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(super) struct Grace {
+    pub(super) deadline: Timestamp,
+    margin: Duration,
+}
+
+impl Grace {
+    pub(super) fn new(now: Timestamp, period: Duration) -> Self {
+        Self { deadline: now + period, margin: period.min(MARGIN) }
+    }
+
+    pub(super) fn shorten(&mut self, other: Self) {
+        self.deadline = self.deadline.min(other.deadline);
+        self.margin = self.margin.min(other.margin);
+    }
+
+    pub(super) fn is_forced(&self) -> bool {
+        self.margin.is_zero()
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(super) struct Stop {
+    pub(super) grace: Grace,
+    pub(super) cause: Cause,
+    pub(super) hook_pending: bool,
+    pub(super) signalled_at: Option<Timestamp>,
+    pub(super) killed: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(super) enum Cause {
+    /// The whole sandbox ends.
+    Ending,
+    /// A hook or a probe failed, so the run counts as failed whatever its exit code.
+    Unhealthy,
+    /// It has a new image, and starts again whatever the restart policy.
+    Replaced,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Move {
+    Hook,
+    Signal,
+    Wait,
+    Kill,
+}
+
+impl Stop {
+    /// `its_turn` is false for a sidecar while what it serves still runs.
+    pub(super) fn next_move(&self, clock: &Clock, its_turn: bool) -> Move {
+        match self.signalled_at {
+            _ if self.grace.is_forced() => Move::Kill,
+            Some(at) if clock.reached(self.grace.deadline.max(at + self.grace.margin)) => {
+                Move::Kill
+            }
+            Some(_) => Move::Wait,
+            None if clock.reached(self.grace.deadline) => Move::Signal,
+            None if self.hook_pending => Move::Hook,
+            None if its_turn => Move::Signal,
+            None => Move::Wait,
+        }
+    }
+}

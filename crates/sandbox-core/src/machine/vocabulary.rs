@@ -1,0 +1,156 @@
+//! What passes between a machine and its caller.
+
+use std::time::Duration;
+
+use crate::{
+    Error, Event, Metadata, Result, Signal,
+    adapter::{Attachment, SandboxReport},
+    spec::SandboxSpec,
+};
+
+/// Something that happened.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub enum Input {
+    /// Time passed.
+    Tick,
+    /// A task ended, cancelled or not.
+    Done(Task, Result<Outcome>),
+    /// The runtime was asked about the sandbox.
+    Observed {
+        /// What [`super::Machine::generation`] was before it was asked.
+        generation: u64,
+        /// Its answer.
+        report: Result<SandboxReport>,
+    },
+    /// End the sandbox and remove it. A later request can only shorten the wait.
+    Delete {
+        /// In place of the spec's grace period. Zero kills at once.
+        grace: Option<Duration>,
+    },
+    /// End the sandbox and keep its record.
+    Stop {
+        /// In place of the spec's grace period. Zero kills at once.
+        grace: Option<Duration>,
+    },
+    /// Freeze or thaw it.
+    SetPaused(bool),
+    /// Take these labels and annotations, and this spec, which passed
+    /// [`SandboxSpec::check_update`].
+    Update(Box<(Metadata, SandboxSpec)>),
+    /// Something that the sandbox refers to has changed, so what waits for it can try again.
+    Retry,
+}
+
+/// Something to do. Effects are carried out in order, after the record is handed to the store.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Effect {
+    /// Let no other effect of this batch happen before the record is durable.
+    Commit,
+    /// Start a task, and send [`Input::Done`] when it ends.
+    Perform(Task),
+    /// Abandon a task. It still reports back.
+    Cancel(Task),
+    /// Ask the runtime about the sandbox until it answers, and send each [`Input::Observed`].
+    Inspect,
+    /// Tell the operator.
+    Report(Event),
+    /// Tell the sandbox's creator that it has started.
+    Acknowledge,
+    /// Tell the sandbox's creator that it failed.
+    Refuse(Error),
+    /// Nothing is left: delete the record.
+    Forget,
+}
+
+/// Work that takes time. `container` is a position in [`SandboxSpec::all_containers`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Task {
+    /// Make the cgroup, namespaces, volumes and network. Gives [`Outcome::Prepared`].
+    Prepare,
+    /// Get a container's image. Gives [`Outcome::Pulled`].
+    Pull {
+        /// Which container.
+        container: usize,
+    },
+    /// Start a container on a fresh root filesystem. Gives [`Outcome::Done`] or [`Outcome::Unmet`].
+    Start {
+        /// Which container.
+        container: usize,
+        /// Which run of it.
+        attempt: u32,
+    },
+    /// Run a hook or a probe. The machine cancels one that takes too long.
+    Act {
+        /// Which container.
+        container: usize,
+        /// Which run of it.
+        attempt: u32,
+        /// Which hook or probe.
+        purpose: Purpose,
+    },
+    /// Signal a container.
+    Signal {
+        /// Which container.
+        container: usize,
+        /// Which run of it.
+        attempt: u32,
+        /// Which signal.
+        signal: Signal,
+    },
+    /// Freeze or thaw the sandbox.
+    SetPaused(bool),
+    /// Compare volumes on disk with their size limits. Gives [`Outcome::Unmet`] if one is over.
+    Measure,
+    /// Kill what runs, then free the ports. Gives [`Outcome::Released`].
+    Release,
+    /// Let go of images and claims, so that the sandbox counts as gone.
+    Vacate,
+    /// Remove the link and the cgroup.
+    Sweep,
+    /// Remove every file.
+    Purge,
+}
+
+impl Task {
+    /// Whether dropping the task halfway is harmless.
+    pub(super) fn is_cancellable(self) -> bool {
+        matches!(self, Self::Pull { .. } | Self::Act { .. } | Self::Signal { .. } | Self::Measure)
+    }
+}
+
+/// Why a container is acted on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Purpose {
+    /// Its `postStart` hook.
+    PostStart,
+    /// Its `preStop` hook.
+    PreStop,
+    /// Its startup probe.
+    Startup,
+    /// Its readiness probe.
+    Readiness,
+    /// Its liveness probe.
+    Liveness,
+}
+
+/// What a task that did not fail found.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub enum Outcome {
+    /// It did its work.
+    Done,
+    /// The sandbox can run containers.
+    Prepared(Option<Attachment>),
+    /// The image is on the machine.
+    Pulled {
+        /// Its digest.
+        id: String,
+        /// What asks it to stop.
+        stop_signal: Option<Signal>,
+    },
+    /// Something that the spec demands does not hold. Nothing was started.
+    Unmet(Error),
+    /// The processes are gone. This is the runtime's last word on them.
+    Released(SandboxReport),
+}

@@ -1,0 +1,37 @@
+//! What can change in a sandbox that exists.
+
+use super::SandboxSpec;
+use crate::{Error, Result};
+
+impl SandboxSpec {
+    /// Refuses a change to anything but images, deadlines and the grace period.
+    pub fn check_update(&self, new: &Self) -> Result<()> {
+        let mut allowed = self.clone();
+        let containers = allowed.init_containers.iter_mut().chain(&mut allowed.containers);
+        for (own, new) in containers.zip(new.all_containers()) {
+            own.image.clone_from(&new.image);
+            own.image_pull_policy = new.image_pull_policy;
+        }
+        allowed.termination_grace_period_seconds = new.termination_grace_period_seconds;
+        allowed.active_deadline_seconds = new.active_deadline_seconds;
+        allowed.progress_deadline_seconds = new.progress_deadline_seconds;
+        allowed.shutdown_time = new.shutdown_time;
+        allowed.shutdown_policy = new.shutdown_policy;
+
+        let parts = [
+            ("spec.initContainers", allowed.init_containers == new.init_containers),
+            ("spec.containers", allowed.containers == new.containers),
+            ("spec.volumes", allowed.volumes == new.volumes),
+            ("spec.restartPolicy", allowed.restart_policy == new.restart_policy),
+            ("spec.securityContext", allowed.security_context == new.security_context),
+            ("spec.network", allowed.network == new.network),
+            ("spec", allowed == *new),
+        ];
+        parts.into_iter().find(|(_, same)| !same).map_or(Ok(()), |(field, _)| {
+            Err(Error::invalid(format_args!(
+                "{field}: only images, deadlines and the grace period can change in a sandbox that \
+                 exists; delete it first"
+            )))
+        })
+    }
+}
