@@ -1,0 +1,146 @@
+//! Which images to remove.
+
+mod plan;
+mod policy;
+mod space;
+
+use std::fmt;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+pub use self::policy::ImagePolicy;
+pub use self::space::{Filesystem, Space};
+use crate::setting::GoDuration;
+
+/// An image. List whatever else holds layers, a snapshot or a pull, as an image that is in use.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+#[non_exhaustive]
+pub struct Image<Id, LayerId> {
+    /// The caller's name for it.
+    pub id: Id,
+    /// What it holds on the disk.
+    pub layers: Vec<Layer<LayerId>>,
+    /// When it came to this node. The minimum age counts from here.
+    pub added_at: Duration,
+    /// When its last use ended, if it had one.
+    pub last_used_at: Option<Duration>,
+    /// A container, or the making of one, needs it. It is never removed.
+    #[serde(default)]
+    pub in_use: bool,
+    /// It is never removed.
+    #[serde(default)]
+    pub pinned: bool,
+}
+
+impl<Id, LayerId> Image<Id, LayerId> {
+    /// An image that has never been used.
+    pub fn new(
+        id: Id,
+        layers: impl IntoIterator<Item = Layer<LayerId>>,
+        added_at: Duration,
+    ) -> Self {
+        let layers = layers.into_iter().collect();
+        Self { id, layers, added_at, last_used_at: None, in_use: false, pinned: false }
+    }
+
+    /// Says when it was last used.
+    #[must_use]
+    pub fn last_used_at(self, time: Duration) -> Self {
+        Self { last_used_at: Some(time), ..self }
+    }
+
+    /// Says whether it is in use.
+    #[must_use]
+    pub fn in_use(self, in_use: bool) -> Self {
+        Self { in_use, ..self }
+    }
+
+    /// Says whether it is pinned.
+    #[must_use]
+    pub fn pinned(self, pinned: bool) -> Self {
+        Self { pinned, ..self }
+    }
+
+    fn idle_since(&self) -> Duration {
+        self.last_used_at.unwrap_or_default().max(self.added_at)
+    }
+}
+
+/// Something that is stored once, however many images hold it, and goes with the last of them.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Layer<LayerId> {
+    /// The caller's name for it.
+    pub id: LayerId,
+    /// What it takes on the disk. If images disagree, the first that lists it counts.
+    pub size: Space,
+}
+
+impl<LayerId> Layer<LayerId> {
+    /// Makes a layer.
+    pub fn new(id: LayerId, size: Space) -> Self {
+        Self { id, size }
+    }
+}
+
+/// The images that should go, and what that achieves.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct ImagePlan<Id> {
+    /// Least recently used first.
+    pub removals: Vec<ImageRemoval<Id>>,
+    /// What they free together.
+    pub freed: Space,
+    /// What is still missing for the low threshold, once all that can help is gone.
+    pub shortfall: Space,
+}
+
+/// An image that should go.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct ImageRemoval<Id> {
+    /// Which.
+    pub id: Id,
+    /// Why.
+    pub reason: ImageReason,
+    /// The layers that it is the last to hold, once the removals before it are done.
+    pub frees: Space,
+}
+
+/// Why an image should go. It displays as a phrase for an operator.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(tag = "kind", rename_all_fields = "camelCase")]
+#[non_exhaustive]
+pub enum ImageReason {
+    /// It has been unused for longer than the maximum age.
+    Expired {
+        /// The time since its last use.
+        unused_for: Duration,
+    },
+    /// The filesystem is short of bytes.
+    Bytes {
+        /// The percentage in use before the plan.
+        usage: u8,
+    },
+    /// The filesystem is short of inodes.
+    Inodes {
+        /// The percentage in use before the plan.
+        usage: u8,
+    },
+}
+
+impl fmt::Display for ImageReason {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match *self {
+            Self::Expired { unused_for } => {
+                write!(f, "unused for {}, past the maximum age", GoDuration::in_seconds(unused_for))
+            }
+            Self::Bytes { usage } => write!(f, "least recently used, with {usage}% of bytes taken"),
+            Self::Inodes { usage } => {
+                write!(f, "least recently used, with {usage}% of inodes taken")
+            }
+        }
+    }
+}
