@@ -1,1 +1,43 @@
-//! Pulls, imports and unpacks OCI images for Cubelet.
+//! Pulls, imports and unpacks OCI images, and makes root filesystems on them.
+//!
+//! [`ImageStore`] implements [`cubelet_sandbox_core::adapter::Images`]. It needs root, since layers
+//! keep their owners and overlayfs's markers, but it mounts nothing itself.
+
+#![forbid(unsafe_code)]
+
+mod catalog;
+mod digest;
+mod host;
+mod layers;
+mod records;
+mod reference;
+mod rootfs;
+mod settings;
+mod store;
+mod tree;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use cubelet_sandbox_core::{Error, Result};
+pub use settings::Settings;
+pub use store::ImageStore;
+
+/// Runs work that waits for the disk, away from the runtime's worker threads.
+async fn blocking<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T> + Send + 'static,
+) -> Result<T> {
+    tokio::task::spawn_blocking(work).await.map_err(Error::internal)?
+}
+
+/// One request's panic must not take the store from all others.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Quotes foreign text for a message, cut short if it is long.
+fn excerpt(text: &str) -> String {
+    match text.char_indices().nth(120) {
+        Some((end, _)) => format!("{:?}...", &text[..end]),
+        None => format!("{text:?}"),
+    }
+}

@@ -1,0 +1,128 @@
+//! What the skeleton holds.
+
+const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+
+pub(super) const ENV: [(&str, &str); 2] = [("PATH", PATH), ("LANG", "C.UTF-8")];
+
+/// The machine's programs. Each is an overlay if it is a directory, and a link if it is a link.
+pub(super) const TREES: [&str; 7] = ["usr", "bin", "sbin", "lib", "lib32", "lib64", "libx32"];
+
+/// The ID of `user`, and of its group.
+pub(super) const USER: u32 = 1000;
+
+/// Paths, modes and owners. Parents that are not listed are root's, with mode 755.
+pub(super) const DIRECTORIES: &[(&str, u32, u32)] = &[
+    ("dev", 0o755, 0),
+    ("etc/profile.d", 0o755, 0),
+    ("home/user", 0o755, USER),
+    ("media", 0o755, 0),
+    ("mnt", 0o755, 0),
+    ("opt", 0o755, 0),
+    ("proc", 0o555, 0),
+    ("root", 0o700, 0),
+    ("run/lock", 0o1777, 0),
+    ("srv", 0o755, 0),
+    ("sys", 0o555, 0),
+    ("tmp", 0o1777, 0),
+    ("var/cache", 0o755, 0),
+    ("var/lib", 0o755, 0),
+    ("var/log", 0o755, 0),
+    ("var/spool", 0o755, 0),
+    ("var/tmp", 0o1777, 0),
+];
+
+/// Paths, and where they lead.
+pub(super) const LINKS: &[(&str, &str)] =
+    &[("etc/mtab", "../proc/self/mounts"), ("var/lock", "../run/lock"), ("var/run", "../run")];
+
+/// Files whose originals name the machine's users and neighbours, or are where people put tokens.
+pub(super) const FILES: &[(&str, &str)] = &[
+    (
+        "etc/passwd",
+        "root:*:0:0:root:/root:/bin/sh\n\
+         user:*:1000:1000:user:/home/user:/bin/sh\n\
+         nobody:*:65534:65534:nobody:/nonexistent:/usr/sbin/nologin\n",
+    ),
+    ("etc/group", "root:x:0:\ntty:x:5:\nuser:x:1000:\nnogroup:x:65534:\nnobody:x:65534:\n"),
+    (
+        "etc/nsswitch.conf",
+        "passwd: files\ngroup: files\nshadow: files\nhosts: files dns\nnetworks: files\n\
+         protocols: files\nservices: files\nrpc: files\n",
+    ),
+    ("etc/hostname", "localhost\n"),
+    ("etc/hosts", "127.0.0.1 localhost\n::1 localhost\n"),
+    ("etc/resolv.conf", ""),
+    ("etc/shells", "/bin/sh\n/bin/bash\n"),
+    (
+        "etc/profile",
+        "export PATH=\"${PATH:-/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin}\"\n\
+         for script in /etc/profile.d/*.sh; do\n    \
+             if [ -r \"$script\" ]; then . \"$script\"; fi\n\
+         done\n\
+         unset script\n",
+    ),
+    ("etc/bash.bashrc", "if [ -n \"${PS1-}\" ]; then PS1='\\u@\\h:\\w\\$ '; fi\n"),
+];
+
+/// What is copied from the machine, with all below it. `*` ends a name's fixed start.
+pub(super) const COPIED: &[&str] = &[
+    // The dynamic linker, and the links that choose among programs.
+    "etc/alternatives",
+    "etc/ld-musl-*",
+    "etc/ld.so.cache",
+    "etc/ld.so.conf",
+    "etc/ld.so.conf.d",
+    // Trust, and the settings of TLS libraries.
+    "etc/ca-certificates/extracted",
+    "etc/crypto-policies",
+    "etc/gnutls/config",
+    "etc/pki/ca-trust/extracted",
+    "etc/pki/java/cacerts",
+    "etc/pki/tls/cert.pem",
+    "etc/pki/tls/certs",
+    "etc/pki/tls/ct_log_list.cnf",
+    "etc/pki/tls/openssl.cnf",
+    "etc/pki/tls/openssl.d",
+    "etc/ssl/ca-bundle.pem",
+    "etc/ssl/cert.pem",
+    "etc/ssl/certs",
+    "etc/ssl/ct_log_list.cnf",
+    "etc/ssl/openssl.cnf",
+    "var/lib/ca-certificates",
+    // Which system this is.
+    "etc/alpine-release",
+    "etc/debian_version",
+    "etc/fedora-release",
+    "etc/lsb-release",
+    "etc/os-release",
+    "etc/redhat-release",
+    "etc/system-release",
+    // Public tables.
+    "etc/fonts",
+    "etc/gai.conf",
+    "etc/groff",
+    "etc/inputrc",
+    "etc/locale.alias",
+    "etc/localtime",
+    "etc/magic",
+    "etc/magic.mime",
+    "etc/manpath.config",
+    "etc/mime.types",
+    "etc/netconfig",
+    "etc/protocols",
+    "etc/rpc",
+    "etc/services",
+    "etc/terminfo",
+    "etc/timezone",
+    // Parts of languages that distributions keep outside /usr.
+    "etc/java-*/jvm*",
+    "etc/java-*/logging.properties",
+    "etc/java-*/security",
+    "etc/java/*/*/conf/logging.properties",
+    "etc/java/*/*/conf/security",
+    "etc/java/*/*/lib",
+    "etc/maven/logging",
+    "etc/maven/m2.conf",
+    "etc/python3*/debian_config",
+    "etc/python3*/sitecustomize.py",
+];

@@ -1,0 +1,161 @@
+//! The built-in image: this machine's programs, on a generated skeleton.
+
+mod contents;
+mod survey;
+
+use std::{
+    collections::HashMap,
+    fs,
+    path::PathBuf,
+    sync::{Arc, Mutex},
+};
+
+use cubelet_sandbox_core::{Context, Result, SandboxId, Timestamp, adapter::Image};
+
+use self::survey::{Sources, Survey};
+use crate::{
+    layers::{LayerDir, Layers},
+    lock,
+    rootfs::Lower,
+};
+
+pub(crate) const ID: &str = "host";
+/// Starts the name of a skeleton's directory. No layer's name has this letter.
+const SKELETON_PREFIX: &str = "h";
+/// The link, beside the layers' directory, to the skeleton that the next start can use again.
+const CURRENT_LINK: &str = "host";
+
+struct Current {
+    skeleton: Arc<LayerDir>,
+    fingerprint: String,
+    sources: Sources,
+    trees: Vec<&'static str>,
+}
+
+pub(crate) struct Host {
+    machine: PathBuf,
+    layers: Arc<Layers>,
+    current: Mutex<Option<Arc<Current>>>,
+    /// The skeleton that an earlier process left, with its fingerprint. Locked while generating.
+    inherited: Mutex<Option<(Arc<LayerDir>, String)>>,
+    holds: Mutex<HashMap<SandboxId, Vec<(String, Arc<LayerDir>)>>>,
+}
+
+pub(crate) fn image(added_at: Timestamp) -> Image {
+    let mut image = Image::default();
+    image.id = ID.to_owned();
+    image.names = vec![ID.to_owned()];
+    image.added_at = added_at;
+    image.config.env = contents::ENV.map(|(name, value)| (name.into(), value.into())).into();
+    image.config.cmd = vec!["/bin/sh".to_owned()];
+    image
+}
+
+pub(crate) fn is_skeleton(name: &str) -> bool {
+    name.starts_with(SKELETON_PREFIX) && name.bytes().all(|byte| byte.is_ascii_alphanumeric())
+}
+
+impl Host {
+    /// `held` has the root filesystems that rest on a skeleton, with its name. Also answers with
+    /// the names of the skeletons that are in use.
+    pub(crate) fn load(
+        machine: PathBuf,
+        layers: Arc<Layers>,
+        held: Vec<(SandboxId, String, String)>,
+    ) -> (Self, Vec<String>) {
+        let mut skeletons = HashMap::<String, Arc<LayerDir>>::new();
+        let mut pinned = |name: &str| {
+            let skeleton =
+                skeletons.entry(name.into()).or_insert_with(|| layers.adopt(name).into());
+            skeleton.pin();
+            skeleton.clone()
+        };
+        let mut holds = HashMap::<_, Vec<_>>::new();
+        for (sandbox, rootfs, name) in held {
+            holds.entry(sandbox).or_default().push((rootfs, pinned(&name)));
+        }
+        let link = fs::read_link(layers.dir().with_file_name(CURRENT_LINK)).unwrap_or_default();
+        let inherited = (link.to_str().and_then(|text| text.split_once(' ')))
+            .filter(|(name, _)| is_skeleton(name) && layers.dir().join(name).is_dir())
+            .map(|(name, fingerprint)| (pinned(name), fingerprint.to_owned()));
+        let (current, inherited, holds) = (None.into(), inherited.into(), holds.into());
+        (Self { machine, layers, current, inherited, holds }, skeletons.into_keys().collect())
+    }
+
+    /// Holds an up-to-date skeleton for a root filesystem. Answers with its name and the overlays.
+    pub(crate) fn hold(&self, sandbox: SandboxId, rootfs: &str) -> Result<(String, Vec<Lower>)> {
+        let current = self.current().context(|| "cannot prepare the host image")?;
+        let skeleton = &current.skeleton;
+        skeleton.pin();
+        lock(&self.holds).entry(sandbox).or_default().push((rootfs.to_owned(), skeleton.clone()));
+        let dirs = vec![skeleton.path().to_owned()];
+        let mut lowers = vec![Lower { target: "/".to_owned(), dirs, may_be_unmapped: false }];
+        lowers.extend(current.trees.iter().map(|tree| Lower {
+            target: format!("/{tree}"),
+            dirs: vec![self.machine.join(tree)],
+            may_be_unmapped: true,
+        }));
+        Ok((skeleton.name(), lowers))
+    }
+
+    /// Drops the hold of one root filesystem or, with none, all of the sandbox's.
+    pub(crate) fn release(&self, sandbox: SandboxId, rootfs: Option<&str>) {
+        let mut all = lock(&self.holds);
+        let Some(holds) = all.get_mut(&sandbox) else { return };
+        for (_, skeleton) in holds.extract_if(.., |(name, _)| rootfs.is_none_or(|it| it == name)) {
+            skeleton.unpin();
+        }
+        if holds.is_empty() {
+            all.remove(&sandbox);
+        }
+    }
+
+    fn current(&self) -> Result<Arc<Current>> {
+        let fresh = || {
+            let current = lock(&self.current).clone();
+            current.filter(|current| current.sources.unchanged())
+        };
+        if let Some(current) = fresh() {
+            return Ok(current);
+        }
+        let mut inherited = lock(&self.inherited);
+        if let Some(current) = fresh() {
+            return Ok(current);
+        }
+
+        let survey = Survey::of(&self.machine)?;
+        let fingerprint = survey.fingerprint();
+        let previous = match &*lock(&self.current) {
+            Some(current) => Some((current.skeleton.clone(), current.fingerprint.clone())),
+            None => inherited.clone(),
+        };
+        let skeleton = match previous {
+            Some((skeleton, previous)) if previous == fingerprint => skeleton,
+            outdated => {
+                let skeleton = self.generate(&survey, &fingerprint)?;
+                outdated.inspect(|(skeleton, _)| skeleton.unpin());
+                skeleton
+            }
+        };
+        let Survey { sources, trees, .. } = survey;
+        let current = Arc::new(Current { skeleton, fingerprint, sources, trees });
+        *lock(&self.current) = Some(current.clone());
+        *inherited = None;
+        Ok(current)
+    }
+
+    /// Nothing is flushed: the fingerprint has the boot's ID, so no skeleton outlives a power cut.
+    fn generate(&self, survey: &Survey, fingerprint: &str) -> Result<Arc<LayerDir>> {
+        let skeleton = self.layers.create_dir(SKELETON_PREFIX)?;
+        let link = self.layers.dir().with_file_name(CURRENT_LINK);
+        crate::tree::remove(&link)?;
+        survey
+            .write(skeleton.path())
+            .and_then(|()| {
+                std::os::unix::fs::symlink(format!("{} {fingerprint}", skeleton.name()), &link)
+            })
+            .context(|| format!("cannot write {}", skeleton.path().display()))?;
+        skeleton.pin();
+        Ok(skeleton.into())
+    }
+}

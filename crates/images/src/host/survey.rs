@@ -1,0 +1,204 @@
+//! Reads the machine, and works out the skeleton that suits it.
+
+use std::{
+    collections::BTreeMap,
+    fs::{self, Metadata, Permissions},
+    io,
+    os::unix::{
+        ffi::OsStrExt,
+        fs::{MetadataExt, PermissionsExt, lchown, symlink},
+    },
+    path::{Path, PathBuf},
+};
+
+use cubelet_sandbox_core::{Context, Result};
+
+use super::contents::{COPIED, DIRECTORIES, FILES, LINKS, TREES};
+use crate::digest::Digest;
+
+const MAX_FILE_BYTES: u64 = 16 << 20;
+const PLAIN_DIRECTORY: Node = Node::Directory { mode: 0o755, owner: 0 };
+
+enum Node {
+    Directory { mode: u32, owner: u32 },
+    File { mode: u32, bytes: Vec<u8> },
+    Link(PathBuf),
+}
+
+/// Differs once a file, or the list of names in a directory, has changed.
+type Stamp = (u64, u64, i64, i64);
+
+fn stamp(metadata: &Metadata) -> Stamp {
+    (metadata.ino(), metadata.size(), metadata.ctime(), metadata.ctime_nsec())
+}
+
+/// The files and directories that were looked at. A link changes only with its directory, which
+/// keeps hundreds of alternatives and certificates off this list.
+#[derive(Default)]
+pub(super) struct Sources(BTreeMap<PathBuf, Stamp>);
+
+impl Sources {
+    pub(super) fn unchanged(&self) -> bool {
+        self.0
+            .iter()
+            .all(|(path, was)| fs::symlink_metadata(path).is_ok_and(|it| stamp(&it) == *was))
+    }
+}
+
+pub(super) struct Survey {
+    machine: PathBuf,
+    /// Parents sort before their children.
+    nodes: BTreeMap<PathBuf, Node>,
+    pub(super) sources: Sources,
+    /// The top-level directories that need an overlay each.
+    pub(super) trees: Vec<&'static str>,
+}
+
+impl Survey {
+    pub(super) fn of(machine: &Path) -> Result<Self> {
+        let mut survey = Self {
+            machine: machine.to_owned(),
+            nodes: BTreeMap::new(),
+            sources: Sources::default(),
+            trees: Vec::new(),
+        };
+        for pattern in COPIED {
+            survey.copy(Path::new(""), &pattern.split('/').collect::<Vec<_>>())?;
+        }
+        for tree in TREES {
+            let path = machine.join(tree);
+            if let Ok(target) = fs::read_link(&path) {
+                survey.add(tree, Node::Link(target));
+            } else if path.is_dir() {
+                survey.add(tree, PLAIN_DIRECTORY);
+                survey.trees.push(tree);
+            }
+        }
+        for &(path, mode, owner) in DIRECTORIES {
+            survey.add(path, Node::Directory { mode, owner });
+        }
+        for (path, target) in LINKS {
+            survey.add(path, Node::Link(target.into()));
+        }
+        for &(path, text) in FILES {
+            survey.add(path, Node::File { mode: 0o644, bytes: text.into() });
+        }
+        Ok(survey)
+    }
+
+    fn add(&mut self, path: impl AsRef<Path>, node: Node) {
+        for parent in path.as_ref().ancestors().skip(1) {
+            self.nodes.entry(parent.to_owned()).or_insert(PLAIN_DIRECTORY);
+        }
+        self.nodes.insert(path.as_ref().to_owned(), node);
+    }
+
+    /// Copies what matches `pattern` below `path`. No link is followed, and nothing is taken that
+    /// the machine keeps from its ordinary users.
+    fn copy(&mut self, path: &Path, pattern: &[&str]) -> Result<()> {
+        let source = self.machine.join(path);
+        let reading = || format!("cannot read {}", source.display());
+        let Some(metadata) = present(fs::symlink_metadata(&source)).context(reading)? else {
+            return Ok(());
+        };
+        if metadata.is_symlink() {
+            if pattern.is_empty()
+                && let Some(target) = present(fs::read_link(&source)).context(reading)?
+            {
+                self.add(path, Node::Link(target));
+            }
+            return Ok(());
+        }
+        self.sources.0.entry(source.clone()).or_insert(stamp(&metadata));
+
+        let is_top = path.as_os_str().is_empty();
+        if metadata.is_dir() && (is_top || metadata.mode() & 0o001 != 0) {
+            if pattern.is_empty() {
+                self.add(path, PLAIN_DIRECTORY);
+            }
+            let (next, rest) = pattern.split_first().unwrap_or((&"*", &[]));
+            let Some(start) = next.strip_suffix('*') else {
+                return self.copy(&path.join(next), rest);
+            };
+            for entry in present(fs::read_dir(&source)).context(reading)?.into_iter().flatten() {
+                let name = entry.context(reading)?.file_name();
+                if name.as_bytes().starts_with(start.as_bytes()) {
+                    self.copy(&path.join(name), rest)?;
+                }
+            }
+        } else if pattern.is_empty()
+            && metadata.is_file()
+            && metadata.mode() & 0o004 != 0
+            && metadata.size() <= MAX_FILE_BYTES
+            && let Some(bytes) = present(fs::read(&source)).context(reading)?
+            && let Some(bytes) = without_secrets(path, bytes)
+        {
+            self.add(path, Node::File { mode: metadata.mode() & 0o755, bytes });
+        }
+        Ok(())
+    }
+
+    /// Differs if the skeleton would, and from one boot to the next.
+    pub(super) fn fingerprint(&self) -> String {
+        let boot = fs::read("/proc/sys/kernel/random/boot_id")
+            .unwrap_or_else(|_| format!("{:?}", std::time::SystemTime::now()).into());
+        let mut hasher = Digest::of(b"").hasher();
+        hasher.update(&boot);
+        for (path, node) in &self.nodes {
+            let (kind, mode, owner, bytes) = match node {
+                Node::Directory { mode, owner } => ('d', *mode, *owner, &[][..]),
+                Node::File { mode, bytes } => ('f', *mode, 0, &bytes[..]),
+                Node::Link(target) => ('l', 0, 0, target.as_os_str().as_bytes()),
+            };
+            hasher.update(path.as_os_str().as_bytes());
+            hasher.update(format!("\0{kind} {mode} {owner} {}\0", bytes.len()).as_bytes());
+            hasher.update(bytes);
+        }
+        hasher.finish().hex()[..32].to_owned()
+    }
+
+    /// Fills an empty directory.
+    pub(super) fn write(&self, root: &Path) -> io::Result<()> {
+        for (path, node) in &self.nodes {
+            let path = root.join(path);
+            match node {
+                Node::Directory { mode, owner } => {
+                    fs::create_dir_all(&path)?;
+                    lchown(&path, Some(*owner), Some(*owner))?;
+                    fs::set_permissions(&path, Permissions::from_mode(*mode))?;
+                }
+                Node::File { mode, bytes } => {
+                    fs::write(&path, bytes)?;
+                    fs::set_permissions(&path, Permissions::from_mode(*mode))?;
+                }
+                Node::Link(target) => symlink(target, &path)?,
+            }
+        }
+        Ok(())
+    }
+}
+
+/// A package manager may take a file away at any moment.
+fn present<T>(outcome: io::Result<T>) -> io::Result<Option<T>> {
+    match outcome {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+        outcome => outcome.map(Some),
+    }
+}
+
+/// People leave keys among certificates, and passphrases in OpenSSL's settings.
+fn without_secrets(path: &Path, bytes: Vec<u8>) -> Option<Vec<u8>> {
+    let extension = path.extension().unwrap_or_default().as_bytes();
+    let text = String::from_utf8_lossy(&bytes);
+    if matches!(extension, b"key" | b"p12" | b"pfx") || text.contains("PRIVATE KEY-----") {
+        return None;
+    }
+    if extension != b"cnf" {
+        return Some(bytes);
+    }
+    let is_secret = |line: &&str| {
+        let key = line.split_once('=').map_or("", |(key, _)| key).trim().to_ascii_lowercase();
+        key.ends_with("_password") || key.ends_with("pin") || key == "secret"
+    };
+    Some(text.split_inclusive('\n').filter(|line| !is_secret(line)).collect::<String>().into())
+}

@@ -1,0 +1,225 @@
+//! Image references, in Docker's grammar.
+
+use std::{fmt, net::Ipv6Addr};
+
+use cubelet_sandbox_core::{Error, Result};
+
+use crate::{
+    digest::{Digest, is_hex},
+    excerpt,
+};
+
+pub(crate) const DOCKER_HUB: &str = "docker.io";
+const MAX_NAME: usize = 255;
+const MAX_TAG: usize = 128;
+/// Anything shorter is too likely to be a name that matches an ID by chance.
+const MIN_ID_PREFIX: usize = 4;
+
+/// What a user's text can stand for.
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) enum Target {
+    /// The built-in image.
+    Host,
+    /// The start of an ID's hex digits.
+    Id(String),
+    /// A name or, if no image has that name, perhaps the start of an ID.
+    Name { reference: Reference, id_prefix: Option<String> },
+}
+
+impl Target {
+    pub(crate) fn parse(text: &str) -> Result<Self> {
+        let id_prefix = |hex: &str| {
+            ((MIN_ID_PREFIX..=64).contains(&hex.len()) && is_hex(hex)).then(|| hex.to_owned())
+        };
+        if matches!(text, "host" | "host:latest") {
+            return Ok(Self::Host);
+        }
+        if let Some(hex) = text.strip_prefix("sha256:") {
+            return id_prefix(hex).map(Self::Id).ok_or_else(|| {
+                malformed(text, "an image ID has 4 to 64 lowercase hex digits after sha256:")
+            });
+        }
+        match id_prefix(text) {
+            Some(hex) if hex.len() == 64 => Ok(Self::Id(hex)),
+            id_prefix => Ok(Self::Name { reference: Reference::parse(text)?, id_prefix }),
+        }
+    }
+}
+
+/// A full reference.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Reference {
+    pub(crate) registry: String,
+    pub(crate) repository: String,
+    pub(crate) version: Version,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Version {
+    Tag(String),
+    Digest(Digest),
+}
+
+impl Reference {
+    fn parse(text: &str) -> Result<Self> {
+        let refuse = |why| Err(malformed(text, why));
+        if text.contains("://") {
+            return refuse("leave out the scheme, such as https://");
+        }
+        let (rest, digest) = match text.split_once('@').map(|(rest, tail)| (rest, tail.parse())) {
+            Some((rest, Ok(digest))) => (rest, Some(digest)),
+            Some(_) => return refuse("after @, write sha256: and 64 hex digits"),
+            None => (text, None),
+        };
+        let (name, tag) = match rest.rsplit_once(':') {
+            Some((name, tag)) if !tag.contains('/') => (name, tag),
+            _ => (rest, "latest"),
+        };
+        let (registry, path) = match name.split_once('/') {
+            Some((first, path)) if looks_like_registry(first) => (first, path),
+            _ => (DOCKER_HUB, name),
+        };
+        if !is_registry(registry) {
+            return refuse("write the registry as HOST or HOST:PORT");
+        }
+        if path.bytes().any(|byte| byte.is_ascii_uppercase()) {
+            return refuse("write the name in lowercase");
+        }
+        if !path.split('/').all(is_component) {
+            return refuse("write it as [REGISTRY/]NAME[:TAG][@DIGEST], such as debian:12");
+        }
+        if !is_tag(tag) {
+            return refuse("a tag has 1 to 128 letters, digits, _ . or -, and no . or - first");
+        }
+        let registry = canonical_registry(registry);
+        let official = registry == DOCKER_HUB && !path.contains('/');
+        let repository = if official { format!("library/{path}") } else { path.to_owned() };
+        if registry.len() + 1 + repository.len() > MAX_NAME {
+            return refuse("shorten the name to 255 characters, with its registry");
+        }
+        let version = digest.map_or_else(|| Version::Tag(tag.to_owned()), Version::Digest);
+        Ok(Self { registry, repository, version })
+    }
+}
+
+impl fmt::Display for Reference {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}/{}", self.registry, self.repository)?;
+        match &self.version {
+            Version::Tag(tag) => write!(f, ":{tag}"),
+            Version::Digest(digest) => write!(f, "@{digest}"),
+        }
+    }
+}
+
+fn malformed(text: &str, why: &str) -> Error {
+    Error::invalid(format_args!("{} is not an image reference: {why}", excerpt(text)))
+}
+
+/// The one spelling of a registry's name.
+pub(crate) fn canonical_registry(registry: &str) -> String {
+    match registry.to_ascii_lowercase().as_str() {
+        "index.docker.io" | "registry-1.docker.io" => DOCKER_HUB.to_owned(),
+        other => other.to_owned(),
+    }
+}
+
+fn looks_like_registry(first: &str) -> bool {
+    first == "localhost" || first.contains(|c: char| c == '.' || c == ':' || c.is_ascii_uppercase())
+}
+
+/// Whether `text` is `HOST` or `HOST:PORT`.
+pub(crate) fn is_registry(text: &str) -> bool {
+    let (host, port) = match text.rsplit_once(':') {
+        Some((host, port)) if !text.ends_with(']') => (host, port),
+        _ => (text, "443"),
+    };
+    let is_label = |label: &str| {
+        !label.is_empty()
+            && label.trim_matches('-') == label
+            && label.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-')
+    };
+    let host_is_good = match host.strip_prefix('[').and_then(|host| host.strip_suffix(']')) {
+        Some(address) => address.parse::<Ipv6Addr>().is_ok(),
+        None => host.split('.').all(is_label),
+    };
+    host_is_good && !port.starts_with('+') && port.parse::<u16>().is_ok_and(|port| port > 0)
+}
+
+fn is_component(text: &str) -> bool {
+    let plain = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit();
+    let separates = |run: &str| matches!(run, "." | "_" | "__") || run.bytes().all(|b| b == b'-');
+    text.starts_with(plain) && text.ends_with(plain) && text.split(plain).all(separates)
+}
+
+fn is_tag(text: &str) -> bool {
+    (1..=MAX_TAG).contains(&text.len())
+        && !text.starts_with(['.', '-'])
+        && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_.-".contains(&byte))
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::{prelude::*, test_runner::RngSeed};
+
+    use super::*;
+
+    #[test]
+    fn references_normalise_as_dockers_do() {
+        let digest = Digest::of(b"");
+        for (short, full) in [
+            ("debian", "docker.io/library/debian:latest"),
+            ("debian:12", "docker.io/library/debian:12"),
+            ("me/a__b--c.d", "docker.io/me/a__b--c.d:latest"),
+            ("index.docker.io/debian", "docker.io/library/debian:latest"),
+            ("localhost/app", "localhost/app:latest"),
+            ("localhost:5000", "docker.io/library/localhost:5000"),
+            ("Registry.Test:5000/a/b:V1", "registry.test:5000/a/b:V1"),
+            ("[::1]:5000/app", "[::1]:5000/app:latest"),
+            ("[::1]/app", "[::1]/app:latest"),
+            (&format!("app:1@{digest}"), &format!("docker.io/library/app@{digest}")),
+        ] {
+            assert_eq!(Reference::parse(short).unwrap().to_string(), full);
+        }
+    }
+
+    #[test]
+    fn malformed_references_say_what_to_change() {
+        for (text, advice) in [
+            ("", "[REGISTRY/]NAME"),
+            ("Debian", "lowercase"),
+            ("a b", "[REGISTRY/]NAME"),
+            ("a/../b", "[REGISTRY/]NAME"),
+            ("../b", "HOST:PORT"),
+            ("a___b", "[REGISTRY/]NAME"),
+            ("debian:", "a tag has"),
+            ("debian:-x", "a tag has"),
+            ("debian@sha256:12", "64 hex digits"),
+            ("sha256:xyz", "image ID"),
+            ("https://a.test/b", "scheme"),
+            ("a.test:99999/b", "HOST:PORT"),
+            (&"x".repeat(100_000), "255"),
+        ] {
+            let message = Target::parse(text).unwrap_err().to_string();
+            assert!(message.contains(advice) && message.len() < 300, "{message}");
+        }
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig {
+            rng_seed: RngSeed::Fixed(1),
+            failure_persistence: None,
+            cases: 2000,
+            ..ProptestConfig::default()
+        })]
+
+        #[test]
+        fn what_is_accepted_is_stable_and_safe_in_a_url(text in "([ab1]{1,3}[./:_@?%é-]?){1,6}") {
+            if let Ok(reference) = Reference::parse(&text) {
+                let full = reference.to_string();
+                prop_assert!(!full.contains(['?', '%', 'é']) && !full.contains("/."));
+                prop_assert_eq!(Reference::parse(&full).unwrap(), reference);
+            }
+        }
+    }
+}

@@ -1,0 +1,99 @@
+//! What can be configured.
+
+use std::{collections::BTreeMap, path::PathBuf, time::Duration};
+
+use cubelet_sandbox_core::{Error, Quantity, Result};
+use serde::{Deserialize, Serialize};
+
+/// How an [`ImageStore`](crate::ImageStore) reaches registries, and what it accepts.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct Settings {
+    /// For a registry such as `docker.io`, the mirrors to try before it, in order. Each is
+    /// `[http[s]://]HOST[:PORT][/PREFIX]`.
+    pub mirrors: BTreeMap<String, Vec<String>>,
+    /// Registries, as `HOST[:PORT]`, that speak plain HTTP. Those on loopback need no entry.
+    pub plain_http: Vec<String>,
+    /// PEM files of authorities to trust besides the system's.
+    #[serde(skip)]
+    pub extra_cas: Vec<PathBuf>,
+    /// The proxy's URL. Without it, `HTTPS_PROXY`, `HTTP_PROXY` and `ALL_PROXY` apply.
+    #[serde(skip)]
+    pub proxy: Option<String>,
+    /// Hosts that are reached directly, with commas between them. Without it, `NO_PROXY` applies.
+    #[serde(skip)]
+    pub no_proxy: Option<String>,
+    /// Docker's `config.json`, or its directory. Without it: `$DOCKER_CONFIG`, else `~/.docker` of
+    /// the user who ran sudo, else our own.
+    pub docker_config: Option<PathBuf>,
+    /// How long a name lookup, a connection and its handshake may take together.
+    pub connect_timeout_seconds: u32,
+    /// How long a registry or a credential helper may stay silent.
+    pub stall_timeout_seconds: u32,
+    /// How often a request is repeated after a failure that may pass.
+    pub retries: u32,
+    /// How many layers are downloaded at once, over all pulls.
+    pub concurrent_downloads: u16,
+    /// The most layers in one image.
+    pub max_layers: u16,
+    /// The most entries in one layer.
+    pub max_layer_entries: u64,
+    /// The largest layer, both as it is sent and unpacked.
+    pub max_layer_size: Quantity,
+    /// The largest image, unpacked, and the largest archive to import, uncompressed.
+    pub max_image_size: Quantity,
+    /// The largest manifest, index or image configuration.
+    pub max_manifest_size: Quantity,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            mirrors: BTreeMap::new(),
+            plain_http: Vec::new(),
+            extra_cas: Vec::new(),
+            proxy: None,
+            no_proxy: None,
+            docker_config: None,
+            connect_timeout_seconds: 10,
+            stall_timeout_seconds: 30,
+            retries: 3,
+            concurrent_downloads: 4,
+            max_layers: 127,
+            max_layer_entries: 2_000_000,
+            max_layer_size: (64 << 30).into(),
+            max_image_size: (128 << 30).into(),
+            max_manifest_size: (4 << 20).into(),
+        }
+    }
+}
+
+impl Settings {
+    pub(crate) fn validate(&self) -> Result<()> {
+        let amounts = [
+            ("connectTimeoutSeconds", self.connect_timeout_seconds.into()),
+            ("stallTimeoutSeconds", self.stall_timeout_seconds.into()),
+            ("concurrentDownloads", self.concurrent_downloads.into()),
+            ("maxLayers", self.max_layers.into()),
+            ("maxLayerEntries", self.max_layer_entries),
+            ("maxLayerSize", self.max_layer_size.units()),
+            ("maxImageSize", self.max_image_size.units()),
+            ("maxManifestSize", self.max_manifest_size.units()),
+        ];
+        match amounts.iter().find(|(_, amount)| *amount == 0) {
+            Some((name, _)) => {
+                Err(Error::invalid(format_args!("the image setting {name} must be above zero")))
+            }
+            None => Ok(()),
+        }
+    }
+
+    pub(crate) fn connect_timeout(&self) -> Duration {
+        Duration::from_secs(self.connect_timeout_seconds.into())
+    }
+
+    pub(crate) fn stall_timeout(&self) -> Duration {
+        Duration::from_secs(self.stall_timeout_seconds.into())
+    }
+}
