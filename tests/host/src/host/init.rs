@@ -6,7 +6,7 @@ use std::process::Command;
 use nix::errno::Errno;
 use nix::sched::{CloneFlags, unshare};
 use nix::sys::prctl::set_pdeathsig;
-use nix::sys::signal::{SigSet, Signal};
+use nix::sys::signal::{SigSet, Signal, kill};
 use nix::sys::wait::waitpid;
 use nix::unistd::Pid;
 
@@ -66,8 +66,10 @@ fn run_command(host: &Host, storage: &Storage) -> io::Result<i32> {
             Ok(status) if status.pid() == Some(command) => {
                 return Ok(exit_code(status).unwrap_or(Host::FAILED));
             }
-            // EINVAL: reaped, but killed by a real-time signal, for which nix has no name.
-            Ok(_) | Err(Errno::EINTR | Errno::EINVAL) => {}
+            Ok(_) | Err(Errno::EINTR) => {}
+            // Some process was reaped, but nix has no name for the signal that killed it.
+            Err(Errno::EINVAL) if kill(command, None).is_ok() => {}
+            Err(Errno::EINVAL) => return Err(io::Error::other("killed by a real-time signal")),
             Err(error) => return Err(error).or_cannot("wait for the command"),
         }
     }

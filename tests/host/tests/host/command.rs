@@ -27,6 +27,7 @@ fn input_arguments_environment_and_directory_reach_the_command() {
 fn exit_codes_are_a_shells() {
     for (args, code, message) in [
         (&["sh", "-c", "kill -KILL $$"][..], 137, ""),
+        (&["sh", "-c", "kill -40 $$"], 125, "real-time signal"),
         (&["no-such-program"], 127, "no-such-program"),
         (&["/etc/passwd"], 126, "/etc/passwd"),
         (&["--timeout", "0.1", "sleep", "1000"], 124, "timed out"),
