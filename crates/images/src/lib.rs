@@ -6,15 +6,23 @@
 #![forbid(unsafe_code)]
 
 mod catalog;
+mod compression;
 mod digest;
+mod flight;
 mod host;
+mod import;
 mod layers;
+mod manifest;
+mod pull;
 mod records;
 mod reference;
+mod registry;
 mod rootfs;
 mod settings;
 mod store;
+mod tarball;
 mod tree;
+mod unpack;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 

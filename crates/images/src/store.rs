@@ -14,13 +14,16 @@ use cubelet_sandbox_core::{
     adapter::{Attempt, Image, Images, Progress, RootFs},
     spec::PullPolicy,
 };
+use tokio_util::sync::CancellationToken;
 
 use crate::{
     Settings, blocking,
     catalog::Catalog,
     excerpt,
     host::{self, Host},
+    import,
     layers::{Janitor, Layers},
+    pull::Puller,
     records::Records,
     reference::Target,
     rootfs::{self, Lower, RootFilesystems},
@@ -33,6 +36,7 @@ const LOCK_PATIENCE: Duration = Duration::from_secs(2);
 #[derive(Clone)]
 pub struct ImageStore {
     shared: Arc<Shared>,
+    puller: Arc<Puller>,
 }
 
 /// What pulls and imports work on.
@@ -55,7 +59,7 @@ impl ImageStore {
         settings.validate()?;
         let (dir, janitor) = (dir.to_owned(), Janitor::new());
         let shared = Arc::new(blocking(move || Shared::load(&dir, settings, janitor)).await?);
-        Ok(Self { shared })
+        Ok(Self { puller: Puller::new(shared.clone())?.into(), shared })
     }
 
     async fn on_disk<T: Send + 'static>(
@@ -105,16 +109,23 @@ impl Images for ImageStore {
                 ),
             ));
         }
-        //PULL
-        drop(progress);
-        Err(absent(reference))
-        //END
+        self.puller.pull(name, &progress).await?;
+        catalog.find(&target, holder)?.ok_or_else(|| {
+            let why = format!("image {name} was removed as soon as it was pulled: try again");
+            Error::new(ErrorKind::Aborted, why)
+        })
     }
 
     async fn import(&self, source: &Path, name: Option<&str>) -> Result<Vec<Image>> {
-        //IMPORT
-        Err(Error::invalid(format_args!("cannot import {} as {name:?}", source.display())))
-        //END
+        let name = name.map(import::check_name).transpose()?;
+        let cancel = CancellationToken::new();
+        let _abandon_if_dropped = cancel.clone().drop_guard();
+        let path = source.to_owned();
+        let images = self.on_disk(move |shared| import::import(shared, &path, name, &cancel)).await;
+        if images.is_err() {
+            self.shared.layers.janitor.settled().await;
+        }
+        images.context(|| format!("cannot import {}", source.display()))
     }
 
     async fn list(&self) -> Result<Vec<Image>> {

@@ -1,0 +1,211 @@
+//! Imports OCI layouts and the archives of `docker save`.
+
+mod source;
+
+use std::{collections::BTreeMap, io, path::Path, sync::Arc};
+
+use cubelet_sandbox_core::{Context, Error, Result, adapter::Image};
+use serde::Deserialize;
+use tokio_util::sync::CancellationToken;
+
+use self::source::Source;
+use crate::{
+    catalog::Unpacked,
+    digest::Digest,
+    excerpt,
+    layers::Layer,
+    manifest::{self, Configuration, Descriptor, Document, Platform, or_default, parse_json},
+    reference::Target,
+    store::Shared,
+    tarball::Bounded,
+    unpack,
+};
+
+const MAX_IMAGES: usize = 256;
+
+/// An image in the source.
+struct Listed {
+    names: Vec<String>,
+    configuration: Configuration,
+    /// Each layer's file and, if the source states it, that file's digest.
+    layers: Vec<(String, Option<Digest>)>,
+}
+
+/// The full form of a name that an image can be given.
+pub(crate) fn check_name(name: &str) -> Result<String> {
+    match Target::parse(name)? {
+        Target::Name { reference, .. } => Ok(reference.to_string()),
+        Target::Host | Target::Id(_) => Err(Error::invalid(format_args!(
+            "{} is the built-in image or an ID: choose another name",
+            excerpt(name)
+        ))),
+    }
+}
+
+/// Adds no image until all are unpacked.
+pub(crate) fn import(
+    store: &Shared,
+    path: &Path,
+    name: Option<String>,
+    cancel: &CancellationToken,
+) -> Result<Vec<Image>> {
+    let source = Source::open(path, store, cancel)?;
+    // Newer archives of Docker have both lists. Its own names only what it has saved.
+    let listed = if source.find("manifest.json")?.is_some() {
+        list_saved(&source, store)?
+    } else if source.find("index.json")?.is_some() {
+        list_layout(&source, store)?
+    } else {
+        return Err(Error::invalid(
+            "it has neither index.json nor manifest.json: give an OCI layout, or an archive from \
+             `docker save` of version 1.10 or later",
+        ));
+    };
+
+    let mut images = Vec::<Listed>::new();
+    for image in listed {
+        match images.iter_mut().find(|it| it.configuration.id == image.configuration.id) {
+            Some(same) => same.names.extend(image.names),
+            None => images.push(image),
+        }
+    }
+    match (&mut images[..], name) {
+        ([], _) => return Err(Error::invalid("it holds no image")),
+        ([only], Some(name)) => only.names = vec![name],
+        (several, Some(_)) => {
+            return Err(Error::invalid(format_args!(
+                "it holds {} images, which cannot share one name: import it without a name",
+                several.len()
+            )));
+        }
+        (_, None) => {}
+    }
+
+    let unpacked = images.into_iter().map(|image| unpack_image(&source, image, store, cancel));
+    let unpacked = unpacked.collect::<Result<Vec<_>>>()?;
+    unpacked.into_iter().map(|image| store.catalog.add(image)).collect()
+}
+
+fn unpack_image(
+    source: &Source,
+    image: Listed,
+    store: &Shared,
+    cancel: &CancellationToken,
+) -> Result<Unpacked> {
+    let Configuration { id, run, diff_ids } = image.configuration;
+    let mut top: Option<Arc<Layer>> = None;
+    for ((path, digest), diff_id) in image.layers.iter().zip(&diff_ids) {
+        let (left, setting) = (store.settings.max_layer_size.units(), "maxLayerSize");
+        let open = || source.file(path).map(|stream| Bounded { stream, left, setting, cancel });
+        let unpacking = || format!("cannot unpack {}", excerpt(path));
+        // An uncompressed layer's digest is its diff ID, which unpacking verifies.
+        if let Some(digest) = digest.as_ref().filter(|digest| *digest != diff_id) {
+            let mut hasher = digest.hasher();
+            io::copy(&mut hasher.tap(open()?), &mut io::sink()).context(unpacking)?;
+            digest.confirm(hasher).context(unpacking)?;
+        }
+        top = Some(unpack::unpack(store, open()?, diff_id, top, cancel).context(unpacking)?);
+    }
+    let top = top.map_or_else(|| unpack::empty(store), Ok)?;
+    Ok(Unpacked { id, config: run, top, names: image.names })
+}
+
+fn check_count(images: usize) -> Result<()> {
+    if images > MAX_IMAGES {
+        return Err(Error::invalid(format_args!("it lists over {MAX_IMAGES} images: split it")));
+    }
+    Ok(())
+}
+
+fn list_saved(source: &Source, store: &Shared) -> Result<Vec<Listed>> {
+    #[derive(Deserialize)]
+    #[serde(rename_all = "PascalCase")]
+    struct Saved {
+        config: String,
+        #[serde(default, deserialize_with = "or_default")]
+        repo_tags: Vec<String>,
+        #[serde(default, deserialize_with = "or_default")]
+        layers: Vec<String>,
+    }
+
+    let bytes = source.read("manifest.json", store)?;
+    let saved: Vec<Saved> = parse_json(&bytes, "its manifest.json")?;
+    check_count(saved.iter().map(|image| image.repo_tags.len().max(1)).sum())?;
+    let list = |Saved { config, repo_tags, layers }| {
+        manifest::check_layer_count(layers.len(), &store.settings)?;
+        let bytes = source.read(&config, store)?;
+        let old_style = || format!("sha256:{}", config.strip_suffix(".json")?).parse().ok();
+        if let Some(digest) = digest_in_path(&config).or_else(old_style) {
+            digest.verify(&bytes).context(|| excerpt(&config))?;
+        }
+        Ok(Listed {
+            names: repo_tags.iter().filter_map(|name| usable_name(name)).collect(),
+            configuration: Configuration::parse(&bytes, layers.len())?,
+            layers: layers.iter().map(|path| (path.clone(), digest_in_path(path))).collect(),
+        })
+    };
+    saved.into_iter().map(list).collect()
+}
+
+fn digest_in_path(path: &str) -> Option<Digest> {
+    path.strip_prefix("blobs/")?.replacen('/', ":", 1).parse().ok()
+}
+
+fn blob_path(digest: &Digest) -> String {
+    format!("blobs/{}/{}", digest.algorithm(), digest.hex())
+}
+
+/// A layout often has just a tag, which is no name.
+fn usable_name(name: &str) -> Option<String> {
+    check_name(name).ok().filter(|_| name.contains([':', '/']))
+}
+
+fn list_layout(source: &Source, store: &Shared) -> Result<Vec<Listed>> {
+    let index = Document::parse(&source.read("index.json", store)?, &store.settings)?;
+    let Document::Index(entries) = index else {
+        return Err(Error::invalid("its index.json is not an index"));
+    };
+    check_count(entries.len())?;
+    let label = |entry: &Descriptor| {
+        let keys = ["io.containerd.image.name", "org.opencontainers.image.ref.name"];
+        keys.iter().find_map(|key| entry.annotations.get(*key)).cloned()
+    };
+    // Entries with one label and a platform each are builds of one image.
+    let mut builds = BTreeMap::<_, Vec<_>>::new();
+    for (position, entry) in entries.into_iter().enumerate() {
+        if !entry.platform.as_ref().is_some_and(Platform::is_attestation) {
+            let alone = entry.platform.is_none().then_some(position);
+            builds.entry((label(&entry), alone)).or_default().push(entry);
+        }
+    }
+    let list = |((label, _), builds): ((Option<String>, _), _)| {
+        let names = label.as_deref().and_then(usable_name).into_iter().collect();
+        follow(source, store, builds, names)
+    };
+    builds.into_iter().map(list).collect()
+}
+
+/// Goes down from an index to the image for this machine.
+fn follow(
+    source: &Source,
+    store: &Shared,
+    mut entries: Vec<Descriptor>,
+    names: Vec<String>,
+) -> Result<Listed> {
+    let read = |blob: &Descriptor| {
+        let path = blob_path(&blob.digest);
+        let bytes = source.read(&path, store)?;
+        blob.digest.verify(&bytes).context(|| path).map(|()| bytes)
+    };
+    for _ in 0..=manifest::MAX_NESTING {
+        match Document::parse(&read(manifest::choose(&entries)?)?, &store.settings)? {
+            Document::Index(inner) => entries = inner,
+            Document::Manifest(manifest::Manifest { config, layers }) => {
+                let configuration = Configuration::parse(&read(&config)?, layers.len())?;
+                let layers = layers.into_iter().map(|it| (blob_path(&it.digest), Some(it.digest)));
+                return Ok(Listed { names, configuration, layers: layers.collect() });
+            }
+        }
+    }
+    Err(manifest::nested_too_deep())
+}

@@ -1,0 +1,165 @@
+//! The files of a directory or an archive that is being imported. An archive is never extracted:
+//! its members are read in place, so no name in it means anything to the kernel.
+
+use std::{
+    collections::HashMap,
+    fs::File,
+    io::{self, BufReader, Read, Seek, SeekFrom, Take},
+    os::{
+        fd::AsRawFd,
+        unix::{ffi::OsStrExt, fs::FileExt},
+    },
+    path::{Path, PathBuf},
+};
+
+use cubelet_sandbox_core::{Context, Error, ErrorKind, Result};
+use rustix::{
+    fs::{self, Mode, OFlags, ResolveFlags},
+    io::Errno,
+};
+use tar::EntryType;
+use tokio_util::sync::CancellationToken;
+
+use crate::{
+    compression::{Compression, decompress},
+    excerpt,
+    store::Shared,
+    tarball::{self, Bounded, clean_path, too_large},
+};
+
+const MAX_MEMBERS: usize = 20_000;
+const MAX_LINKS: usize = 8;
+/// Without `NONBLOCK`, opening a FIFO would wait for ever.
+const READ: OFlags = OFlags::NONBLOCK.union(OFlags::NOCTTY).union(OFlags::CLOEXEC);
+
+pub(super) enum Member {
+    File { start: u64, size: u64 },
+    Link(PathBuf),
+}
+
+pub(super) enum Source {
+    Directory(File),
+    Archive { file: File, members: HashMap<PathBuf, Member> },
+}
+
+impl Source {
+    pub(super) fn open(path: &Path, store: &Shared, cancel: &CancellationToken) -> Result<Self> {
+        let mut file = match fs::open(path, READ, Mode::empty()) {
+            Err(Errno::NOENT) => {
+                return Err(Error::new(ErrorKind::NotFound, "there is no such file or directory"));
+            }
+            opened => File::from(opened.map_err(io::Error::from)?),
+        };
+        let kind = file.metadata()?.file_type();
+        if kind.is_dir() {
+            return Ok(Self::Directory(file));
+        } else if !kind.is_file() {
+            return Err(Error::invalid("it is neither a file nor a directory: save it to a file"));
+        }
+
+        let (left, setting) = (store.settings.max_image_size.units(), "maxImageSize");
+        let mut start = [0; 8];
+        let count = file.read_at(&mut start, 0)?;
+        if Compression::detect(&start[..count]).map_err(Error::invalid)? != Compression::None {
+            let mut plain = tempfile::tempfile_in(&store.scratch)?;
+            let mut stream = Bounded { stream: decompress(file)?, left, setting, cancel };
+            io::copy(&mut stream, &mut plain).context(|| "cannot decompress it")?;
+            plain.rewind()?;
+            file = plain;
+        }
+        let stream = BufReader::with_capacity(128 << 10, &file);
+        let members = list(Bounded { stream, left, setting, cancel })?;
+        Ok(Self::Archive { file, members })
+    }
+
+    /// Opens a file, if there is one of that name. One reader can be in use at a time.
+    pub(super) fn find(&self, name: &str) -> Result<Option<Take<File>>> {
+        clean_path(name.as_bytes())
+            .and_then(|path| match self {
+                Self::Directory(dir) => in_directory(dir, &path),
+                Self::Archive { file, members } => in_archive(file, members, &path),
+            })
+            .context(|| format!("cannot read {} in it", excerpt(name)))
+    }
+
+    pub(super) fn file(&self, name: &str) -> Result<Take<File>> {
+        let missing = || Error::invalid(format_args!("it lacks {}: save it again", excerpt(name)));
+        self.find(name)?.ok_or_else(missing)
+    }
+
+    /// Reads a manifest or a configuration.
+    pub(super) fn read(&self, name: &str, store: &Shared) -> Result<Vec<u8>> {
+        let mut file = self.file(name)?;
+        if file.limit() > store.settings.max_manifest_size.units() {
+            return Err(Error::from(too_large("maxManifestSize")).context(excerpt(name)));
+        }
+        let mut bytes = Vec::new();
+        file.read_to_end(&mut bytes).context(|| format!("cannot read {} in it", excerpt(name)))?;
+        Ok(bytes)
+    }
+}
+
+fn list(stream: impl Read) -> Result<HashMap<PathBuf, Member>> {
+    let mut members = HashMap::new();
+    tarball::for_each(stream, |entry, _| {
+        let path = clean_path(&entry.path_bytes())?;
+        let target = entry.link_name_bytes().unwrap_or_default();
+        // A link that leads outside leads to nothing.
+        let link = |from: &[u8]| {
+            Member::Link(clean_path(&[from, b"/", &target].concat()).unwrap_or_default())
+        };
+        let member = match entry.header().entry_type() {
+            EntryType::Regular => {
+                Member::File { start: entry.raw_file_position(), size: entry.size() }
+            }
+            EntryType::Symlink if !target.starts_with(b"/") => {
+                link(path.parent().unwrap_or(&path).as_os_str().as_bytes())
+            }
+            EntryType::Symlink | EntryType::Link => link(b""),
+            _ => return Ok(()),
+        };
+        members.insert(path, member);
+        if members.len() > MAX_MEMBERS {
+            return Err(Error::invalid("it has over 20,000 files: is it an archive of an image?"));
+        }
+        Ok(())
+    })?;
+    Ok(members)
+}
+
+fn in_archive<'a>(
+    file: &File,
+    members: &'a HashMap<PathBuf, Member>,
+    mut path: &'a Path,
+) -> Result<Option<Take<File>>> {
+    for _ in 0..=MAX_LINKS {
+        match members.get(path) {
+            None => break,
+            Some(Member::Link(target)) => path = target,
+            Some(&Member::File { start, size }) => {
+                let mut file = file.try_clone()?;
+                file.seek(SeekFrom::Start(start))?;
+                return Ok(Some(file.take(size)));
+            }
+        }
+    }
+    Ok(None)
+}
+
+fn in_directory(dir: &File, path: &Path) -> Result<Option<Take<File>>> {
+    let confined = ResolveFlags::BENEATH | ResolveFlags::NO_MAGICLINKS;
+    // Merely opening a device can have effects, so look first.
+    let look = || fs::openat2(dir, path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty(), confined);
+    // The kernel asks for another try if a rename or a mount anywhere raced with a `..`.
+    let settled = (0..100).map(|_| look()).find(|handle| !matches!(handle, Err(Errno::AGAIN)));
+    let handle = match settled.unwrap_or_else(look) {
+        Err(Errno::NOENT) => return Ok(None),
+        Err(Errno::XDEV) => return Err(Error::invalid("it is a link that leads outside")),
+        handle => File::from(handle.map_err(io::Error::from)?),
+    };
+    let metadata = handle.metadata()?;
+    if !metadata.is_file() {
+        return Err(Error::invalid("it is not a regular file"));
+    }
+    Ok(Some(File::open(format!("/proc/self/fd/{}", handle.as_raw_fd()))?.take(metadata.len())))
+}

@@ -1,0 +1,264 @@
+//! The pulling side of the OCI distribution protocol.
+//!
+//! It is written on `reqwest` rather than `oci-client`, because it must bound every body, decide
+//! on each redirect, and see each status to choose between a retry, a mirror and an error.
+
+mod credentials;
+mod endpoint;
+mod failure;
+mod http;
+mod session;
+
+use std::{collections::HashMap, fs::File, io::Seek, path::Path, sync::Arc, time::Duration};
+
+use cubelet_sandbox_core::{Context, Error, ErrorKind, Result};
+use reqwest::StatusCode;
+use tokio::{
+    io::{AsyncWriteExt, BufWriter},
+    sync::OnceCell,
+};
+
+use self::{endpoint::Endpoint, failure::Failure, http::Http, session::Session};
+use crate::{
+    Settings, blocking,
+    digest::{Digest, Hasher},
+    manifest::{self, Descriptor, Document, Manifest},
+    reference::{Reference, Version, canonical_registry},
+};
+
+const FIRST_BACK_OFF: Duration = Duration::from_millis(250);
+const MAX_BACK_OFF: Duration = Duration::from_secs(30);
+/// Bytes between two writes to the disk, and between two reports of progress.
+const STEP: usize = 256 << 10;
+
+pub(crate) struct Registries {
+    settings: Arc<Settings>,
+    mirrors: HashMap<String, Vec<Endpoint>>,
+    /// Made at the first pull, since loading the trust store takes a while.
+    http: OnceCell<Arc<Http>>,
+}
+
+impl Registries {
+    pub(crate) fn new(settings: &Settings) -> Result<Self> {
+        endpoint::check_names(settings)?;
+        let mut mirrors = HashMap::<_, Vec<_>>::new();
+        for (registry, addresses) in &settings.mirrors {
+            for address in addresses {
+                let mirror = Endpoint::mirror(address, settings)?;
+                mirrors.entry(canonical_registry(registry)).or_default().push(mirror);
+            }
+        }
+        Ok(Self { settings: settings.clone().into(), mirrors, http: OnceCell::new() })
+    }
+
+    /// Finds the manifest for this machine: on the mirrors, or else on the registry itself.
+    pub(crate) async fn resolve(&self, reference: &Reference) -> Result<(Repository, Manifest)> {
+        let settings = self.settings.clone();
+        let make = || blocking(move || Http::new(settings).map(Arc::new));
+        let http = self.http.get_or_try_init(make).await?;
+        let session = |endpoint| Session::new(http.clone(), endpoint, &reference.repository);
+        let mirrors = self.mirrors.get(&reference.registry).into_iter().flatten().cloned();
+        let mut sources: Vec<_> = mirrors.map(session).collect();
+        sources.push(session(Endpoint::registry(&reference.registry, &self.settings)?));
+
+        let mut passed_over = Vec::new();
+        loop {
+            match find_manifest(&sources[0], &reference.version).await {
+                Ok(manifest) => return Ok((Repository { sources }, manifest)),
+                Err(error) if sources.len() == 1 => return Err(with_mirrors(error, &passed_over)),
+                Err(error) => passed_over.push(pass_over(&sources.remove(0), &error)),
+            }
+        }
+    }
+}
+
+fn pass_over(mirror: &Session, error: &Error) -> String {
+    tracing::warn!(mirror = mirror.host(), %error, "passing over a mirror");
+    format!("mirror {}: {error}", mirror.host())
+}
+
+/// On a machine that reaches only its mirrors, their errors are the ones that matter.
+fn with_mirrors(error: Error, passed_over: &[String]) -> Error {
+    if passed_over.is_empty() {
+        return error;
+    }
+    Error::new(error.kind(), format_args!("{error} ({})", passed_over.join("; ")))
+}
+
+async fn find_manifest(source: &Session, version: &Version) -> Result<Manifest> {
+    let mut version = version.clone();
+    for _ in 0..=manifest::MAX_NESTING {
+        let (name, digest) = match &version {
+            Version::Tag(tag) => (tag.as_str(), None),
+            Version::Digest(digest) => (digest.as_str(), Some(digest)),
+        };
+        let bytes = document(source, &format!("manifests/{name}"), digest).await?;
+        match Document::parse(&bytes, source.settings())? {
+            Document::Manifest(manifest) => return Ok(manifest),
+            Document::Index(entries) => {
+                version = Version::Digest(manifest::choose(&entries)?.digest.clone());
+            }
+        }
+    }
+    Err(manifest::nested_too_deep())
+}
+
+/// Fetches a manifest or a configuration, and verifies it.
+async fn document(source: &Session, path: &str, digest: Option<&Digest>) -> Result<Vec<u8>> {
+    let mut retries = Retries::new(source.settings());
+    loop {
+        let attempt = async {
+            let response = source.get(path, 0).await?;
+            let claimed = response.headers().get("docker-content-digest");
+            let claimed = claimed.and_then(|value| value.to_str().ok()?.parse::<Digest>().ok());
+            // The digest of a signed manifest of the retired schema leaves out its signatures.
+            let kind = response.headers().get("content-type");
+            let claimed =
+                claimed.filter(|_| !kind.is_some_and(|it| it.as_bytes().ends_with(b"jws")));
+            let bytes = source.http().read_small(response).await?;
+            digest.or(claimed.as_ref()).map_or(Ok(()), |digest| digest.verify(&bytes))?;
+            Ok(bytes)
+        };
+        match attempt.await {
+            Ok(bytes) => return Ok(bytes),
+            Err(failure) => retries.wait(failure).await?,
+        }
+    }
+}
+
+struct Retries {
+    left: u32,
+    back_off: Duration,
+}
+
+impl Retries {
+    fn new(settings: &Settings) -> Self {
+        Self { left: settings.retries, back_off: FIRST_BACK_OFF }
+    }
+
+    /// Waits until it is time to try again, or gives up.
+    async fn wait(&mut self, failure: Failure) -> Result<()> {
+        let Some(asked) = failure.retry_after.filter(|_| self.left > 0) else {
+            return Err(failure.error);
+        };
+        tracing::debug!(error = %failure.error, "trying again");
+        tokio::time::sleep(self.back_off.max(asked).min(MAX_BACK_OFF)).await;
+        self.left -= 1;
+        self.back_off = self.back_off.saturating_mul(2);
+        Ok(())
+    }
+}
+
+/// Where an image's blobs are: the source that had its manifest, then those after it.
+pub(crate) struct Repository {
+    /// Never empty.
+    sources: Vec<Session>,
+}
+
+impl Repository {
+    pub(crate) async fn configuration(&self, blob: &Descriptor) -> Result<Vec<u8>> {
+        let path = format!("blobs/{}", blob.digest);
+        let bytes = self.first(|source| document(source, &path, Some(&blob.digest))).await;
+        bytes.context(|| "cannot download its configuration")
+    }
+
+    /// Downloads and verifies a blob. The file has no name, so nothing can be left of it.
+    pub(crate) async fn download(
+        &self,
+        blob: &Descriptor,
+        scratch: &Path,
+        tell: &(dyn Fn(u64) + Sync),
+    ) -> Result<File> {
+        self.first(|source| download(source, blob, scratch, tell)).await
+    }
+
+    async fn first<'a, T, F>(&'a self, fetch: impl Fn(&'a Session) -> F) -> Result<T>
+    where
+        F: Future<Output = Result<T>>,
+    {
+        let mut passed_over = Vec::new();
+        loop {
+            let source = &self.sources[passed_over.len()];
+            match fetch(source).await {
+                Err(error) if passed_over.len() + 1 < self.sources.len() => {
+                    passed_over.push(pass_over(source, &error));
+                }
+                outcome => return outcome.map_err(|error| with_mirrors(error, &passed_over)),
+            }
+        }
+    }
+}
+
+async fn download(
+    source: &Session,
+    blob: &Descriptor,
+    scratch: &Path,
+    tell: &(dyn Fn(u64) + Sync),
+) -> Result<File> {
+    let mut partial = Partial::new(blob, scratch).await?;
+    let mut retries = Retries::new(source.settings());
+    while let Err(failure) = partial.resume(source, tell).await {
+        retries.wait(failure).await?;
+    }
+    blob.digest.confirm(partial.hasher)?;
+    partial.file.flush().await.context(|| writing(scratch))?;
+    let mut file = partial.file.into_inner().into_std().await;
+    file.rewind()?;
+    Ok(file)
+}
+
+fn writing(scratch: &Path) -> String {
+    format!("cannot write in {}", scratch.display())
+}
+
+/// As much of a blob as has arrived.
+struct Partial<'a> {
+    blob: &'a Descriptor,
+    scratch: &'a Path,
+    file: BufWriter<tokio::fs::File>,
+    hasher: Hasher,
+    bytes: u64,
+}
+
+impl<'a> Partial<'a> {
+    async fn new(blob: &'a Descriptor, scratch: &'a Path) -> Result<Self> {
+        let dir = scratch.to_owned();
+        let file = blocking(move || tempfile::tempfile_in(&dir).context(|| writing(&dir))).await?;
+        let file = BufWriter::with_capacity(STEP, file.into());
+        Ok(Self { blob, scratch, file, hasher: blob.digest.hasher(), bytes: 0 })
+    }
+
+    async fn resume(
+        &mut self,
+        source: &Session,
+        tell: &(dyn Fn(u64) + Sync),
+    ) -> Result<(), Failure> {
+        if self.bytes > 0 && self.bytes == self.blob.size {
+            return Ok(());
+        }
+        let path = format!("blobs/{}", self.blob.digest);
+        let mut response = source.get(&path, self.bytes).await.map_err(Failure::mid_pull)?;
+        if self.bytes > 0 && response.status() != StatusCode::PARTIAL_CONTENT {
+            *self = Self::new(self.blob, self.scratch).await?;
+        }
+        while let Some(chunk) = source.http().chunk(&mut response).await? {
+            let before = self.bytes;
+            self.bytes += chunk.as_ref().len() as u64;
+            if self.bytes > self.blob.size {
+                let why = format!("{} sent more than the manifest lists", source.host());
+                return Err(Error::invalid(why).into());
+            }
+            self.hasher.update(chunk.as_ref());
+            self.file.write_all(chunk.as_ref()).await.context(|| writing(self.scratch))?;
+            if before == 0 || before / STEP as u64 != self.bytes / STEP as u64 {
+                tell(self.bytes);
+            }
+        }
+        if self.bytes < self.blob.size {
+            let why = format!("{} sent less than the manifest lists; try again", source.host());
+            return Err(Failure::passing(Error::new(ErrorKind::Unavailable, why)));
+        }
+        tell(self.bytes);
+        Ok(())
+    }
+}

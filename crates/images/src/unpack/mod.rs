@@ -1,0 +1,52 @@
+//! Turns a layer's tar stream into a directory that overlayfs can stack.
+
+mod attributes;
+mod below;
+mod writer;
+
+use std::{io::Read, sync::Arc};
+
+use cubelet_sandbox_core::{Context, Result};
+use tokio_util::sync::CancellationToken;
+
+use self::writer::{Budget, Writer};
+use crate::{
+    compression::decompress,
+    digest::Digest,
+    layers::{Layer, chain_id},
+    store::Shared,
+    tarball::{self, Bounded},
+};
+
+/// Unpacks `blob` on `parent`, unless that has been done. A failure leaves nothing.
+pub(crate) fn unpack(
+    store: &Shared,
+    blob: impl Read,
+    diff_id: &Digest,
+    parent: Option<Arc<Layer>>,
+    cancel: &CancellationToken,
+) -> Result<Arc<Layer>> {
+    let chain_id = chain_id(parent.as_ref().map(|parent| &parent.chain_id), diff_id);
+    if let Some(layer) = store.layers.find(&chain_id) {
+        return Ok(layer);
+    }
+    let settings = &store.settings;
+    let used = parent.as_ref().map_or(0, |parent| parent.stack_bytes());
+    let (bytes, setting) = (settings.max_layer_size.units(), "maxLayerSize")
+        .min((settings.max_image_size.units().saturating_sub(used), "maxImageSize"));
+
+    let dir = store.layers.create_dir("")?;
+    let budget = Budget::new(bytes, setting, settings.max_layer_entries);
+    let mut writer = Writer::new(dir.path(), parent.as_deref(), budget)?;
+    let mut hasher = diff_id.hasher();
+    let stream = hasher.tap(Bounded { stream: decompress(blob)?, left: bytes, setting, cancel });
+    tarball::for_each(stream, |entry, pax| writer.add(entry, pax))?;
+    diff_id.confirm(hasher).context(|| "it is not the layer that the image lists")?;
+    let size_bytes = writer.finish()?;
+    Ok(store.layers.share(Layer { dir, diff_id: diff_id.clone(), chain_id, size_bytes, parent }))
+}
+
+/// The one layer of an image that has none, since an overlay needs something below it.
+pub(crate) fn empty(store: &Shared) -> Result<Arc<Layer>> {
+    unpack(store, std::io::empty(), &Digest::of(b""), None, &CancellationToken::new())
+}

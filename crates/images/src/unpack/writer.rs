@@ -1,0 +1,326 @@
+//! Writes a layer's entries. Every call to the kernel has a directory that is known to be in the
+//! layer and a single name, or is confined by `openat2`; none follows a symlink.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    ffi::{OsStr, OsString},
+    fs::File,
+    io::{self, BufWriter, Read},
+    os::{fd::OwnedFd, unix::ffi::OsStrExt},
+    path::{Path, PathBuf},
+    rc::Rc,
+};
+
+use cubelet_sandbox_core::{Context, Error, Result};
+use rustix::{
+    fs::{self, AtFlags, FileType, Mode, OFlags, XattrFlags},
+    io::Errno,
+};
+use tar::EntryType;
+
+use super::{
+    attributes::Attributes,
+    below::{Below, Found, OPAQUE, kind},
+};
+use crate::{
+    excerpt,
+    layers::Layer,
+    tarball::{Pax, clean_path, too_large},
+    tree,
+};
+
+const MAX_SYMLINKS: usize = 40;
+/// For what is remembered of directories and whiteouts until the layer ends.
+const MAX_MEMORY: usize = 256 << 20;
+
+/// How much a layer may still take.
+pub(super) struct Budget {
+    max_bytes: u64,
+    bytes_setting: &'static str,
+    bytes: u64,
+    entries_left: u64,
+    memory_left: usize,
+}
+
+impl Budget {
+    pub(super) fn new(max_bytes: u64, bytes_setting: &'static str, entries: u64) -> Self {
+        Self { max_bytes, bytes_setting, bytes: 0, entries_left: entries, memory_left: MAX_MEMORY }
+    }
+
+    fn entry(&mut self, bytes: u64) -> io::Result<()> {
+        self.entries_left =
+            self.entries_left.checked_sub(1).ok_or_else(|| too_large("maxLayerEntries"))?;
+        self.bytes = self.bytes.saturating_add(bytes);
+        if self.bytes > self.max_bytes { Err(too_large(self.bytes_setting)) } else { Ok(()) }
+    }
+
+    fn remember(&mut self, path: &Path, more: usize) -> io::Result<()> {
+        let left = self.memory_left.checked_sub(path.as_os_str().len() + more + 128);
+        self.memory_left = left.ok_or_else(|| {
+            let why = "the layer has too many directories and whiteouts: split it";
+            io::Error::new(io::ErrorKind::QuotaExceeded, why)
+        })?;
+        Ok(())
+    }
+}
+
+/// A directory of the layer, and its path with no symlink in it.
+#[derive(Clone)]
+struct Dir {
+    fd: Rc<OwnedFd>,
+    path: PathBuf,
+}
+
+pub(super) struct Writer {
+    root: Dir,
+    /// Entries come directory by directory.
+    last_parent: Dir,
+    below: Below,
+    budget: Budget,
+    /// Every directory and, if it was listed, its attributes. They are set last, since each new
+    /// child changes the time, and would inherit default ACLs.
+    directories: BTreeMap<PathBuf, Option<Attributes>>,
+    /// Both apply to the layers below alone, wherever in the stream they come.
+    whiteouts: BTreeSet<PathBuf>,
+    opaque: BTreeSet<PathBuf>,
+}
+
+impl Writer {
+    pub(super) fn new(root: &Path, parent: Option<&Layer>, budget: Budget) -> io::Result<Self> {
+        let root = Dir { fd: tree::open(root)?.into(), path: PathBuf::new() };
+        Ok(Self {
+            last_parent: root.clone(),
+            root,
+            below: Below::open(parent)?,
+            budget,
+            directories: [(PathBuf::new(), None)].into(),
+            whiteouts: BTreeSet::new(),
+            opaque: BTreeSet::new(),
+        })
+    }
+
+    pub(super) fn add(&mut self, entry: &mut tar::Entry<impl Read>, pax: &Pax) -> Result<()> {
+        self.budget.entry(entry.size())?;
+        if pax.iter().any(|(key, _)| key.starts_with(b"GNU.sparse.")) {
+            return Err(Error::invalid("it is a PAX sparse file: pack the layer without --sparse"));
+        }
+        let given = clean_path(&entry.path_bytes())?;
+        let kind = match entry.header().entry_type() {
+            EntryType::Regular if entry.path_bytes().ends_with(b"/") => EntryType::Directory,
+            kind => kind,
+        };
+        let attributes = Attributes::from_header(entry.header(), pax)?;
+        let (Some(parent), Some(name)) = (given.parent(), given.file_name()) else {
+            if kind != EntryType::Directory {
+                return Err(Error::invalid("the layer's root is not a directory"));
+            }
+            self.directories.insert(given, Some(attributes));
+            return Ok(());
+        };
+        if parent.iter().any(|part| part.as_bytes().starts_with(b".wh.")) {
+            return Ok(());
+        }
+        let dir = self.directory(parent)?;
+        if let Some(hidden) = name.as_bytes().strip_prefix(b".wh.") {
+            return self.note_whiteout(dir.path, hidden);
+        }
+
+        let target = entry.link_name_bytes().unwrap_or_default().into_owned();
+        match kind {
+            EntryType::Directory => {
+                let path = dir.path.join(name);
+                self.budget.remember(&path, attributes.heap_bytes())?;
+                if !self.directories.contains_key(&path) {
+                    self.create(&dir, name, |fd| fs::mkdirat(fd, name, Mode::RWXU))?;
+                }
+                self.directories.insert(path, Some(attributes));
+            }
+            EntryType::Regular | EntryType::Continuous | EntryType::GNUSparse => {
+                let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
+                let file = self.create(&dir, name, |fd| fs::openat(fd, name, flags, Mode::RUSR))?;
+                let capacity = entry.size().min(128 << 10) as usize;
+                let mut file = BufWriter::with_capacity(capacity, File::from(file));
+                if io::copy(entry, &mut file)? != entry.size() {
+                    return Err(Error::invalid("the layer ends in the middle of this file"));
+                }
+                attributes.apply(file.into_inner().map_err(io::IntoInnerError::into_error)?)?;
+            }
+            EntryType::Symlink => {
+                self.create(&dir, name, |fd| fs::symlinkat(&target[..], fd, name))?;
+                attributes.apply_at(&dir.fd, name, true)?;
+            }
+            EntryType::Fifo => {
+                self.create(&dir, name, |fd| fs::mknodat(fd, name, FileType::Fifo, Mode::RUSR, 0))?;
+                attributes.apply_at(&dir.fd, name, false)?;
+            }
+            EntryType::Link => (self.hard_link(&dir, name, &target)).context(|| {
+                format!("cannot link it to {}", excerpt(&String::from_utf8_lossy(&target)))
+            })?,
+            // A sandbox gets its devices from the runtime, never from an image.
+            EntryType::Char | EntryType::Block => self.clear(&dir, name)?,
+            other => {
+                let flag = char::from(other.as_byte());
+                return Err(Error::invalid(format_args!("its type, {flag:?}, is not supported")));
+            }
+        }
+        Ok(())
+    }
+
+    /// Runs `make`; if an earlier entry has the name, replaces that.
+    fn create<T>(
+        &mut self,
+        dir: &Dir,
+        name: &OsStr,
+        make: impl Fn(&OwnedFd) -> Result<T, Errno>,
+    ) -> io::Result<T> {
+        match make(&dir.fd) {
+            Err(Errno::EXIST) => self.clear(dir, name).and_then(|()| Ok(make(&dir.fd)?)),
+            made => Ok(made?),
+        }
+    }
+
+    /// Leaves nothing at a name, of this layer or of those below.
+    fn clear(&mut self, dir: &Dir, name: &OsStr) -> io::Result<()> {
+        tree::remove_at(&dir.fd, name)?;
+        let path = dir.path.join(name);
+        let from_here = self.directories.range(path.clone()..).map(|(inner, _)| inner);
+        let gone: Vec<_> = from_here.take_while(|it| it.starts_with(&path)).cloned().collect();
+        for path in gone {
+            self.directories.remove(&path);
+        }
+        self.last_parent = self.root.clone();
+        self.budget.remember(&path, 0)?;
+        self.whiteouts.insert(path);
+        Ok(())
+    }
+
+    fn note_whiteout(&mut self, dir: PathBuf, hidden: &[u8]) -> Result<()> {
+        self.budget.remember(&dir, hidden.len())?;
+        match hidden {
+            b"" | b"." | b".." => return Err(Error::invalid("the whiteout names no file")),
+            b".wh..opq" => self.opaque.insert(dir),
+            name => self.whiteouts.insert(dir.join(OsStr::from_bytes(name))),
+        };
+        Ok(())
+    }
+
+    fn hard_link(&mut self, dir: &Dir, name: &OsStr, target: &[u8]) -> Result<()> {
+        let target = clean_path(target)?;
+        let missing = || Error::invalid("the image has no such file");
+        let target_name = target.file_name().ok_or_else(missing)?;
+        let target_dir = self.directory(target.parent().ok_or_else(missing)?)?;
+        let target = target_dir.path.join(target_name);
+        let source = match fs::statat(&target_dir.fd, target_name, AtFlags::SYMLINK_NOFOLLOW) {
+            Ok(_) if target == dir.path.join(name) => return Ok(()),
+            Ok(stat) if kind(&stat) == FileType::Directory => return Err(missing()),
+            Ok(_) => target_dir.fd,
+            // It is a device, and was left out.
+            Err(Errno::NOENT) if self.whiteouts.contains(&target) => {
+                return Ok(self.clear(dir, name)?);
+            }
+            Err(Errno::NOENT) => {
+                let found = self.seen_below(&target)?;
+                let file = found.filter(|found| kind(&found.stat) != FileType::Directory);
+                file.ok_or_else(missing)?.parent.into()
+            }
+            Err(error) => return Err(io::Error::from(error).into()),
+        };
+        let link = |fd: &OwnedFd| fs::linkat(&source, target_name, fd, name, AtFlags::empty());
+        Ok(self.create(dir, name, link)?)
+    }
+
+    /// Finds or makes a directory, reading symlinks as if the layer were the root.
+    fn directory(&mut self, path: &Path) -> Result<Dir> {
+        if self.last_parent.path != path {
+            self.last_parent = match self.open(path) {
+                Ok(dir) => dir,
+                Err(_) => self.walk(path)?,
+            };
+        }
+        Ok(self.last_parent.clone())
+    }
+
+    fn open(&self, path: &Path) -> io::Result<Dir> {
+        Ok(Dir { fd: tree::open_below(&self.root.fd, path)?.into(), path: path.to_owned() })
+    }
+
+    fn walk(&mut self, path: &Path) -> io::Result<Dir> {
+        let mut pending: Vec<OsString> = path.iter().rev().map(OsStr::to_owned).collect();
+        let (mut dir, mut symlinks) = (self.root.clone(), 0);
+        while let Some(part) = pending.pop() {
+            match part.as_bytes() {
+                b"/" => dir = self.root.clone(),
+                b"." => {}
+                b".." => dir = self.open(dir.path.parent().unwrap_or(&dir.path))?,
+                _ => match fs::readlinkat(&dir.fd, &part, Vec::new()) {
+                    Ok(_) if symlinks == MAX_SYMLINKS => return Err(Errno::LOOP.into()),
+                    Ok(target) => {
+                        symlinks += 1;
+                        let target = Path::new(OsStr::from_bytes(target.as_bytes()));
+                        pending.extend(target.iter().rev().map(OsStr::to_owned));
+                    }
+                    Err(error) => {
+                        dir.path.push(&part);
+                        if error == Errno::NOENT {
+                            self.budget.entry(0)?;
+                            self.budget.remember(&dir.path, 0)?;
+                            fs::mkdirat(&dir.fd, &part, Mode::RWXU)?;
+                            self.directories.insert(dir.path.clone(), None);
+                        }
+                        dir.fd = tree::open_below(&dir.fd, &part)?.into();
+                    }
+                },
+            }
+        }
+        Ok(dir)
+    }
+
+    /// What the layers below have at `path`, unless this one hides a directory above it.
+    fn seen_below(&self, path: &Path) -> io::Result<Option<Found>> {
+        let hides = |above: &Path| self.opaque.contains(above) || self.whiteouts.contains(above);
+        if path.ancestors().skip(1).any(hides) { Ok(None) } else { self.below.find(path) }
+    }
+
+    /// Writes whiteouts and the attributes of directories. Answers with the size of the files.
+    pub(super) fn finish(mut self) -> Result<u64> {
+        // Overlayfs ignores the opaque mark on a layer's root.
+        if self.opaque.remove(Path::new("")) {
+            self.whiteouts.extend(self.below.top_level_names()?.into_iter().map(PathBuf::from));
+        }
+        let named = |path: &Path| excerpt(&path.to_string_lossy());
+        for path in &self.whiteouts {
+            self.write_whiteout(path).context(|| format!("cannot hide {}", named(path)))?;
+        }
+        for (path, listed) in &self.directories {
+            self.finish_directory(path, listed.as_ref()).context(|| named(path))?;
+        }
+        Ok(self.budget.bytes)
+    }
+
+    fn write_whiteout(&self, path: &Path) -> io::Result<()> {
+        let (Some(parent), Some(name)) = (path.parent(), path.file_name()) else { return Ok(()) };
+        // A whiteout that hides nothing can show up in listings, as a name that cannot be opened.
+        if !self.directories.contains_key(parent) || self.seen_below(path)?.is_none() {
+            return Ok(());
+        }
+        let parent = self.open(parent)?.fd;
+        match fs::mknodat(parent, name, FileType::CharacterDevice, Mode::empty(), 0) {
+            Ok(()) | Err(Errno::EXIST) => Ok(()),
+            Err(error) => Err(error.into()),
+        }
+    }
+
+    fn finish_directory(&self, path: &Path, listed: Option<&Attributes>) -> io::Result<()> {
+        let dir = self.open(path)?.fd;
+        let replaces = self.whiteouts.contains(path);
+        if replaces || self.opaque.contains(path) {
+            fs::fsetxattr(&dir, OPAQUE, b"y", XattrFlags::empty())?;
+        }
+        if let Some(attributes) = listed {
+            return attributes.apply(&dir);
+        }
+        let below = self.seen_below(path)?.map(|found| found.stat);
+        let below = below.filter(|stat| !replaces && kind(stat) == FileType::Directory);
+        Attributes::implied(below.as_ref()).apply(&dir)
+    }
+}
