@@ -1,1 +1,35 @@
 //! Addresses, links, port maps and egress rules for Cubelet sandboxes.
+//!
+//! [`RoutedNetwork`] implements [`cubelet_sandbox_core::adapter::Network`] with one routed veth
+//! link per sandbox, a fixed set of nftables rules and a DNS forwarder. It talks to the kernel
+//! directly, and needs neither `ip` nor `nft`. [`checks`] says whether a machine can run it.
+
+#![forbid(unsafe_code)]
+
+mod checks;
+mod dns;
+mod firewall;
+mod host;
+mod instance;
+mod lease;
+mod ledger;
+mod names;
+mod netlink;
+mod policy;
+mod ports;
+mod routed;
+mod settings;
+mod subnet;
+mod veth;
+mod watch;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+pub use checks::checks;
+pub use routed::RoutedNetwork;
+pub use settings::Settings;
+
+/// Locks a mutex. One sandbox's panic must not take the network from all the others.
+fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -1,0 +1,254 @@
+//! Answers sandboxes' lookups by asking the host's name servers, from the host.
+
+use std::{
+    hash::{BuildHasher, RandomState},
+    io,
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
+    sync::Arc,
+    time::Duration,
+};
+
+use cubelet_sandbox_core::{Result, SandboxId};
+use futures_util::{StreamExt, stream::FuturesUnordered};
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    net::{TcpListener, TcpStream, UdpSocket},
+    runtime::Handle,
+    sync::{OwnedSemaphorePermit, Semaphore},
+    task::{JoinSet, spawn_blocking},
+    time::{sleep, timeout},
+};
+
+use super::{
+    NameRules, Upstream,
+    message::{Answer, Failure, MAX_DATAGRAM, Query},
+};
+use crate::policy::Learned;
+
+/// Lookups and connections at once, for all sandboxes and for one.
+const MAX_IN_FLIGHT: usize = 512;
+const MAX_IN_FLIGHT_EACH: usize = 64;
+/// How long a server has before the next is asked too.
+const HEAD_START: Duration = Duration::from_millis(500);
+const SERVER_PATIENCE: Duration = Duration::from_secs(4);
+const CONNECTION_PATIENCE: Duration = Duration::from_secs(10);
+const PAUSE_AFTER_ERROR: Duration = Duration::from_millis(50);
+
+/// A sandbox, as the forwarder knows it.
+pub(crate) struct Client {
+    pub(crate) sandbox: SandboxId,
+    pub(crate) rules: NameRules,
+    slots: Arc<Semaphore>,
+}
+
+impl Client {
+    pub(crate) fn new(sandbox: SandboxId, rules: NameRules) -> Self {
+        Self { sandbox, rules, slots: Arc::new(Semaphore::new(MAX_IN_FLIGHT_EACH)) }
+    }
+}
+
+/// What the forwarder needs of the network.
+pub(crate) trait Directory: Send + Sync + 'static {
+    /// The sandbox at an address. It does not block.
+    fn client(&self, address: Ipv4Addr) -> Option<Arc<Client>>;
+
+    fn upstream(&self) -> &Upstream;
+
+    /// Puts addresses in the firewall. It may block.
+    fn learn(&self, sandbox: SandboxId, lessons: Vec<Learned>) -> Result<()>;
+}
+
+/// Where the forwarder listens. The firewall leads port 53 here, so the host keeps its own.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Ports {
+    pub(crate) udp: u16,
+    pub(crate) tcp: u16,
+}
+
+/// It serves until it is dropped.
+pub(crate) struct Forwarder {
+    pub(crate) ports: Ports,
+    _tasks: JoinSet<()>,
+}
+
+impl Forwarder {
+    pub(crate) fn start(
+        runtime: &Handle,
+        gateway: Ipv4Addr,
+        directory: Arc<dyn Directory>,
+    ) -> io::Result<Self> {
+        let _entered = runtime.enter();
+        let udp = std::net::UdpSocket::bind((gateway, 0))?;
+        let tcp = std::net::TcpListener::bind((gateway, 0))?;
+        udp.set_nonblocking(true)?;
+        tcp.set_nonblocking(true)?;
+        let ports = Ports { udp: udp.local_addr()?.port(), tcp: tcp.local_addr()?.port() };
+        let service = Service { directory, slots: Arc::new(Semaphore::new(MAX_IN_FLIGHT)) };
+        let mut tasks = JoinSet::new();
+        tasks.spawn(service.clone().serve_udp(Arc::new(UdpSocket::from_std(udp)?)));
+        tasks.spawn(service.serve_tcp(TcpListener::from_std(tcp)?));
+        Ok(Self { ports, _tasks: tasks })
+    }
+}
+
+#[derive(Clone, Copy)]
+enum Transport {
+    Udp,
+    Tcp,
+}
+
+#[derive(Clone)]
+struct Service {
+    directory: Arc<dyn Directory>,
+    slots: Arc<Semaphore>,
+}
+
+/// A client's turn to be served.
+struct Turn {
+    directory: Arc<dyn Directory>,
+    client: Arc<Client>,
+    _slots: [OwnedSemaphorePermit; 2],
+}
+
+impl Service {
+    fn admit(&self, peer: SocketAddr) -> Option<Turn> {
+        let IpAddr::V4(address) = peer.ip() else { return None };
+        let client = self.directory.client(address)?;
+        let take = |slots: &Arc<Semaphore>| slots.clone().try_acquire_owned().ok();
+        let slots = [take(&client.slots)?, take(&self.slots)?];
+        Some(Turn { directory: self.directory.clone(), client, _slots: slots })
+    }
+
+    async fn serve_udp(self, socket: Arc<UdpSocket>) {
+        let (mut lookups, mut buffer) = (JoinSet::new(), vec![0; MAX_DATAGRAM.into()]);
+        loop {
+            let Ok((length, peer)) = socket.recv_from(&mut buffer).await else {
+                sleep(PAUSE_AFTER_ERROR).await;
+                continue;
+            };
+            while lookups.try_join_next().is_some() {}
+            let Some(turn) = self.admit(peer) else { continue };
+            let Some(query) = Query::parse(&buffer[..length]) else { continue };
+            let socket = socket.clone();
+            lookups.spawn(async move {
+                socket.send_to(&turn.answer(&query, Transport::Udp).await, peer).await
+            });
+        }
+    }
+
+    async fn serve_tcp(self, listener: TcpListener) {
+        let mut connections = JoinSet::new();
+        loop {
+            let Ok((stream, peer)) = listener.accept().await else {
+                sleep(PAUSE_AFTER_ERROR).await;
+                continue;
+            };
+            while connections.try_join_next().is_some() {}
+            if let Some(turn) = self.admit(peer) {
+                connections.spawn(turn.converse(stream));
+            }
+        }
+    }
+}
+
+impl Turn {
+    async fn converse(self, mut stream: TcpStream) -> io::Result<()> {
+        loop {
+            let message = timeout(CONNECTION_PATIENCE, read_framed(&mut stream)).await??;
+            let query = Query::parse(&message).ok_or(io::ErrorKind::InvalidData)?;
+            let answer = self.answer(&query, Transport::Tcp).await;
+            timeout(CONNECTION_PATIENCE, write_framed(&mut stream, &answer)).await??;
+        }
+    }
+
+    async fn answer(&self, query: &Query, transport: Transport) -> Vec<u8> {
+        self.resolve(query, transport).await.unwrap_or_else(|failure| query.fail(failure))
+    }
+
+    async fn resolve(&self, query: &Query, transport: Transport) -> Result<Vec<u8>, Failure> {
+        let rules = &self.client.rules;
+        // "No such name" lets a resolver go on to its next search domain at once.
+        if !rules.resolves(&query.name, &[]) {
+            return Err(Failure::NoSuchName);
+        }
+        let conf = match self.directory.upstream().fresh() {
+            Some(conf) => conf,
+            None => self.off_thread(|directory| directory.upstream().current()).await?,
+        };
+        let answer = ask_any(&conf.servers, query, transport).await.ok_or(Failure::Server)?;
+        if !rules.resolves(&query.name, &answer.aliases) {
+            return Err(Failure::NoSuchName);
+        }
+        let (sandbox, lessons) =
+            (self.client.sandbox, rules.lessons(&query.name, &answer.addresses));
+        if !lessons.is_empty() {
+            let learned =
+                self.off_thread(move |directory| directory.learn(sandbox, lessons)).await?;
+            learned.map_err(|error| {
+                tracing::warn!(%sandbox, %error, "cannot apply a rule about a name");
+                Failure::Server
+            })?;
+        }
+        Ok(answer.message)
+    }
+
+    async fn off_thread<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&dyn Directory) -> T + Send + 'static,
+    ) -> Result<T, Failure> {
+        let directory = self.directory.clone();
+        spawn_blocking(move || work(&*directory)).await.map_err(|_| Failure::Server)
+    }
+}
+
+/// Asks the servers in order, going on to the next when one fails or is slow.
+async fn ask_any(servers: &[SocketAddr], query: &Query, transport: Transport) -> Option<Answer> {
+    let (mut waiting, mut asked, mut refusal) = (servers.iter(), FuturesUnordered::new(), None);
+    loop {
+        if let Some(server) = waiting.next() {
+            asked.push(timeout(SERVER_PATIENCE, ask(*server, query, transport)));
+        }
+        match timeout(HEAD_START, asked.next()).await {
+            Ok(None) => return refusal,
+            Ok(Some(Ok(Ok(answer)))) if answer.is_refusal => refusal = Some(answer),
+            Ok(Some(Ok(Ok(answer)))) => return Some(answer),
+            _ => {}
+        }
+    }
+}
+
+async fn ask(server: SocketAddr, query: &Query, transport: Transport) -> io::Result<Answer> {
+    // The hasher's keys are random, and differ each time.
+    let id = RandomState::new().hash_one(&query.name) as u16;
+    let message = query.for_upstream(id);
+    if let Transport::Tcp = transport {
+        let mut stream = TcpStream::connect(server).await?;
+        write_framed(&mut stream, &message).await?;
+        let answer = query.accept(id, &read_framed(&mut stream).await?);
+        return answer.ok_or_else(|| io::ErrorKind::InvalidData.into());
+    }
+    let any: IpAddr = match server {
+        SocketAddr::V4(_) => Ipv4Addr::UNSPECIFIED.into(),
+        SocketAddr::V6(_) => Ipv6Addr::UNSPECIFIED.into(),
+    };
+    let socket = UdpSocket::bind((any, 0)).await?;
+    socket.connect(server).await?;
+    socket.send(&message).await?;
+    let mut buffer = vec![0; MAX_DATAGRAM.into()];
+    loop {
+        let length = socket.recv(&mut buffer).await?;
+        if let Some(answer) = query.accept(id, &buffer[..length]) {
+            return Ok(answer);
+        }
+    }
+}
+
+async fn read_framed(stream: &mut TcpStream) -> io::Result<Vec<u8>> {
+    let mut message = vec![0; stream.read_u16().await?.into()];
+    stream.read_exact(&mut message).await?;
+    Ok(message)
+}
+
+async fn write_framed(stream: &mut TcpStream, message: &[u8]) -> io::Result<()> {
+    stream.write_all(&[&(message.len() as u16).to_be_bytes(), message].concat()).await
+}

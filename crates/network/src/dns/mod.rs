@@ -1,0 +1,15 @@
+//! Name lookup for sandboxes.
+
+mod forwarder;
+mod message;
+mod resolv_conf;
+mod rules;
+mod upstream;
+
+pub(crate) use self::{
+    forwarder::{Client, Directory, Forwarder, Ports},
+    rules::NameRules,
+    upstream::Upstream,
+};
+
+pub(crate) const PORT: u16 = 53;

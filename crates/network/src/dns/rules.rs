@@ -1,0 +1,85 @@
+//! What a sandbox's rules say about names.
+
+use std::net::Ipv4Addr;
+
+use cubelet_sandbox_core::{
+    adapter::NetworkRequest,
+    spec::{Destination, Target},
+};
+
+use crate::policy::{self, Learned, Tier};
+
+#[derive(Debug)]
+struct NameRule {
+    tier: Tier,
+    pattern: String,
+    port: Option<u16>,
+}
+
+impl NameRule {
+    fn matches(&self, name: &str) -> bool {
+        match self.pattern.strip_prefix('*') {
+            Some(suffix) => name.ends_with(suffix),
+            None => name == self.pattern,
+        }
+    }
+
+    fn hides_name(&self) -> bool {
+        self.tier == Tier::Deny && self.port.is_none()
+    }
+}
+
+#[derive(Debug)]
+pub(crate) struct NameRules {
+    rules: Vec<NameRule>,
+    /// With the internet off, any other lookup would be a way out.
+    only_allowed_names: bool,
+}
+
+impl NameRules {
+    pub(crate) fn new(request: &NetworkRequest, node_allow: &[Destination]) -> Self {
+        let tiers = Tier::ALL.into_iter().zip([&request.allow[..], &request.deny, node_allow]);
+        let rules = tiers.flat_map(|(tier, rules)| {
+            rules.iter().filter_map(move |rule| match &rule.target {
+                Target::Name(name) => {
+                    Some(NameRule { tier, pattern: name.clone(), port: rule.port })
+                }
+                _ => None,
+            })
+        });
+        Self {
+            rules: rules.collect(),
+            only_allowed_names: policy::cover_everything(&request.deny, |port| port.is_none())
+                && !policy::cover_everything(&request.allow, |_| true),
+        }
+    }
+
+    /// Whether a lookup that went round the forwarder would go round a rule.
+    pub(crate) fn restrict_lookups(&self) -> bool {
+        self.only_allowed_names || self.rules.iter().any(|rule| rule.tier == Tier::Deny)
+    }
+
+    /// Whether some rule is of the kind that this lesson came from.
+    pub(crate) fn could_teach(&self, lesson: &Learned) -> bool {
+        self.rules.iter().any(|rule| (rule.tier, rule.port) == (lesson.tier, lesson.port))
+    }
+
+    fn matching(&self, name: &str) -> impl Iterator<Item = &NameRule> {
+        self.rules.iter().filter(move |rule| rule.matches(name))
+    }
+
+    /// Whether a name resolves, given the aliases that it is known to lead through.
+    pub(super) fn resolves(&self, name: &str, aliases: &[String]) -> bool {
+        let hidden = |name: &str| self.matching(name).any(NameRule::hides_name);
+        self.matching(name).any(|rule| rule.tier == Tier::Allow)
+            || !(self.only_allowed_names || hidden(name) || aliases.iter().any(|name| hidden(name)))
+    }
+
+    /// What the firewall must know before the sandbox hears these addresses.
+    pub(super) fn lessons(&self, name: &str, addresses: &[Ipv4Addr]) -> Vec<Learned> {
+        let lessons = self.matching(name).flat_map(|&NameRule { tier, port, .. }| {
+            addresses.iter().map(move |&address| Learned { tier, port, address })
+        });
+        lessons.collect()
+    }
+}

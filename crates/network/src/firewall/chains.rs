@@ -1,0 +1,243 @@
+//! The rules. They are the same for any number of sandboxes.
+
+use std::net::{Ipv4Addr, SocketAddrV4};
+
+use cubelet_sandbox_core::spec::Protocol;
+use ipnet::Ipv4Net;
+
+use super::sets::{self, Scope};
+use crate::{
+    dns,
+    host::{MARK, forwarding::Before},
+    netlink::{
+        expression::{DESTINATION_TRANSLATED, ESTABLISHED_OR_RELATED, Field::*, NEW, Rule},
+        nftables::{Entry, Hook, Set},
+    },
+    policy::{self, LOOPBACK, Tier},
+    subnet,
+};
+
+// Priorities. Connections are tracked at -200, and others translate at -100 and 100.
+const BEFORE_TRACKING: i32 = -300;
+const BEFORE_TRANSLATION: i32 = -140;
+const FORWARDER_TRANSLATION: i32 = -106;
+const DESTINATION_TRANSLATION: i32 = -105;
+const FILTERING: i32 = -5;
+const SOURCE_TRANSLATION: i32 = 95;
+const BEFORE_ROUTING: i32 = 200;
+
+const REFUSE: &str = "refuse";
+const TO_HOST: &str = "to_host";
+const TO_WORLD: &str = "to_world";
+const FOR_OTHERS: &str = "for_others";
+
+pub(super) type Chain = (&'static str, Entry, Vec<Rule>);
+
+/// All that the rules depend on.
+#[derive(Clone, Debug)]
+pub(crate) struct Layout {
+    pub(crate) link_prefix: String,
+    pub(crate) subnet: Ipv4Net,
+    /// Where lookups go while the forwarder is down.
+    pub(crate) fallback_dns: Option<Ipv4Addr>,
+    /// How the host was, if it was Cubelet that turned forwarding on.
+    pub(crate) before_forwarding: Option<Before>,
+}
+
+fn member_of(rule: Rule, set: Set) -> Rule {
+    rule.in_set(set.key, set.name)
+}
+
+fn with_port(rule: Rule) -> Rule {
+    member_of(rule, sets::TRANSPORTS)
+}
+
+fn to_host(rule: Rule) -> Rule {
+    rule.is(DestinationType, u32::from(libc::RTN_LOCAL).to_ne_bytes())
+}
+
+fn over(protocol: Protocol) -> Rule {
+    Rule::new().is(Protocol, [sets::protocol_number(protocol)])
+}
+
+/// Lookups in the egress sets, strongest first.
+fn tiers(scopes: &[Scope]) -> Vec<Rule> {
+    let mut rules = Vec::new();
+    for tier in Tier::ALL {
+        for scope in scopes {
+            for (start, port) in [(Rule::new(), false), (with_port(Rule::new()), true)] {
+                let rule = member_of(start, sets::egress(tier, *scope, port));
+                rules.push(if tier == Tier::Deny { rule.goto(REFUSE) } else { rule.accept() });
+            }
+        }
+    }
+    rules
+}
+
+fn port_maps() -> [Rule; 2] {
+    [sets::BOUND_PORTS, sets::PORTS].map(|map| to_host(Rule::new()).in_map(map.key, map.name))
+}
+
+impl Layout {
+    fn gateway(&self) -> Ipv4Addr {
+        subnet::gateway(self.subnet)
+    }
+
+    fn inbound(&self) -> Rule {
+        Rule::new().is(InLink, &self.link_prefix)
+    }
+
+    fn outbound(&self) -> Rule {
+        Rule::new().is(OutLink, &self.link_prefix)
+    }
+
+    fn lookup(&self, transport: Rule) -> Rule {
+        (transport.is(Port, dns::PORT.to_be_bytes()).is(InLink, &self.link_prefix))
+            .is(Destination, self.gateway().octets())
+    }
+
+    /// The main table's chains, each after those that it refers to.
+    pub(super) fn ipv4(&self) -> Vec<Chain> {
+        let filter = Entry::Filter;
+        let refuse = vec![over(Protocol::Tcp).reset(), Rule::new().prohibit()];
+        // A rule about a name never opens the host, but may close it.
+        let mut host = tiers(&[Scope::Host]);
+        let names = member_of(with_port(Rule::new()), sets::egress(Tier::Deny, Scope::Names, true));
+        host.insert(2, names.goto(REFUSE));
+        host.push(Rule::new().goto(REFUSE));
+        // With no forwarder and no fallback, a lookup must not reach a server on the host.
+        let input = vec![self.lookup(with_port(Rule::new())).goto(REFUSE)];
+        let mark = vec![
+            self.inbound().add_mark(MARK),
+            Rule::new().within(Destination, self.subnet).add_mark(MARK),
+        ];
+        let mark_loopback = (Rule::new().within(Source, LOOPBACK))
+            .has_any(ConnectionStatus, DESTINATION_TRANSLATED)
+            .add_mark(MARK);
+        let publish_locally = port_maps().map(|rule| rule.add_mark(MARK).redirect_to_mapped());
+        vec![
+            (REFUSE, Entry::FromOtherChains, refuse),
+            (TO_HOST, Entry::FromOtherChains, host),
+            (TO_WORLD, Entry::FromOtherChains, self.world()),
+            (FOR_OTHERS, Entry::FromOtherChains, self.for_others()),
+            ("sources", filter(Hook::Prerouting, BEFORE_TRACKING), self.sources()),
+            ("egress", filter(Hook::Prerouting, BEFORE_TRANSLATION), self.egress()),
+            ("publish", Entry::Nat(Hook::Prerouting, DESTINATION_TRANSLATION), self.publish()),
+            ("checked", filter(Hook::Prerouting, BEFORE_ROUTING), mark),
+            ("input", filter(Hook::Input, FILTERING), input),
+            ("forward", filter(Hook::Forward, FILTERING), self.forward()),
+            ("checked_locally", filter(Hook::Output, BEFORE_TRANSLATION), vec![mark_loopback]),
+            (
+                "publish_locally",
+                Entry::Nat(Hook::Output, DESTINATION_TRANSLATION),
+                publish_locally.into(),
+            ),
+            ("disguise", Entry::Nat(Hook::Postrouting, SOURCE_TRANSLATION), self.disguise()),
+        ]
+    }
+
+    pub(super) fn ipv6(&self) -> Vec<Chain> {
+        let entry = Entry::Filter(Hook::Prerouting, BEFORE_TRACKING);
+        vec![("sources", entry, vec![self.inbound().discard()])]
+    }
+
+    /// The chains that last as long as this process, and that a flush does not remove.
+    pub(super) fn live(&self, forwarder: dns::Ports) -> Vec<Chain> {
+        let redirects = [(Protocol::Udp, forwarder.udp), (Protocol::Tcp, forwarder.tcp)].map(
+            |(protocol, port)| {
+                self.lookup(over(protocol)).redirect_to(SocketAddrV4::new(self.gateway(), port))
+            },
+        );
+        let unchecked = vec![self.inbound().has_none(Mark, MARK).discard()];
+        vec![
+            ("dns", Entry::Nat(Hook::Prerouting, FORWARDER_TRANSLATION), redirects.into()),
+            ("unchecked", Entry::Filter(Hook::Prerouting, BEFORE_ROUTING + 1), unchecked),
+        ]
+    }
+
+    fn sources(&self) -> Vec<Rule> {
+        let elsewhere =
+            Rule::new().is_not(InLink, &self.link_prefix).is_not(InLink, sets::padded_name("lo"));
+        vec![
+            self.inbound().not_in_set(sets::SANDBOXES.key, sets::SANDBOXES.name).discard(),
+            self.inbound().within(Destination, LOOPBACK).discard(),
+            elsewhere.within(Source, self.subnet).discard(),
+        ]
+    }
+
+    /// Runs before any translation, so that rules are about the address that the sandbox asked for.
+    fn egress(&self) -> Vec<Rule> {
+        vec![
+            Rule::new().is_not(InLink, &self.link_prefix).accept(),
+            Rule::new().has_any(ConnectionState, ESTABLISHED_OR_RELATED).accept(),
+            Rule::new().has_none(ConnectionState, NEW).discard(),
+            self.lookup(with_port(Rule::new())).accept(),
+            to_host(Rule::new()).goto(TO_HOST),
+            Rule::new().goto(TO_WORLD),
+        ]
+    }
+
+    fn world(&self) -> Vec<Rule> {
+        let refuse = |range| Rule::new().within(Destination, range).goto(REFUSE);
+        let unicast = u32::from(libc::RTN_UNICAST).to_ne_bytes();
+        let mut rules = vec![Rule::new().is_not(DestinationType, unicast).goto(REFUSE)];
+        rules.extend(policy::UNROUTABLE.map(refuse));
+        rules.extend(tiers(&[Scope::Ranges, Scope::Names]));
+        rules.extend(policy::guarded(self.subnet).map(refuse));
+        rules.extend(policy::PRIVATE.map(refuse));
+        rules
+    }
+
+    fn publish(&self) -> Vec<Rule> {
+        let lookup = self.lookup(with_port(Rule::new()));
+        let unfiltered = lookup.clone().not_in_set(sets::FILTERED_DNS.key, sets::FILTERED_DNS.name);
+        let fallback = self.fallback_dns.map(|server| SocketAddrV4::new(server, dns::PORT));
+        let mut rules = Vec::from_iter(fallback.map(|server| unfiltered.redirect_to(server)));
+        rules.push(lookup.accept());
+        // A neighbour can put 127.0.0.1 in a packet, to get at ports that are for loopback only.
+        rules.push(Rule::new().within(Destination, LOOPBACK).accept());
+        rules.extend(port_maps().map(Rule::redirect_to_mapped));
+        rules
+    }
+
+    fn forward(&self) -> Vec<Rule> {
+        vec![
+            self.inbound().accept(),
+            self.outbound().has_any(ConnectionState, ESTABLISHED_OR_RELATED).accept(),
+            self.outbound().has_any(ConnectionStatus, DESTINATION_TRANSLATED).accept(),
+            self.outbound().goto(REFUSE),
+            Rule::new().goto(FOR_OTHERS),
+        ]
+    }
+
+    /// Keeps a host that was no router from becoming one. Container engines that come later find
+    /// forwarding on, and would have turned it on themselves: their new links are left alone.
+    fn for_others(&self) -> Vec<Rule> {
+        let Some(before) = &self.before_forwarding else { return Vec::new() };
+        let mut rules = Vec::from_iter(
+            (before.forwarding_links.iter())
+                .map(|link| Rule::new().is(InLink, sets::padded_name(link)).accept()),
+        );
+        for (link, link_kind) in [(InLink, InLinkKind), (OutLink, OutLinkKind)] {
+            rules.extend(Before::CONTAINER_LINK_KINDS.map(|kind| {
+                let rule = Rule::new().is(link_kind, sets::padded_name(kind));
+                rule.not_in_set(&[link], sets::OLDER_LINKS.name).accept()
+            }));
+        }
+        rules.push(Rule::new().discard());
+        rules
+    }
+
+    fn disguise(&self) -> Vec<Rule> {
+        let from_sandbox = |rule: Rule| rule.within(Source, self.subnet);
+        let hairpin =
+            from_sandbox(self.outbound()).has_any(ConnectionStatus, DESTINATION_TRANSLATED);
+        vec![
+            self.outbound().within(Source, LOOPBACK).send_as(self.gateway()),
+            hairpin.send_as(self.gateway()),
+            (from_sandbox(Rule::new().is_not(OutLink, &self.link_prefix)))
+                .is_not(Source, self.gateway().octets())
+                .masquerade(),
+        ]
+    }
+}

@@ -1,0 +1,96 @@
+//! Openings in other owners' nftables chains, those of iptables-nft included.
+//!
+//! A packet has to get through every table, so ours cannot overrule another's drop. The openings
+//! cover only this instance's links, on which its own table decides.
+
+use std::io;
+
+use crate::{
+    names::{Names, TABLE_PREFIX},
+    netlink::{
+        Socket,
+        expression::{Field, Rule},
+        nftables::{self, Chain, Hook, Transaction},
+    },
+};
+
+/// One accept rule.
+#[derive(Clone, Copy)]
+pub(super) enum Opening {
+    FromSandboxes,
+    ToSandboxes,
+}
+
+impl Opening {
+    pub(super) fn needed_at(hook: Hook) -> &'static [Self] {
+        match hook {
+            Hook::Input | Hook::Prerouting => &[Self::FromSandboxes],
+            Hook::Output | Hook::Postrouting => &[Self::ToSandboxes],
+            Hook::Forward => &[Self::FromSandboxes, Self::ToSandboxes],
+        }
+    }
+
+    pub(super) fn comment(self, names: &Names) -> String {
+        match self {
+            Self::FromSandboxes => format!("{}-from", names.table),
+            Self::ToSandboxes => format!("{}-to", names.table),
+        }
+    }
+
+    /// It has only what every version of iptables can read back.
+    fn rule(self, names: &Names) -> Rule {
+        let link = match self {
+            Self::FromSandboxes => Field::InLink,
+            Self::ToSandboxes => Field::OutLink,
+        };
+        Rule::new().is(link, &names.link_prefix).count().accept()
+    }
+}
+
+fn chains(socket: &mut Socket) -> io::Result<Vec<Chain>> {
+    let mut chains = nftables::filter_chains(socket)?;
+    chains.retain(|chain| !chain.table.name.starts_with(TABLE_PREFIX));
+    Ok(chains)
+}
+
+/// Adds the missing openings to each chain that refuses what it does not know.
+pub(crate) fn open(socket: &mut Socket, names: &Names) -> io::Result<()> {
+    for chain in chains(socket)? {
+        let rules = nftables::rules(socket, &chain.table, Some(&chain.name))?;
+        if !chain.drops_by_default && !rules.iter().any(|rule| rule.refuses_all) {
+            continue;
+        }
+        for opening in Opening::needed_at(chain.hook) {
+            let comment = opening.comment(names);
+            if rules.iter().take_while(|rule| !rule.refuses_all).any(|rule| rule.mentions(&comment))
+            {
+                continue;
+            }
+            let mut transaction = Transaction::new();
+            transaction.insert_rule(&chain, opening.rule(names), &comment);
+            // The chain may have just gone, or be locked by its owner. The others still count.
+            if let Err(error) = transaction.commit(socket) {
+                tracing::warn!(
+                    table = chain.table.name, chain = chain.name, %error,
+                    "cannot let sandboxes through a firewall chain: allow links {}* in it",
+                    names.link_prefix
+                );
+            }
+        }
+    }
+    Ok(())
+}
+
+pub(super) fn close(socket: &mut Socket, names: &Names) -> io::Result<()> {
+    let mut transaction = Transaction::new();
+    for chain in chains(socket)? {
+        let rules = nftables::rules(socket, &chain.table, Some(&chain.name))?;
+        for opening in Opening::needed_at(chain.hook) {
+            let comment = opening.comment(names);
+            for rule in rules.iter().filter(|rule| rule.mentions(&comment)) {
+                transaction.delete_rule(&chain, rule);
+            }
+        }
+    }
+    transaction.commit(socket)
+}

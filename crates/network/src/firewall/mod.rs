@@ -1,0 +1,153 @@
+//! This instance's nftables tables, and its openings in other firewalls.
+
+mod chains;
+pub(crate) mod foreign;
+pub(crate) mod legacy;
+pub(crate) mod sets;
+
+use std::{io, net::Ipv4Addr};
+
+use cubelet_sandbox_core::spec::Protocol;
+
+pub(crate) use self::chains::Layout;
+use self::sets::{Member, Scope};
+use crate::{
+    dns,
+    names::{Names, TABLE_PREFIX},
+    netlink::{
+        Socket,
+        nftables::{self, IPV4, IPV6, Table, Transaction},
+    },
+    policy::{Learned, Tier},
+    ports::Mapping,
+};
+
+fn table(names: &Names, family: u8) -> Table {
+    Table { family, name: names.table.clone() }
+}
+
+/// The tables of a running instance.
+pub(crate) struct Firewall {
+    /// It owns the live table. It also stays open because closing one can wait for RCU.
+    socket: Socket,
+    ipv4: Table,
+    ipv6: Table,
+    pub(crate) layout: Layout,
+    node_rules: Vec<Member>,
+}
+
+impl Firewall {
+    /// Makes the live table. The others are left as they are until [`Firewall::write`].
+    pub(crate) fn start(
+        names: &Names,
+        layout: Layout,
+        node_rules: Vec<Member>,
+        forwarder: dns::Ports,
+    ) -> io::Result<Self> {
+        let mut socket = Socket::netfilter()?;
+        let live = Table { family: IPV4, name: format!("{}-live", names.table) };
+        let mut transaction = Transaction::new();
+        transaction.add_owned_table(&live);
+        for (name, entry, rules) in layout.live(forwarder) {
+            transaction.add_chain(&live, name, entry, &rules);
+        }
+        transaction.commit(&mut socket)?;
+        Ok(Self { socket, ipv4: table(names, IPV4), ipv6: table(names, IPV6), layout, node_rules })
+    }
+
+    pub(crate) fn socket(&mut self) -> &mut Socket {
+        &mut self.socket
+    }
+
+    /// Replaces the tables in one step, with these members for the sandboxes.
+    pub(crate) fn write(&mut self, mut members: Vec<Member>) -> io::Result<()> {
+        let mut transaction = Transaction::new();
+        for table in [&self.ipv4, &self.ipv6] {
+            transaction.delete_table(table);
+            transaction.add_table(table);
+        }
+        for set in sets::all() {
+            transaction.add_set(&self.ipv4, &set);
+        }
+        for (table, chains) in [(&self.ipv4, self.layout.ipv4()), (&self.ipv6, self.layout.ipv6())]
+        {
+            for (name, entry, rules) in chains {
+                transaction.add_chain(table, name, entry, &rules);
+            }
+        }
+        let older_links = self.layout.before_forwarding.iter().flat_map(|before| &before.links);
+        members.extend(older_links.map(|link| sets::older_link(link)));
+        members.extend([Protocol::Tcp, Protocol::Udp].map(sets::transport));
+        members.extend_from_slice(&self.node_rules);
+        members.sort_by_key(|(set, _)| *set);
+        transaction.set_elements(&self.ipv4, &members, true);
+        transaction.commit(&mut self.socket)
+    }
+
+    pub(crate) fn change(&mut self, removed: &[Member], added: &[Member]) -> io::Result<()> {
+        let mut transaction = Transaction::new();
+        transaction.set_elements(&self.ipv4, removed, false);
+        transaction.set_elements(&self.ipv4, added, true);
+        transaction.commit(&mut self.socket)
+    }
+
+    /// Whether the tables have as many rules as were written.
+    pub(crate) fn looks_whole(&mut self) -> io::Result<bool> {
+        for (table, chains) in [(&self.ipv4, self.layout.ipv4()), (&self.ipv6, self.layout.ipv6())]
+        {
+            let written: usize = chains.iter().map(|(_, _, rules)| rules.len()).sum();
+            if nftables::rules(&mut self.socket, table, None)?.len() != written {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+
+    /// The ports that other Cubelets publish, whether or not their daemons are up.
+    pub(crate) fn mappings_of_others(&mut self) -> io::Result<Vec<Mapping>> {
+        let mut found = Vec::new();
+        for table in nftables::tables(&mut self.socket)? {
+            if table.family == IPV4 && table.name.starts_with(TABLE_PREFIX) && table != self.ipv4 {
+                found.extend(mappings(&mut self.socket, &table)?);
+            }
+        }
+        Ok(found)
+    }
+}
+
+fn mappings(socket: &mut Socket, table: &Table) -> io::Result<Vec<Mapping>> {
+    let mut elements = nftables::elements(socket, table, sets::PORTS.name)?;
+    elements.extend(nftables::elements(socket, table, sets::BOUND_PORTS.name)?);
+    Ok(elements.iter().filter_map(sets::parse_mapping).collect())
+}
+
+/// What only the tables of an earlier process know.
+#[derive(Default)]
+pub(crate) struct Inherited {
+    pub(crate) mappings: Vec<Mapping>,
+    /// Each with its sandbox's address.
+    pub(crate) learned: Vec<(Ipv4Addr, Learned)>,
+}
+
+pub(crate) fn inherited(names: &Names) -> io::Result<Inherited> {
+    let (mut socket, table) = (Socket::netfilter()?, table(names, IPV4));
+    let mut learned = Vec::new();
+    for tier in Tier::ALL {
+        for with_port in [false, true] {
+            let set = sets::egress(tier, Scope::Names, with_port);
+            let elements = nftables::elements(&mut socket, &table, set.name)?;
+            learned.extend(elements.iter().filter_map(|one| sets::parse_learned(tier, one)));
+        }
+    }
+    Ok(Inherited { mappings: mappings(&mut socket, &table)?, learned })
+}
+
+/// Removes the tables that outlive the process, and the openings in other firewalls.
+pub(crate) fn remove(socket: &mut Socket, names: &Names) -> io::Result<()> {
+    foreign::close(socket, names)?;
+    legacy::close(names)?;
+    let mut transaction = Transaction::new();
+    transaction.delete_table(&table(names, IPV4));
+    transaction.delete_table(&table(names, IPV6));
+    transaction.commit(socket)
+}

@@ -1,0 +1,158 @@
+//! The sets and maps that hold all that differs between sandboxes.
+
+use std::net::{Ipv4Addr, SocketAddrV4};
+
+use cubelet_sandbox_core::spec::Protocol;
+
+use crate::{
+    netlink::{
+        array_at,
+        expression::Field::{self, Destination, InLink, Port, Source},
+        nftables::{Element, Set},
+    },
+    policy::{Clause, Learned, Span, Tier},
+    ports::{HostPort, Mapping},
+};
+
+/// An element, with the name of its set.
+pub(crate) type Member = (&'static str, Element);
+
+const fn set(name: &'static str, key: &'static [Field]) -> Set {
+    Set { name, key, has_ranges: false, is_map: false }
+}
+
+const fn map(name: &'static str, key: &'static [Field]) -> Set {
+    Set { is_map: true, ..set(name, key) }
+}
+
+/// Each link, with the one address that may send from it.
+pub(super) const SANDBOXES: Set = set("sandboxes", &[InLink, Source]);
+/// The sandboxes whose lookups must not go round the forwarder.
+pub(super) const FILTERED_DNS: Set = set("filtered_dns", &[Source]);
+/// The protocols that rules with a port are about.
+pub(super) const TRANSPORTS: Set = set("transports", &[Field::Protocol]);
+/// The links that the host had before Cubelet turned forwarding on.
+pub(super) const OLDER_LINKS: Set = set("older_links", &[InLink]);
+pub(super) const PORTS: Set = map("ports", &[Field::Protocol, Port]);
+pub(super) const BOUND_PORTS: Set = map("bound_ports", &[Destination, Field::Protocol, Port]);
+
+/// Which destinations a set of egress rules is about.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Scope {
+    Ranges,
+    Host,
+    Names,
+}
+
+pub(super) fn egress(tier: Tier, scope: Scope, with_port: bool) -> Set {
+    let [any_port, one_port] = match (tier, scope) {
+        (Tier::Allow, Scope::Ranges) => ["allow", "allow_port"],
+        (Tier::Allow, Scope::Host) => ["allow_host", "allow_host_port"],
+        (Tier::Allow, Scope::Names) => ["allow_name", "allow_name_port"],
+        (Tier::Deny, Scope::Ranges) => ["deny", "deny_port"],
+        (Tier::Deny, Scope::Host) => ["deny_host", "deny_host_port"],
+        (Tier::Deny, Scope::Names) => ["deny_name", "deny_name_port"],
+        (Tier::NodeAllow, Scope::Ranges) => ["node", "node_port"],
+        (Tier::NodeAllow, Scope::Host) => ["node_host", "node_host_port"],
+        (Tier::NodeAllow, Scope::Names) => ["node_name", "node_name_port"],
+    };
+    let plain = match with_port {
+        true => set(one_port, &[Source, Destination, Port]),
+        false => set(any_port, &[Source, Destination]),
+    };
+    Set { has_ranges: scope != Scope::Names, ..plain }
+}
+
+pub(super) fn all() -> Vec<Set> {
+    let mut sets = vec![SANDBOXES, FILTERED_DNS, TRANSPORTS, OLDER_LINKS, PORTS, BOUND_PORTS];
+    for tier in Tier::ALL {
+        for scope in [Scope::Ranges, Scope::Host, Scope::Names] {
+            sets.extend([false, true].map(|with_port| egress(tier, scope, with_port)));
+        }
+    }
+    sets
+}
+
+fn member(set: Set, key: Vec<u8>) -> Member {
+    (set.name, Element { key, ..Element::default() })
+}
+
+/// A link's name or kind, as the kernel pads it.
+pub(super) fn padded_name(name: &str) -> Vec<u8> {
+    name.bytes().chain(std::iter::repeat(0)).take(libc::IFNAMSIZ).collect()
+}
+
+fn padded_port(port: u16) -> [u8; 4] {
+    (u32::from(port) << 16).to_be_bytes()
+}
+
+fn egress_key(from: u32, to: u32, port: Option<u16>) -> Vec<u8> {
+    let addresses = [from.to_be_bytes(), to.to_be_bytes()];
+    addresses.into_iter().chain(port.map(padded_port)).flatten().collect()
+}
+
+pub(super) fn protocol_number(protocol: Protocol) -> u8 {
+    match protocol {
+        Protocol::Tcp => libc::IPPROTO_TCP as u8,
+        Protocol::Udp => libc::IPPROTO_UDP as u8,
+    }
+}
+
+pub(super) fn transport(protocol: Protocol) -> Member {
+    member(TRANSPORTS, vec![protocol_number(protocol)])
+}
+
+pub(super) fn older_link(name: &str) -> Member {
+    member(OLDER_LINKS, padded_name(name))
+}
+
+pub(crate) fn sandbox(link: &str, address: Ipv4Addr) -> Member {
+    member(SANDBOXES, [padded_name(link), address.octets().into()].concat())
+}
+
+pub(crate) fn filtered_dns(address: Ipv4Addr) -> Member {
+    member(FILTERED_DNS, address.octets().into())
+}
+
+pub(crate) fn clause(from: Span, clause: &Clause) -> Member {
+    let scope = if clause.for_host { Scope::Host } else { Scope::Ranges };
+    let element = Element {
+        key: egress_key(from.first, clause.to.first, clause.port),
+        last: Some(egress_key(from.last, clause.to.last, clause.port)),
+        mapped: None,
+    };
+    (egress(clause.tier, scope, clause.port.is_some()).name, element)
+}
+
+pub(crate) fn learned(from: Ipv4Addr, learned: &Learned) -> Member {
+    let set = egress(learned.tier, Scope::Names, learned.port.is_some());
+    member(set, egress_key(from.to_bits(), learned.address.to_bits(), learned.port))
+}
+
+pub(super) fn parse_learned(tier: Tier, element: &Element) -> Option<(Ipv4Addr, Learned)> {
+    let address = |offset| array_at::<4>(&element.key, offset).map(Ipv4Addr::from);
+    let port = array_at(&element.key, 8).map(u16::from_be_bytes);
+    Some((address(0)?, Learned { tier, port, address: address(4)? }))
+}
+
+pub(crate) fn mapping(mapping: &Mapping) -> Member {
+    let HostPort { address, protocol, port } = mapping.from;
+    let key = [address.octets(), [protocol_number(protocol), 0, 0, 0], padded_port(port)];
+    let (set, key) =
+        if address.is_unspecified() { (PORTS, &key[1..]) } else { (BOUND_PORTS, &key[..]) };
+    let mapped = [mapping.to.ip().octets(), padded_port(mapping.to.port())].concat();
+    (set.name, Element { key: key.concat(), last: None, mapped: Some(mapped) })
+}
+
+pub(super) fn parse_mapping(element: &Element) -> Option<Mapping> {
+    let (address, rest) = element.key.split_last_chunk::<8>()?;
+    let mut protocols = [Protocol::Tcp, Protocol::Udp].into_iter();
+    let from = HostPort {
+        address: array_at::<4>(address, 0).map_or(Ipv4Addr::UNSPECIFIED, Ipv4Addr::from),
+        protocol: protocols.find(|protocol| protocol_number(*protocol) == rest[0])?,
+        port: u16::from_be_bytes(array_at(rest, 4)?),
+    };
+    let mapped = element.mapped.as_ref()?;
+    let to_port = u16::from_be_bytes(array_at(mapped, 4)?);
+    Some(Mapping { from, to: SocketAddrV4::new(array_at::<4>(mapped, 0)?.into(), to_port) })
+}

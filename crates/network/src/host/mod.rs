@@ -1,0 +1,122 @@
+//! What is set up on the host once, for all of an instance's sandboxes.
+
+pub(crate) mod forwarding;
+pub(crate) mod lock;
+pub(crate) mod routing;
+
+use std::{
+    collections::HashSet,
+    fs::{self, File},
+    io::{self, Write},
+    net::IpAddr,
+    path::Path,
+};
+
+use cubelet_sandbox_core::{Context, Error, ErrorKind, Result};
+use ipnet::Ipv4Net;
+
+use self::lock::MachineLock;
+use crate::{
+    firewall,
+    names::Names,
+    netlink::{Socket, conntrack, link, nftables},
+    subnet,
+};
+
+/// The bit of the packet mark that says "Cubelet's table has seen this".
+pub(crate) const MARK: u32 = 0x1000;
+
+const SUBNET_FILE: &str = "subnet";
+
+fn write_atomically(path: &Path, content: &[u8]) -> Result<()> {
+    let draft = path.with_extension("new");
+    let write = || {
+        let mut file = File::create(&draft)?;
+        file.write_all(content)?;
+        file.sync_all()?;
+        fs::rename(&draft, path)
+    };
+    let written = write().inspect_err(|_| drop(fs::remove_file(&draft)));
+    written.context(|| format!("cannot write {}", path.display()))
+}
+
+pub(crate) fn remembered_subnet(dir: &Path) -> Option<Ipv4Net> {
+    let text = fs::read_to_string(dir.join(SUBNET_FILE)).ok()?;
+    text.trim().parse().ok().filter(|subnet| subnet::validate(*subnet).is_ok())
+}
+
+pub(crate) fn remember_subnet(dir: &Path, subnet: Ipv4Net) -> Result<()> {
+    if remembered_subnet(dir) == Some(subnet) {
+        return Ok(());
+    }
+    write_atomically(&dir.join(SUBNET_FILE), format!("{subnet}\n").as_bytes())
+}
+
+/// Says what to do about a failure to use nftables.
+pub(crate) fn explain_nftables(error: io::Error) -> Error {
+    match error.raw_os_error() {
+        Some(libc::EPERM) if !nix::unistd::geteuid().is_root() => Error::new(
+            ErrorKind::PermissionDenied,
+            "cannot use the firewall: run as root, or use --network none",
+        ),
+        Some(libc::EPROTONOSUPPORT | libc::EOPNOTSUPP | libc::ENOENT | libc::EINVAL) => Error::new(
+            ErrorKind::FailedPrecondition,
+            "this kernel lacks nftables or a part of it: load the modules nf_tables, nft_ct, \
+             nft_chain_nat, nft_nat, nft_masq, nft_fib_ipv4, nft_reject_ipv4 and \
+             nf_conntrack_netlink, or use --network none",
+        ),
+        _ => Error::from(error).context("cannot write the firewall's rules"),
+    }
+}
+
+/// Fails, before anything is changed, if nftables cannot be used at all.
+pub(crate) fn require_nftables() -> Result<()> {
+    let listed = Socket::netfilter().and_then(|mut socket| nftables::tables(&mut socket));
+    listed.map(drop).map_err(explain_nftables)
+}
+
+/// The subnet that this instance holds on the host.
+pub(crate) fn claimed_subnet(socket: &mut Socket, names: &Names) -> io::Result<Option<Ipv4Net>> {
+    let claims = routing::claims(socket)?;
+    Ok(claims.iter().find(|claim| claim.metric == names.number).map(|claim| claim.to))
+}
+
+/// The name servers that a subnet must not swallow.
+pub(crate) fn server_ranges(servers: impl Iterator<Item = IpAddr>) -> Vec<Ipv4Net> {
+    let range = |server| match server {
+        IpAddr::V4(address) => Some(Ipv4Net::from(address)),
+        IpAddr::V6(_) => None,
+    };
+    servers.filter_map(range).collect()
+}
+
+/// Deletes this instance's links, but for those named.
+pub(crate) fn sweep_links(
+    socket: &mut Socket,
+    names: &Names,
+    kept: &HashSet<String>,
+) -> io::Result<()> {
+    let all = link::list(socket)?.into_iter().map(|link| link.name);
+    let strays = all.filter(|name| name.starts_with(&names.link_prefix) && !kept.contains(name));
+    link::delete(socket, &strays.collect::<Vec<_>>(), names.number)
+}
+
+/// Removes all that this instance has on the host, however far setting it up got.
+pub(crate) fn tear_down(lock: &mut MachineLock, names: &Names, subnet: Ipv4Net) -> Result<()> {
+    let mut routes = Socket::route().context(|| "cannot open a routing socket")?;
+    sweep_links(&mut routes, names, &HashSet::new()).context(|| "cannot delete sandbox links")?;
+    // Forwarding goes off before the rules that keep others from using it.
+    let claims = routing::claims(&mut routes).context(|| "cannot list the host's routes")?;
+    if claims.iter().all(|claim| claim.metric == names.number) {
+        forwarding::restore(lock, &mut routes).context(|| "cannot restore net.ipv4.ip_forward")?;
+    }
+    let unwalled = Socket::netfilter().and_then(|mut socket| {
+        firewall::remove(&mut socket, names)?;
+        conntrack::forget(&mut socket, |flow| {
+            subnet.contains(flow.client.ip()) || subnet.contains(flow.server.ip())
+        })
+    });
+    routing::remove(&mut routes, names, subnet)
+        .context(|| "cannot remove the sandboxes' routes")?;
+    unwalled.context(|| "cannot remove the firewall's rules")
+}

@@ -1,0 +1,85 @@
+//! The routes and routing rules that all of an instance's sandboxes share.
+
+use std::io;
+
+use ipnet::Ipv4Net;
+
+use super::MARK;
+use crate::{
+    names::Names,
+    netlink::{
+        Socket, link,
+        route::{self, PROTOCOL, Route, RoutingRule},
+    },
+    policy::LOOPBACK,
+    subnet,
+};
+
+const LOOPBACK_LINK: u32 = 1;
+const ETHERNET_MTU: u32 = 1500;
+
+/// The route that tells other Cubelets, and Docker, that the subnet is taken. It is made first and
+/// removed last, so it also says that there is something to clean up.
+fn claim(names: &Names, subnet: Ipv4Net) -> Route {
+    Route::new(libc::RTN_UNREACHABLE, subnet, names.number)
+}
+
+/// Makes the gateway's address local without putting it on a link, where programs would find it.
+fn gateway(names: &Names, subnet: Ipv4Net) -> Route {
+    let route = Route::new(libc::RTN_LOCAL, subnet::gateway(subnet).into(), names.number);
+    Route { link: Some(LOOPBACK_LINK), ..route }
+}
+
+/// A second wall, which no firewall flush removes. Only the host, and packets that our table has
+/// marked, find a route to a sandbox. That stops packets from a sandbox too, since their reverse
+/// path is checked.
+fn rules(subnet: Ipv4Net) -> [RoutingRule; 4] {
+    let rule = RoutingRule { to: subnet, ..RoutingRule::default() };
+    [
+        RoutingRule { priority: 90, mark: Some(MARK), ..rule },
+        RoutingRule { priority: 91, from: LOOPBACK, prohibit: true, ..rule },
+        RoutingRule { priority: 92, only_from_host: true, ..rule },
+        RoutingRule { priority: 93, prohibit: true, ..rule },
+    ]
+}
+
+/// Adds whatever is missing.
+pub(crate) fn install(socket: &mut Socket, names: &Names, subnet: Ipv4Net) -> io::Result<()> {
+    claim(names, subnet).add(socket)?;
+    gateway(names, subnet).add(socket)?;
+    rules(subnet).iter().try_for_each(|rule| rule.add(socket))
+}
+
+pub(super) fn remove(socket: &mut Socket, names: &Names, subnet: Ipv4Net) -> io::Result<()> {
+    rules(subnet).iter().rev().try_for_each(|rule| rule.delete(socket))?;
+    gateway(names, subnet).delete(socket)?;
+    claim(names, subnet).delete(socket)
+}
+
+/// The claims of all Cubelets. The metric says whose each is.
+pub(crate) fn claims(socket: &mut Socket) -> io::Result<Vec<Route>> {
+    route::list(socket, |route| route.protocol == PROTOCOL && route.kind == libc::RTN_UNREACHABLE)
+}
+
+/// The ranges of the host's addresses, and of the wanted routes.
+pub(crate) fn ranges_in_use(
+    socket: &mut Socket,
+    counts: impl Fn(&Route) -> bool,
+) -> io::Result<Vec<Ipv4Net>> {
+    let routes = route::list(socket, |route| !route.is_default() && counts(route))?;
+    let addresses = link::addresses(socket)?;
+    Ok(routes.iter().map(|route| route.to).chain(addresses.iter().map(Ipv4Net::trunc)).collect())
+}
+
+/// The smallest MTU of the ways out.
+pub(crate) fn uplink_mtu(socket: &mut Socket) -> io::Result<u32> {
+    let mut mtus = Vec::new();
+    for route in route::list(socket, |route| route.is_default() && route.kind == libc::RTN_UNICAST)?
+    {
+        mtus.extend(route.mtu.filter(|mtu| *mtu > 0));
+        if let Some(index) = route.link {
+            mtus.extend(link::by_index(socket, index)?.map(|link| link.mtu));
+        }
+    }
+    Ok(mtus.into_iter().min().unwrap_or(ETHERNET_MTU).min(u16::MAX.into()))
+}

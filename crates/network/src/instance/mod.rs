@@ -1,0 +1,77 @@
+//! One Cubelet's network. Everything here blocks.
+
+mod sandboxes;
+mod setup;
+
+use std::{
+    collections::HashMap,
+    net::Ipv4Addr,
+    path::PathBuf,
+    sync::{Arc, Mutex},
+};
+
+use cubelet_sandbox_core::{InstanceId, Result, SandboxId};
+use tokio::runtime::Handle;
+
+pub(crate) use self::sandboxes::Admission;
+use crate::{
+    Settings,
+    dns::{Client, Directory, Upstream},
+    lease::Phase,
+    ledger::Ledger,
+    locked,
+    names::Names,
+    netlink::Socket,
+    policy::Learned,
+};
+
+pub(crate) struct Instance {
+    pub(crate) names: Names,
+    pub(crate) settings: Settings,
+    pub(crate) ledger: Mutex<Ledger>,
+    dir: PathBuf,
+    runtime: Handle,
+    upstream: Upstream,
+    /// Apart from the ledger, so that a lookup never waits for the kernel.
+    clients: Mutex<HashMap<Ipv4Addr, Arc<Client>>>,
+    /// For purges' long walks of the connection table, which must not hold up the ledger.
+    purge_socket: Mutex<Option<Socket>>,
+}
+
+impl Instance {
+    pub(crate) fn new(dir: PathBuf, instance: InstanceId, settings: Settings) -> Self {
+        Self {
+            names: Names::new(instance),
+            upstream: Upstream::new(&settings),
+            settings,
+            ledger: Mutex::default(),
+            dir,
+            runtime: Handle::current(),
+            clients: Mutex::default(),
+            purge_socket: Mutex::default(),
+        }
+    }
+}
+
+impl Directory for Instance {
+    fn client(&self, address: Ipv4Addr) -> Option<Arc<Client>> {
+        locked(&self.clients).get(&address).cloned()
+    }
+
+    fn upstream(&self) -> &Upstream {
+        &self.upstream
+    }
+
+    fn learn(&self, sandbox: SandboxId, mut lessons: Vec<Learned>) -> Result<()> {
+        let mut ledger = locked(&self.ledger);
+        let (Some(subnet), Some(lease)) = (ledger.subnet(), ledger.get(sandbox)) else {
+            return Ok(());
+        };
+        if lease.phase != Phase::Attached {
+            return Ok(());
+        }
+        lessons.retain(|lesson| lesson.is_safe(subnet));
+        let (removed, added) = lease.learn(&lessons);
+        ledger.commit(&removed, &added)
+    }
+}

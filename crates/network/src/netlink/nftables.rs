@@ -1,0 +1,290 @@
+//! nftables' tables, chains and sets. Numbers are those of `linux/netfilter/nf_tables.h`.
+
+use std::io;
+
+use nix::errno::Errno;
+
+use super::{
+    APPEND, Attrs, CREATE, Fields, Requests, Socket,
+    expression::{Field, Rule, value},
+    tolerate,
+};
+
+pub(crate) const IPV4: u8 = libc::NFPROTO_IPV4 as u8;
+pub(crate) const IPV6: u8 = libc::NFPROTO_IPV6 as u8;
+pub(crate) const BOTH: u8 = libc::NFPROTO_INET as u8;
+
+const SUBSYSTEM: u8 = libc::NFNL_SUBSYS_NFTABLES as u8;
+const HEADER: usize = 4;
+/// Every kind of message has its table's name here.
+const TABLE: u16 = 1;
+const TABLE_OWNED: u32 = 2;
+const SET_INTERVAL: u32 = 4;
+const SET_MAP: u32 = 8;
+const SET_CONCATENATED: u32 = 0x80;
+const ELEMENTS_PER_MESSAGE: usize = 512;
+
+fn kind(message: i32) -> u16 {
+    u16::from(SUBSYSTEM) << 8 | message as u16
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Table {
+    pub(crate) family: u8,
+    pub(crate) name: String,
+}
+
+impl Table {
+    fn attrs(&self) -> Attrs {
+        Attrs::new().text(TABLE, &self.name)
+    }
+
+    fn header(&self) -> [u8; HEADER] {
+        [self.family, 0, 0, 0]
+    }
+
+    fn parse(payload: &[u8]) -> Option<Self> {
+        let name = Fields::after(HEADER, payload).text(TABLE)?.to_owned();
+        Some(Self { family: *payload.first()?, name })
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Hook {
+    Prerouting = 0,
+    Input = 1,
+    Forward = 2,
+    Output = 3,
+    Postrouting = 4,
+}
+
+/// Where a chain gets its packets. The number is its priority.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Entry {
+    Filter(Hook, i32),
+    Nat(Hook, i32),
+    FromOtherChains,
+}
+
+/// The shape of a set, or of a map to an address and port.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Set {
+    pub(crate) name: &'static str,
+    pub(crate) key: &'static [Field],
+    pub(crate) has_ranges: bool,
+    pub(crate) is_map: bool,
+}
+
+/// A member of a set. Each field of a key is padded to four bytes.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Element {
+    pub(crate) key: Vec<u8>,
+    /// The other end of a range.
+    pub(crate) last: Option<Vec<u8>>,
+    pub(crate) mapped: Option<Vec<u8>>,
+}
+
+/// Changes that the kernel makes all at once, or not at all.
+pub(crate) struct Transaction {
+    requests: Requests,
+    sets: u32,
+}
+
+impl Transaction {
+    const BRACKET: [u8; HEADER] = [0, 0, 0, SUBSYSTEM];
+
+    pub(crate) fn new() -> Self {
+        let begin = libc::NFNL_MSG_BATCH_BEGIN as u16;
+        Self { requests: Requests::one(begin, 0, &Self::BRACKET, &Attrs::new()), sets: 0 }
+    }
+
+    pub(crate) fn commit(mut self, socket: &mut Socket) -> io::Result<()> {
+        self.requests.push(libc::NFNL_MSG_BATCH_END as u16, 0, &Self::BRACKET, &Attrs::new());
+        socket.execute(&self.requests)
+    }
+
+    fn push(&mut self, message: i32, flags: u16, table: &Table, attrs: &Attrs) {
+        self.requests.push(kind(message), flags, &table.header(), attrs);
+    }
+
+    /// Deletes a table, whether or not it exists.
+    pub(crate) fn delete_table(&mut self, table: &Table) {
+        self.add_table(table);
+        self.push(libc::NFT_MSG_DELTABLE, 0, table, &table.attrs());
+    }
+
+    pub(crate) fn add_table(&mut self, table: &Table) {
+        self.push(libc::NFT_MSG_NEWTABLE, CREATE, table, &table.attrs());
+    }
+
+    /// Adds a table that only the committing socket can change, and that goes when it closes.
+    pub(crate) fn add_owned_table(&mut self, table: &Table) {
+        self.push(libc::NFT_MSG_NEWTABLE, CREATE, table, &table.attrs().big(2, TABLE_OWNED));
+    }
+
+    pub(crate) fn add_chain(&mut self, table: &Table, name: &str, entry: Entry, rules: &[Rule]) {
+        let attrs = table.attrs().text(3, name);
+        let hooked = |kind, hook, priority| {
+            let hook = Attrs::new().big(1, hook as u32).big(2, priority as u32);
+            attrs.clone().nested(4, hook).text(7, kind)
+        };
+        let attrs = match entry {
+            Entry::Filter(hook, priority) => hooked("filter", hook, priority),
+            Entry::Nat(hook, priority) => hooked("nat", hook, priority),
+            Entry::FromOtherChains => attrs,
+        };
+        self.push(libc::NFT_MSG_NEWCHAIN, CREATE, table, &attrs);
+        for rule in rules {
+            let attrs = table.attrs().text(2, name).nested(4, rule.0.clone());
+            self.push(libc::NFT_MSG_NEWRULE, CREATE | APPEND, table, &attrs);
+        }
+    }
+
+    /// Puts a rule first in a chain, with a comment that `nft` and `iptables` both show.
+    pub(crate) fn insert_rule(&mut self, chain: &Chain, rule: Rule, comment: &str) {
+        let note = [&[0, comment.len() as u8 + 1], comment.as_bytes(), &[0]].concat();
+        let attrs = chain.table.attrs().text(2, &chain.name).nested(4, rule.0).bytes(7, &note);
+        self.push(libc::NFT_MSG_NEWRULE, CREATE, &chain.table, &attrs);
+    }
+
+    pub(crate) fn delete_rule(&mut self, chain: &Chain, rule: &ListedRule) {
+        let attrs = chain.table.attrs().text(2, &chain.name).bytes(3, &rule.handle);
+        self.push(libc::NFT_MSG_DELRULE, 0, &chain.table, &attrs);
+    }
+
+    pub(crate) fn add_set(&mut self, table: &Table, set: &Set) {
+        let datatype = |key: &[Field]| key.iter().fold(0, |all, field| all << 6 | field.datatype());
+        let length = |key: &[Field]| match key {
+            [only] => only.length(),
+            _ => key.iter().map(|field| field.length().next_multiple_of(4)).sum(),
+        };
+        self.sets += 1;
+        let mut flags = 0;
+        let mut attrs = (table.attrs().text(2, set.name).big(10, self.sets))
+            .big(4, datatype(set.key))
+            .big(5, length(set.key));
+        if set.is_map {
+            let mapped = [Field::Destination, Field::Port];
+            flags |= SET_MAP;
+            attrs = attrs.big(6, datatype(&mapped)).big(7, length(&mapped));
+        }
+        if set.has_ranges {
+            let lengths = set.key.iter().fold(Attrs::new(), |list, field| {
+                list.nested(1, Attrs::new().big(1, field.length()))
+            });
+            flags |= SET_INTERVAL | SET_CONCATENATED;
+            attrs = attrs.nested(9, Attrs::new().nested(2, lengths));
+        }
+        self.push(libc::NFT_MSG_NEWSET, CREATE, table, &attrs.big(3, flags));
+    }
+
+    /// Adds or deletes members, each given with its set's name.
+    pub(crate) fn set_elements(&mut self, table: &Table, members: &[(&str, Element)], add: bool) {
+        let (message, flags) =
+            if add { (libc::NFT_MSG_NEWSETELEM, CREATE) } else { (libc::NFT_MSG_DELSETELEM, 0) };
+        let runs = members.chunk_by(|one, next| one.0 == next.0);
+        for chunk in runs.flat_map(|run| run.chunks(ELEMENTS_PER_MESSAGE)) {
+            let list = chunk.iter().fold(Attrs::new(), |list, (_, element)| {
+                let mut attrs = Attrs::new().nested(1, value(&element.key));
+                if let Some(last) = &element.last {
+                    attrs = attrs.nested(10, value(last));
+                }
+                if let Some(mapped) = element.mapped.as_ref().filter(|_| add) {
+                    attrs = attrs.nested(2, value(mapped));
+                }
+                list.nested(1, attrs)
+            });
+            self.push(message, flags, table, &table.attrs().text(2, chunk[0].0).nested(3, list));
+        }
+    }
+}
+
+pub(crate) fn tables(socket: &mut Socket) -> io::Result<Vec<Table>> {
+    socket.dump(kind(libc::NFT_MSG_GETTABLE), &[0; HEADER], &Attrs::new(), Table::parse)
+}
+
+/// A set's members; none if it does not exist.
+pub(crate) fn elements(socket: &mut Socket, table: &Table, set: &str) -> io::Result<Vec<Element>> {
+    let attrs = table.attrs().text(2, set);
+    let lists = socket.dump(kind(libc::NFT_MSG_GETSETELEM), &table.header(), &attrs, |payload| {
+        let list = Fields::after(HEADER, payload).nested(3).list().filter_map(|element| {
+            let part = |kind| element.nested(kind).bytes(1).map(<[u8]>::to_vec);
+            Some(Element { key: part(1)?, last: part(10), mapped: part(2) })
+        });
+        Some(list.collect::<Vec<_>>())
+    });
+    Ok(tolerate(lists, Errno::ENOENT)?.concat())
+}
+
+/// A filter chain on the input, forward or output hook.
+#[derive(Debug)]
+pub(crate) struct Chain {
+    pub(crate) table: Table,
+    pub(crate) name: String,
+    pub(crate) hook: Hook,
+    pub(crate) drops_by_default: bool,
+}
+
+/// The filter chains that see IPv4.
+pub(crate) fn filter_chains(socket: &mut Socket) -> io::Result<Vec<Chain>> {
+    socket.dump(kind(libc::NFT_MSG_GETCHAIN), &[0; HEADER], &Attrs::new(), |payload| {
+        let fields = Fields::after(HEADER, payload);
+        let table = Table::parse(payload).filter(|table| [IPV4, BOTH].contains(&table.family))?;
+        fields.text(7).filter(|kind| *kind == "filter")?;
+        let number = fields.nested(4).big(1)?;
+        let hooks = [Hook::Input, Hook::Forward, Hook::Output];
+        Some(Chain {
+            table,
+            name: fields.text(3)?.to_owned(),
+            hook: hooks.into_iter().find(|hook| *hook as u32 == number)?,
+            drops_by_default: fields.big(5) == Some(libc::NF_DROP as u32),
+        })
+    })
+}
+
+pub(crate) struct ListedRule {
+    handle: [u8; 8],
+    encoded: Vec<u8>,
+    /// Whether it drops or rejects, on no condition.
+    pub(crate) refuses_all: bool,
+}
+
+impl ListedRule {
+    /// Finds a comment, in either of the ways in which `nft` and `iptables-restore` store one.
+    pub(crate) fn mentions(&self, text: &str) -> bool {
+        self.encoded.windows(text.len()).any(|window| window == text.as_bytes())
+    }
+}
+
+fn refuses_all(expressions: Fields<'_>) -> bool {
+    let first = expressions.list().find(|step| !matches!(step.text(1), Some("counter" | "log")));
+    first.is_some_and(|step| match (step.text(1), step.nested(2)) {
+        (Some("reject"), _) => true,
+        (Some("target"), data) => data.text(1) == Some("REJECT"),
+        (Some("immediate"), data) => data.nested(2).nested(2).big(1) == Some(libc::NF_DROP as u32),
+        _ => false,
+    })
+}
+
+/// The rules of one chain, or of a whole table.
+pub(crate) fn rules(
+    socket: &mut Socket,
+    table: &Table,
+    chain: Option<&str>,
+) -> io::Result<Vec<ListedRule>> {
+    let attrs = chain.into_iter().fold(table.attrs(), |attrs, chain| attrs.text(2, chain));
+    socket.dump(kind(libc::NFT_MSG_GETRULE), &table.header(), &attrs, |payload| {
+        let fields = Fields::after(HEADER, payload);
+        Some(ListedRule {
+            handle: fields.array(3)?,
+            encoded: payload.to_vec(),
+            refuses_all: refuses_all(fields.nested(4)),
+        })
+    })
+}
+
+/// The table that a notification is about, and whether only a set's members changed.
+pub(crate) fn changed_table(message: u16, payload: &[u8]) -> Option<(Table, bool)> {
+    let members = [libc::NFT_MSG_NEWSETELEM, libc::NFT_MSG_DELSETELEM].map(kind).contains(&message);
+    (message != kind(libc::NFT_MSG_NEWGEN)).then_some((Table::parse(payload)?, members))
+}

@@ -1,0 +1,151 @@
+//! Turns egress rules into members of the firewall's sets.
+
+use std::{collections::BTreeMap, net::Ipv4Addr};
+
+use cubelet_sandbox_core::{
+    Error, Result,
+    spec::{Destination, Target},
+};
+use ipnet::Ipv4Net;
+
+const MAX_ENTRIES: usize = 1024;
+
+pub(crate) const fn range([a, b, c, d]: [u8; 4], prefix: u8) -> Ipv4Net {
+    Ipv4Net::new_assert(Ipv4Addr::new(a, b, c, d), prefix)
+}
+
+pub(crate) const LOOPBACK: Ipv4Net = range([127, 0, 0, 0], 8);
+pub(crate) const LINK_LOCAL: Ipv4Net = range([169, 254, 0, 0], 16);
+/// No rule opens these. The last is multicast, the reserved block and broadcast.
+pub(crate) const UNROUTABLE: [Ipv4Net; 3] =
+    [range([0, 0, 0, 0], 8), LOOPBACK, range([224, 0, 0, 0], 3)];
+/// Closed by default, and opened by any rule that covers them.
+pub(crate) const PRIVATE: [Ipv4Net; 4] = [
+    range([10, 0, 0, 0], 8),
+    range([100, 64, 0, 0], 10),
+    range([172, 16, 0, 0], 12),
+    range([192, 168, 0, 0], 16),
+];
+
+/// Closed by default, and opened only by a rule that lies within one of them: other sandboxes, and
+/// where clouds serve a machine's credentials (Alibaba and Azure do so outside link-local).
+pub(crate) fn guarded(subnet: Ipv4Net) -> [Ipv4Net; 4] {
+    [subnet, LINK_LOCAL, range([100, 100, 100, 200], 32), range([168, 63, 129, 16], 32)]
+}
+
+pub(crate) fn check_count(what: &str, count: usize) -> Result<()> {
+    if count > MAX_ENTRIES {
+        return Err(Error::invalid(format_args!(
+            "{what} has {count} entries: give at most {MAX_ENTRIES}"
+        )));
+    }
+    Ok(())
+}
+
+/// Whose rule it is, and what it says. An earlier one beats a later one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) enum Tier {
+    Allow,
+    Deny,
+    NodeAllow,
+}
+
+impl Tier {
+    pub(crate) const ALL: [Self; 3] = [Self::Allow, Self::Deny, Self::NodeAllow];
+}
+
+/// The addresses from `first` to `last`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Span {
+    pub(crate) first: u32,
+    pub(crate) last: u32,
+}
+
+impl From<Ipv4Net> for Span {
+    fn from(range: Ipv4Net) -> Self {
+        Self { first: range.network().to_bits(), last: range.broadcast().to_bits() }
+    }
+}
+
+impl Span {
+    fn without(self, hole: Self) -> impl Iterator<Item = Self> {
+        let below = (self.first < hole.first)
+            .then(|| Self { first: self.first, last: self.last.min(hole.first - 1) });
+        let above = (self.last > hole.last)
+            .then(|| Self { first: self.first.max(hole.last + 1), last: self.last });
+        below.into_iter().chain(above)
+    }
+}
+
+/// The same addresses in spans that neither overlap, which the kernel refuses, nor touch.
+fn merge(mut spans: Vec<Span>) -> Vec<Span> {
+    spans.sort_unstable();
+    spans.dedup_by(|next, kept| {
+        let joins = next.first <= kept.last.saturating_add(1);
+        if joins {
+            kept.last = kept.last.max(next.last);
+        }
+        joins
+    });
+    spans
+}
+
+fn ranges(rules: &[Destination]) -> impl Iterator<Item = (Ipv4Net, Option<u16>)> {
+    rules.iter().filter_map(|rule| match rule.target {
+        Target::Range(range) => Some((range, rule.port)),
+        _ => None,
+    })
+}
+
+/// Whether the rules whose port is wanted cover every address between them.
+pub(crate) fn cover_everything(rules: &[Destination], wanted: fn(Option<u16>) -> bool) -> bool {
+    let spans = ranges(rules).filter(|(_, port)| wanted(*port)).map(|(range, _)| range.into());
+    merge(spans.collect()) == [Span { first: 0, last: u32::MAX }]
+}
+
+/// A piece of the rules that are written as addresses.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Clause {
+    pub(crate) tier: Tier,
+    /// Whether it applies when the destination is the host, or when it is not.
+    pub(crate) for_host: bool,
+    pub(crate) port: Option<u16>,
+    pub(crate) to: Span,
+}
+
+/// Flattens one tier's rules. Rules about names are left to the DNS forwarder.
+pub(crate) fn clauses(tier: Tier, rules: &[Destination], subnet: Ipv4Net) -> Vec<Clause> {
+    let mut groups = BTreeMap::<(bool, Option<u16>), Vec<Span>>::new();
+    for (range, port) in ranges(rules) {
+        let mut spans = vec![Span::from(range)];
+        if tier == Tier::Deny || range.prefix_len() == 32 {
+            groups.entry((true, port)).or_default().push(range.into());
+        }
+        if tier != Tier::Deny {
+            for guarded in guarded(subnet).into_iter().filter(|guarded| !guarded.contains(&range)) {
+                spans = spans.into_iter().flat_map(|span| span.without(guarded.into())).collect();
+            }
+        }
+        groups.entry((false, port)).or_default().extend(spans);
+    }
+    let flatten = |((for_host, port), spans)| {
+        merge(spans).into_iter().map(move |to| Clause { tier, for_host, port, to })
+    };
+    groups.into_iter().flat_map(flatten).collect()
+}
+
+/// An address that a name in a rule resolved to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Learned {
+    pub(crate) tier: Tier,
+    pub(crate) port: Option<u16>,
+    pub(crate) address: Ipv4Addr,
+}
+
+impl Learned {
+    /// Whoever owns a name chooses its addresses, so a name opens nothing that is guarded.
+    pub(crate) fn is_safe(&self, subnet: Ipv4Net) -> bool {
+        self.tier == Tier::Deny
+            || !guarded(subnet).iter().any(|range| range.contains(&self.address))
+    }
+}

@@ -1,0 +1,132 @@
+//! The [`Network`] that the engine sees.
+
+use std::{path::Path, pin::pin, sync::Arc, time::Duration};
+
+use async_trait::async_trait;
+use cubelet_sandbox_core::{
+    Context, Error, ErrorKind, InstanceId, Result, SandboxId,
+    adapter::{Attachment, Network, NetworkNamespace, NetworkRequest},
+};
+use tokio::{
+    sync::{Mutex, Notify},
+    time::{Instant, timeout_at},
+};
+
+use crate::{
+    Settings,
+    instance::{Admission, Instance},
+    lease::Phase,
+    policy::check_count,
+};
+
+const PURGE_PATIENCE: Duration = Duration::from_secs(60);
+
+/// Gives each sandbox a routed veth link, with NAT, port maps, egress rules and DNS.
+///
+/// Dropping it is like the death of its process: attached sandboxes keep their network.
+pub struct RoutedNetwork {
+    instance: Arc<Instance>,
+    /// Purges that queue up here are all done by the first of them.
+    purge_turn: Arc<Mutex<()>>,
+    address_freed: Notify,
+}
+
+impl RoutedNetwork {
+    /// Checks the settings. `dir` is this network's own directory, and is made if need be.
+    ///
+    /// The host is not touched before the first sandbox is attached, so this works on a machine
+    /// that cannot give sandboxes a network.
+    pub async fn open(dir: &Path, instance: InstanceId, settings: Settings) -> Result<Self> {
+        settings.validate()?;
+        tokio::fs::create_dir_all(dir)
+            .await
+            .context(|| format!("cannot make {}", dir.display()))?;
+        Ok(Self {
+            instance: Arc::new(Instance::new(dir.to_owned(), instance, settings)),
+            purge_turn: Arc::default(),
+            address_freed: Notify::new(),
+        })
+    }
+
+    async fn blocking<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&Arc<Instance>) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let (instance, span) = (self.instance.clone(), tracing::Span::current());
+        let done = tokio::task::spawn_blocking(move || span.in_scope(|| work(&instance))).await;
+        done.map_err(|error| Error::internal(error).context("cannot change the network"))?
+    }
+
+    async fn purge_marked(&self) -> Result<()> {
+        let turn = self.purge_turn.clone().lock_owned().await;
+        let purged = self.blocking(move |instance| {
+            let _turn = turn;
+            instance.purge_marked()
+        });
+        purged.await.inspect(|()| self.address_freed.notify_waiters())
+    }
+}
+
+#[async_trait]
+impl Network for RoutedNetwork {
+    async fn restore(&self, attached: &[(SandboxId, NetworkRequest, Attachment)]) -> Result<()> {
+        let attached = attached.to_vec();
+        self.blocking(move |instance| instance.restore(&attached)).await
+    }
+
+    async fn attach(
+        &self,
+        sandbox: SandboxId,
+        namespace: &NetworkNamespace,
+        request: &NetworkRequest,
+    ) -> Result<Attachment> {
+        check_count("the list of ports", request.ports.len())?;
+        check_count("the allow list", request.allow.len())?;
+        check_count("the deny list", request.deny.len())?;
+        let deadline = Instant::now() + PURGE_PATIENCE;
+        loop {
+            let freed = pin!(self.address_freed.notified());
+            let (namespace, request) = (namespace.clone(), request.clone());
+            match self
+                .blocking(move |instance| instance.attach(sandbox, &namespace, &request))
+                .await
+            {
+                Ok(Admission::Attached(attachment)) => return Ok(attachment),
+                Ok(Admission::NeedsPurge) => self.purge(sandbox).await?,
+                Ok(Admission::MustWait) => timeout_at(deadline, freed).await.map_err(|_| {
+                    Error::new(
+                        ErrorKind::ResourceExhausted,
+                        "the subnet is full, and removed sandboxes still hold their addresses: \
+                         try again, or set a larger network.subnet",
+                    )
+                })?,
+                Err(error) => {
+                    if let Err(error) = self.purge_marked().await {
+                        tracing::warn!(%sandbox, %error, "cannot undo a failed attach");
+                    }
+                    return Err(error);
+                }
+            }
+        }
+    }
+
+    async fn detach(&self, sandbox: SandboxId) -> Result<()> {
+        self.blocking(move |instance| instance.detach(sandbox, Phase::Detached)).await
+    }
+
+    async fn purge(&self, sandbox: SandboxId) -> Result<()> {
+        self.blocking(move |instance| instance.detach(sandbox, Phase::Purging)).await?;
+        self.purge_marked().await
+    }
+
+    async fn shutdown(&self) -> Result<()> {
+        let _turn = self.purge_turn.lock().await;
+        self.blocking(|instance| instance.shut_down()).await
+    }
+}
+
+impl Drop for RoutedNetwork {
+    fn drop(&mut self) {
+        self.instance.stop();
+    }
+}

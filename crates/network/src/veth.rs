@@ -1,0 +1,128 @@
+//! The pair of links between the host and one sandbox.
+
+use std::{
+    fs, io,
+    net::Ipv4Addr,
+    os::fd::{AsFd, BorrowedFd},
+    thread,
+    time::{Duration, Instant},
+};
+
+use cubelet_sandbox_core::{
+    Context, Error, ErrorKind, Result, SandboxId, adapter::NetworkNamespace,
+};
+use ipnet::Ipv4Net;
+use nix::{
+    errno::Errno,
+    sched::{CloneFlags, setns},
+};
+
+use crate::{
+    names::Names,
+    netlink::{
+        Socket,
+        link::{self, Ipv4Setting, Link, Mac},
+        route::Route,
+        tolerate,
+    },
+};
+
+const INSIDE: &str = "eth0";
+const CARRIER_WAIT: Duration = Duration::from_secs(10);
+
+/// The host's end is named for the address; its MAC says which sandbox has that address now.
+pub(crate) fn host_mac(sandbox: SandboxId) -> Mac {
+    let [_, _, _, a, b, c, d, e] = (sandbox.bits() ^ sandbox.bits() >> 40).to_be_bytes();
+    [0x06, a, b, c, d, e]
+}
+
+/// Opens a routing socket in a namespace, from a thread that then ends.
+fn socket_in(namespace: BorrowedFd<'_>) -> io::Result<Socket> {
+    thread::scope(|scope| {
+        let visitor = thread::Builder::new().spawn_scoped(scope, || {
+            setns(namespace, CloneFlags::CLONE_NEWNET)?;
+            Socket::route()
+        })?;
+        visitor.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+    })
+}
+
+fn find(socket: &mut Socket, name: &str) -> io::Result<Link> {
+    link::by_name(socket, name)?.ok_or_else(|| Errno::ENODEV.into())
+}
+
+pub(crate) struct Veth {
+    pub(crate) sandbox: SandboxId,
+    pub(crate) address: Ipv4Addr,
+    pub(crate) gateway: Ipv4Addr,
+    pub(crate) mtu: u32,
+    pub(crate) has_ports: bool,
+}
+
+impl Veth {
+    fn inside_mac(&self) -> Mac {
+        let [a, b, c, d] = self.address.octets();
+        [0x02, 0x63, a, b, c, d]
+    }
+
+    /// Makes the pair. It carries packets by the time this returns.
+    pub(crate) fn create(&self, names: &Names, namespace: &NetworkNamespace) -> Result<()> {
+        let name = names.link(self.address);
+        let mut inside =
+            socket_in(namespace.as_fd()).context(|| "cannot enter the network namespace")?;
+        let mut host = Socket::route().context(|| "cannot open a routing socket")?;
+        let ends = ((name.as_str(), host_mac(self.sandbox)), (INSIDE, self.inside_mac()));
+        match link::add_veth(&mut host, ends.0, ends.1, namespace.as_fd(), self.mtu) {
+            Err(error) if error.raw_os_error() == Some(libc::EOPNOTSUPP) => Err(Error::new(
+                ErrorKind::FailedPrecondition,
+                "this kernel has no veth links: load the module veth, or use --network none",
+            )),
+            made => made.context(|| format!("cannot make link {name} and the sandbox's {INSIDE}")),
+        }?;
+        self.configure(names, &name, &mut host, &mut inside)
+            .context(|| format!("cannot set up link {name}"))
+    }
+
+    fn configure(
+        &self,
+        names: &Names,
+        name: &str,
+        host: &mut Socket,
+        inside: &mut Socket,
+    ) -> io::Result<()> {
+        let (near, far) = (find(host, name)?.index, find(inside, INSIDE)?.index);
+        // A kernel without IPv6 has no such file.
+        let no_ipv6 = fs::write(format!("/proc/sys/net/ipv6/conf/{name}/disable_ipv6"), "1");
+        tolerate(no_ipv6, Errno::ENOENT)?;
+        link::configure(inside, far, libc::IFF_UP, &[])?;
+        // On a link with no address the reverse path check is strict, whatever the host's default.
+        let settings = [
+            (Ipv4Setting::Forwarding, true),
+            (Ipv4Setting::AcceptRedirects, false),
+            (Ipv4Setting::AcceptSourceRoute, false),
+            (Ipv4Setting::ReversePathFilter, true),
+            (Ipv4Setting::ReversePathUsesMark, true),
+            (Ipv4Setting::RouteLocalnet, self.has_ports),
+        ];
+        link::configure(host, near, libc::IFF_UP | libc::IFF_NOARP, &settings)?;
+        link::add_neighbour(host, near, self.address, self.inside_mac())?;
+        let route = Route::new(libc::RTN_UNICAST, self.address.into(), names.number);
+        Route { link: Some(near), source: Some(self.gateway), ..route }.add(host)?;
+
+        link::add_address(inside, far, self.address)?;
+        link::add_neighbour(inside, far, self.gateway, host_mac(self.sandbox))?;
+        let route = Route::new(libc::RTN_UNICAST, Ipv4Net::default(), 0);
+        Route { link: Some(far), via: Some(self.gateway), protocol: libc::RTPROT_BOOT, ..route }
+            .add(inside)?;
+
+        // The end that came up first drops packets until a kernel worker has seen its carrier.
+        let deadline = Instant::now() + CARRIER_WAIT;
+        while !find(inside, INSIDE)?.running {
+            if Instant::now() > deadline {
+                return Err(Errno::ETIMEDOUT.into());
+            }
+            thread::sleep(Duration::from_micros(200));
+        }
+        Ok(())
+    }
+}
