@@ -13,6 +13,7 @@ use cubelet_sandbox_core::{
     Context, Error, Result, SandboxId,
     adapter::{Attempt, Overlay, RootFs},
 };
+use rustix::fs::{CWD, FileType, Mode, mknodat};
 
 use crate::{excerpt, tree};
 
@@ -24,6 +25,15 @@ pub(crate) struct Lower {
     /// Topmost first.
     pub(crate) dirs: Vec<PathBuf>,
     pub(crate) may_be_unmapped: bool,
+    /// Paths in the top directory that start out deleted.
+    pub(crate) hidden: Vec<&'static Path>,
+}
+
+impl Lower {
+    /// Our own layers, at `/`.
+    pub(crate) fn root(dirs: Vec<PathBuf>) -> Self {
+        Self { target: "/".to_owned(), dirs, may_be_unmapped: false, hidden: Vec::new() }
+    }
 }
 
 /// A root filesystem that was found on disk.
@@ -121,11 +131,9 @@ fn populate(dir: &Path, base: &str, lowers: Vec<Lower>) -> io::Result<RootFs> {
         overlay.work = dir.join(format!("work{suffix}"));
         fs::create_dir(&overlay.upper)?;
         fs::create_dir(&overlay.work)?;
-        // The root of an overlay shows the owner and mode of its upper directory.
         if let Some(top) = lower.dirs.first() {
-            let top = fs::metadata(top)?;
-            chown(&overlay.upper, Some(top.uid()), Some(top.gid()))?;
-            fs::set_permissions(&overlay.upper, top.permissions())?;
+            copy_owner_and_mode(top, &overlay.upper)?;
+            lower.hidden.iter().try_for_each(|path| hide(path, top, &overlay.upper))?;
         }
         overlay.target = lower.target;
         overlay.lower = lower.dirs;
@@ -133,6 +141,21 @@ fn populate(dir: &Path, base: &str, lowers: Vec<Lower>) -> io::Result<RootFs> {
         rootfs.overlays.push(overlay);
     }
     Ok(rootfs)
+}
+
+/// An overlay shows the owner and mode of the upper one of two directories.
+fn copy_owner_and_mode(lower: &Path, upper: &Path) -> io::Result<()> {
+    let lower = fs::metadata(lower)?;
+    chown(upper, Some(lower.uid()), Some(lower.gid()))?;
+    fs::set_permissions(upper, lower.permissions())
+}
+
+fn hide(path: &Path, lower: &Path, upper: &Path) -> io::Result<()> {
+    for parent in path.ancestors().skip(1) {
+        fs::create_dir_all(upper.join(parent))?;
+        copy_owner_and_mode(&lower.join(parent), &upper.join(parent))?;
+    }
+    Ok(mknodat(CWD, upper.join(path), FileType::CharacterDevice, Mode::empty(), 0)?)
 }
 
 /// The names and paths in one of our directories. One that is missing is empty.

@@ -226,7 +226,7 @@ impl Shared {
         }
         let top = self.catalog.hold(sandbox, rootfs, id.parse()?).ok_or_else(|| absent(&id))?;
         let dirs = top.stack().map(|layer| layer.dir.path().to_owned()).collect();
-        Ok((id, vec![Lower { target: "/".to_owned(), dirs, may_be_unmapped: false }]))
+        Ok((id, vec![Lower::root(dirs)]))
     }
 
     fn release(&self, sandbox: SandboxId, rootfs: Option<&str>) {

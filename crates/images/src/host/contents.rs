@@ -7,8 +7,12 @@ pub(super) const ENV: [(&str, &str); 2] = [("PATH", PATH), ("LANG", "C.UTF-8")];
 /// The machine's programs. Each is an overlay if it is a directory, and a link if it is a link.
 pub(super) const TREES: [&str; 7] = ["usr", "bin", "sbin", "lib", "lib32", "lib64", "libx32"];
 
+/// Where programs keep settings, and so logins, among the programs.
+pub(super) const HIDDEN: [&str; 4] =
+    ["usr/etc/npmrc", "usr/local/etc", "usr/local/pip.conf", "usr/pip.conf"];
+
 /// The ID of `user`, and of its group.
-pub(super) const USER: u32 = 1000;
+const USER: u32 = 1000;
 
 /// Paths, modes and owners. Parents that are not listed are root's, with mode 755.
 pub(super) const DIRECTORIES: &[(&str, u32, u32)] = &[

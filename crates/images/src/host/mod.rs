@@ -5,8 +5,8 @@ mod survey;
 
 use std::{
     collections::HashMap,
-    fs,
-    path::PathBuf,
+    fs, io,
+    path::{Path, PathBuf},
     sync::{Arc, Mutex},
 };
 
@@ -25,6 +25,9 @@ const SKELETON_PREFIX: &str = "h";
 /// The link, beside the layers' directory, to the skeleton that the next start can use again.
 const CURRENT_LINK: &str = "host";
 
+/// A root filesystem's name, and the skeleton that it rests on.
+type Hold = (String, Arc<LayerDir>);
+
 struct Current {
     skeleton: Arc<LayerDir>,
     fingerprint: String,
@@ -38,7 +41,7 @@ pub(crate) struct Host {
     current: Mutex<Option<Arc<Current>>>,
     /// The skeleton that an earlier process left, with its fingerprint. Locked while generating.
     inherited: Mutex<Option<(Arc<LayerDir>, String)>>,
-    holds: Mutex<HashMap<SandboxId, Vec<(String, Arc<LayerDir>)>>>,
+    holds: Mutex<HashMap<SandboxId, Vec<Hold>>>,
 }
 
 pub(crate) fn image(added_at: Timestamp) -> Image {
@@ -88,14 +91,29 @@ impl Host {
         let skeleton = &current.skeleton;
         skeleton.pin();
         lock(&self.holds).entry(sandbox).or_default().push((rootfs.to_owned(), skeleton.clone()));
-        let dirs = vec![skeleton.path().to_owned()];
-        let mut lowers = vec![Lower { target: "/".to_owned(), dirs, may_be_unmapped: false }];
+        let mut lowers = vec![Lower::root(vec![skeleton.path().to_owned()])];
         lowers.extend(current.trees.iter().map(|tree| Lower {
             target: format!("/{tree}"),
             dirs: vec![self.machine.join(tree)],
             may_be_unmapped: true,
+            hidden: self.settings_in(tree),
         }));
         Ok((skeleton.name(), lowers))
+    }
+
+    /// Those of the hidden paths in `tree` that have something to hide.
+    fn settings_in(&self, tree: &str) -> Vec<&'static Path> {
+        let is_real =
+            |path: &Path| self.machine.join(path).symlink_metadata().is_ok_and(|it| it.is_dir());
+        let has_content = |path: &&Path| match fs::read_dir(self.machine.join(path)) {
+            Ok(mut entries) => entries.next().is_some(),
+            Err(error) => error.kind() != io::ErrorKind::NotFound,
+        };
+        (contents::HIDDEN.iter().map(Path::new))
+            .filter(|path| path.starts_with(tree) && has_content(path))
+            .filter(|path| path.ancestors().skip(1).all(is_real))
+            .filter_map(|path| path.strip_prefix(tree).ok())
+            .collect()
     }
 
     /// Drops the hold of one root filesystem or, with none, all of the sandbox's.

@@ -202,3 +202,43 @@ fn without_secrets(path: &Path, bytes: Vec<u8>) -> Option<Vec<u8>> {
     };
     Some(text.split_inclusive('\n').filter(|line| !is_secret(line)).collect::<String>().into())
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_fedora_like_machine_gets_its_trust_store_and_an_overlay_per_real_directory() {
+        let machine = tempfile::tempdir().unwrap();
+        let bundle = "etc/pki/ca-trust/extracted/pem/tls-ca-bundle.pem";
+        let policy = "etc/crypto-policies/back-ends/opensslcnf.config";
+        let private = ["etc/pki/tls/private/localhost", "etc/pki/entitlement/1.pem"];
+        let programs = ["usr/bin/sh", "lib64/ld.so", "etc/pki/tls/certs/a"];
+        let at = |path: &Path| machine.path().join(path);
+        for file in [bundle, policy].iter().chain(&private).chain(&programs).map(Path::new) {
+            fs::create_dir_all(at(file).parent().unwrap()).unwrap();
+            fs::write(at(file), "x").unwrap();
+            for path in file.ancestors() {
+                fs::set_permissions(at(path), Permissions::from_mode(0o755)).unwrap();
+            }
+        }
+        symlink("usr/bin", at("bin".as_ref())).unwrap();
+        symlink("pki/tls/certs", at("etc/pki/tls/cert.pem".as_ref())).unwrap();
+
+        let survey = Survey::of(machine.path()).unwrap();
+        let node = |path: &str| survey.nodes.get(Path::new(path));
+        assert_eq!(survey.trees, ["usr", "lib64"]);
+        assert!([bundle, policy].iter().all(|it| matches!(node(it), Some(Node::File { .. }))));
+        assert!(
+            ["bin", "etc/pki/tls/cert.pem"]
+                .iter()
+                .all(|it| matches!(node(it), Some(Node::Link(_))))
+        );
+        assert!(private.iter().all(|it| node(it).is_none()));
+
+        assert!(survey.sources.unchanged());
+        fs::write(at(bundle.as_ref()), "longer").unwrap();
+        assert!(!survey.sources.unchanged());
+        assert_ne!(Survey::of(machine.path()).unwrap().fingerprint(), survey.fingerprint());
+    }
+}

@@ -2,6 +2,7 @@
 
 mod attributes;
 mod below;
+mod budget;
 mod writer;
 
 use std::{io::Read, sync::Arc};
@@ -9,7 +10,7 @@ use std::{io::Read, sync::Arc};
 use cubelet_sandbox_core::{Context, Result};
 use tokio_util::sync::CancellationToken;
 
-use self::writer::{Budget, Writer};
+use self::{budget::Budget, writer::Writer};
 use crate::{
     compression::decompress,
     digest::Digest,

@@ -21,48 +21,16 @@ use tar::EntryType;
 use super::{
     attributes::Attributes,
     below::{Below, Found, OPAQUE, kind},
+    budget::Budget,
 };
 use crate::{
     excerpt,
     layers::Layer,
-    tarball::{Pax, clean_path, too_large},
+    tarball::{Pax, clean_path},
     tree,
 };
 
 const MAX_SYMLINKS: usize = 40;
-/// For what is remembered of directories and whiteouts until the layer ends.
-const MAX_MEMORY: usize = 256 << 20;
-
-/// How much a layer may still take.
-pub(super) struct Budget {
-    max_bytes: u64,
-    bytes_setting: &'static str,
-    bytes: u64,
-    entries_left: u64,
-    memory_left: usize,
-}
-
-impl Budget {
-    pub(super) fn new(max_bytes: u64, bytes_setting: &'static str, entries: u64) -> Self {
-        Self { max_bytes, bytes_setting, bytes: 0, entries_left: entries, memory_left: MAX_MEMORY }
-    }
-
-    fn entry(&mut self, bytes: u64) -> io::Result<()> {
-        self.entries_left =
-            self.entries_left.checked_sub(1).ok_or_else(|| too_large("maxLayerEntries"))?;
-        self.bytes = self.bytes.saturating_add(bytes);
-        if self.bytes > self.max_bytes { Err(too_large(self.bytes_setting)) } else { Ok(()) }
-    }
-
-    fn remember(&mut self, path: &Path, more: usize) -> io::Result<()> {
-        let left = self.memory_left.checked_sub(path.as_os_str().len() + more + 128);
-        self.memory_left = left.ok_or_else(|| {
-            let why = "the layer has too many directories and whiteouts: split it";
-            io::Error::new(io::ErrorKind::QuotaExceeded, why)
-        })?;
-        Ok(())
-    }
-}
 
 /// A directory of the layer, and its path with no symlink in it.
 #[derive(Clone)]
@@ -234,7 +202,12 @@ impl Writer {
         if self.last_parent.path != path {
             self.last_parent = match self.open(path) {
                 Ok(dir) => dir,
-                Err(_) => self.walk(path)?,
+                Err(_) => self.walk(path).map_err(|error| match Errno::from_io_error(&error) {
+                    Some(Errno::LOOP | Errno::NOTDIR) => {
+                        Error::invalid("its parent is no directory")
+                    }
+                    _ => error.into(),
+                })?,
             };
         }
         Ok(self.last_parent.clone())

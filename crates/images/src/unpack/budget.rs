@@ -1,0 +1,39 @@
+//! The limits on one layer.
+
+use std::{io, path::Path};
+
+use crate::tarball::too_large;
+
+/// For what is remembered of directories and whiteouts until the layer ends.
+const MAX_MEMORY: usize = 256 << 20;
+
+/// How much a layer may still take.
+pub(super) struct Budget {
+    max_bytes: u64,
+    bytes_setting: &'static str,
+    pub(super) bytes: u64,
+    entries_left: u64,
+    memory_left: usize,
+}
+
+impl Budget {
+    pub(super) fn new(max_bytes: u64, bytes_setting: &'static str, entries: u64) -> Self {
+        Self { max_bytes, bytes_setting, bytes: 0, entries_left: entries, memory_left: MAX_MEMORY }
+    }
+
+    pub(super) fn entry(&mut self, bytes: u64) -> io::Result<()> {
+        self.entries_left =
+            self.entries_left.checked_sub(1).ok_or_else(|| too_large("maxLayerEntries"))?;
+        self.bytes = self.bytes.saturating_add(bytes);
+        if self.bytes > self.max_bytes { Err(too_large(self.bytes_setting)) } else { Ok(()) }
+    }
+
+    pub(super) fn remember(&mut self, path: &Path, more: usize) -> io::Result<()> {
+        let left = self.memory_left.checked_sub(path.as_os_str().len() + more + 128);
+        self.memory_left = left.ok_or_else(|| {
+            let why = "the layer has too many directories and whiteouts: split it";
+            io::Error::new(io::ErrorKind::QuotaExceeded, why)
+        })?;
+        Ok(())
+    }
+}
