@@ -99,3 +99,20 @@ impl Lease {
         (forgotten.map(|old| sets::learned(self.address, &old)).collect(), added)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_address_that_was_answered_longest_ago_is_forgotten_first() {
+        let lesson =
+            |bits: usize| Learned { tier: Tier::Allow, port: None, address: (bits as u32).into() };
+        let mut lease = Lease::reserved(Ipv4Addr::new(10, 0, 0, 2));
+        let member = |bits| sets::learned(Ipv4Addr::new(10, 0, 0, 2), &lesson(bits));
+        lease.learn(&(0..MAX_LEARNED).map(lesson).collect::<Vec<_>>());
+        let changes = lease.learn(&[lesson(0), lesson(MAX_LEARNED), lesson(MAX_LEARNED)]);
+        assert_eq!(changes, (vec![member(1)], vec![member(MAX_LEARNED)]));
+        assert_eq!(lease.members().len(), MAX_LEARNED);
+    }
+}

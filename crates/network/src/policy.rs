@@ -149,3 +149,55 @@ impl Learned {
             || !guarded(subnet).iter().any(|range| range.contains(&self.address))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::{prelude::*, sample::select};
+
+    use super::*;
+
+    const SUBNET: Ipv4Net = range([10, 212, 0, 0], 20);
+
+    /// Addresses close to the edges that matter.
+    fn address() -> impl Strategy<Value = Ipv4Addr> {
+        let edges = guarded(SUBNET).into_iter().chain([Ipv4Net::default()]);
+        let edges: Vec<_> = edges.flat_map(|range| [range.network(), range.broadcast()]).collect();
+        (select(edges), -3..=3)
+            .prop_map(|(edge, step)| edge.to_bits().wrapping_add_signed(step).into())
+    }
+
+    fn rules() -> impl Strategy<Value = Vec<Destination>> {
+        let rule = (address(), prop_oneof![0..=32, 30..=32], select(&["", ":1", ":2"][..]))
+            .prop_map(|(address, prefix, port)| {
+                format!("{address}/{prefix}{port}").parse().unwrap()
+            });
+        prop::collection::vec(rule, 0..12)
+    }
+
+    proptest! {
+        #![proptest_config(crate::proptest_config())]
+
+        #[test]
+        fn exactly_one_clause_matches_where_some_rule_applies(
+            rules in rules(),
+            tier in select(&Tier::ALL[..]),
+            probes in prop::collection::vec((address(), any::<bool>(), select(&[None, Some(1)][..])), 30),
+        ) {
+            let clauses = clauses(tier, &rules, SUBNET);
+            for (address, is_host, port) in probes {
+                let narrow_enough = |range: Ipv4Net| match is_host {
+                    true => range.prefix_len() == 32,
+                    false => guarded(SUBNET).iter().all(|one| !one.contains(&address) || one.contains(&range)),
+                };
+                let applies = ranges(&rules).any(|(range, rule_port)| {
+                    rule_port == port && range.contains(&address) && (tier == Tier::Deny || narrow_enough(range))
+                });
+                let matching = clauses.iter().filter(|clause| {
+                    (clause.for_host, clause.port) == (is_host, port)
+                        && (clause.to.first..=clause.to.last).contains(&address.to_bits())
+                });
+                prop_assert_eq!(matching.count(), usize::from(applies), "{}", address);
+            }
+        }
+    }
+}

@@ -82,3 +82,46 @@ pub(crate) fn next_address(
         .map(|step| Ipv4Addr::from_bits(first + step % count))
         .find(|address| !is_taken(*address))
 }
+
+#[cfg(test)]
+mod tests {
+    use std::collections::HashSet;
+
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(crate::proptest_config())]
+
+        #[test]
+        fn every_usable_address_is_handed_out_once(prefix in 25..=30u8, last: Option<u32>) {
+            let subnet = range([10, 9, 8, 0], prefix);
+            let (mut last, mut taken) = (last.map(Ipv4Addr::from_bits), HashSet::new());
+            while let Some(address) = next_address(subnet, last, |one| taken.contains(&one)) {
+                prop_assert!(taken.insert(address));
+                last = Some(address);
+            }
+            prop_assert_eq!(&taken, &subnet.hosts().filter(|one| *one != gateway(subnet)).collect());
+            prop_assert_eq!(taken.len() as u32, capacity(subnet));
+        }
+
+        #[test]
+        fn a_picked_subnet_holds_nothing_in_use(
+            routes in prop::collection::vec((212..216u8, any::<u8>(), 12..=32u8), 0..40),
+        ) {
+            let in_use: Vec<_> = routes.iter().map(|&(b, c, prefix)| range([10, b, c, 0], prefix)).collect();
+            let picked = choose(None, Some(range([10, 212, 16, 0], 20)), &in_use).unwrap();
+            prop_assert!(validate(picked).is_ok());
+            for used in in_use {
+                prop_assert!(used.broadcast() < picked.network() || picked.broadcast() < used.network());
+            }
+        }
+    }
+
+    #[test]
+    fn a_freed_address_is_the_last_to_be_used_again() {
+        let next = next_address(range([10, 0, 0, 0], 24), Some([10, 0, 0, 2].into()), |_| false);
+        assert_eq!(next, Some([10, 0, 0, 3].into()));
+    }
+}

@@ -28,6 +28,8 @@ use crate::policy::Learned;
 /// Lookups and connections at once, for all sandboxes and for one.
 const MAX_IN_FLIGHT: usize = 512;
 const MAX_IN_FLIGHT_EACH: usize = 64;
+/// What a sandbox gets even when others have used up all the rest.
+const ALWAYS_IN_FLIGHT_EACH: usize = 2;
 /// How long a server has before the next is asked too.
 const HEAD_START: Duration = Duration::from_millis(500);
 const SERVER_PATIENCE: Duration = Duration::from_secs(4);
@@ -107,7 +109,7 @@ struct Service {
 struct Turn {
     directory: Arc<dyn Directory>,
     client: Arc<Client>,
-    _slots: [OwnedSemaphorePermit; 2],
+    _slots: (OwnedSemaphorePermit, Option<OwnedSemaphorePermit>),
 }
 
 impl Service {
@@ -115,7 +117,11 @@ impl Service {
         let IpAddr::V4(address) = peer.ip() else { return None };
         let client = self.directory.client(address)?;
         let take = |slots: &Arc<Semaphore>| slots.clone().try_acquire_owned().ok();
-        let slots = [take(&client.slots)?, take(&self.slots)?];
+        let slots = (take(&client.slots)?, take(&self.slots));
+        let in_flight = MAX_IN_FLIGHT_EACH - client.slots.available_permits();
+        if slots.1.is_none() && in_flight > ALWAYS_IN_FLIGHT_EACH {
+            return None;
+        }
         Some(Turn { directory: self.directory.clone(), client, _slots: slots })
     }
 

@@ -169,3 +169,77 @@ impl Answer {
         Some(data + length)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::{collection::vec, prelude::*};
+
+    use super::*;
+
+    fn query(labels: &[impl AsRef<str>]) -> Vec<u8> {
+        let mut message: Vec<u8> = words(&[7, 0x0100, 1, 0, 0, 0]).collect();
+        for label in labels {
+            message.push(label.as_ref().len() as u8);
+            message.extend(label.as_ref().bytes());
+        }
+        message.extend([0, 0, 1, 0, 1]);
+        message
+    }
+
+    fn response(query: &Query, count: u8, records: &[u8]) -> Vec<u8> {
+        let mut message = query.for_upstream(9);
+        (message[2], message[7]) = (0x81, count);
+        [&message, records].concat()
+    }
+
+    #[test]
+    fn a_dot_inside_a_label_does_not_make_another_name() {
+        assert_eq!(Query::parse(&query(&["a.example", "com"])).unwrap().name, "a?example.com");
+    }
+
+    #[test]
+    fn a_loop_of_pointers_is_no_name() {
+        assert_eq!(name_at(&[0xc0, 2, 0xc0, 0], 0), None);
+    }
+
+    proptest! {
+        #![proptest_config(crate::proptest_config())]
+
+        #[test]
+        fn nothing_but_the_question_goes_upstream(
+            labels in vec("[a-zA-Z0-9-]{1,40}", 1..5),
+            smuggled in vec(1..=255u8, 0..40),
+        ) {
+            let parsed = Query::parse(&[query(&labels), smuggled].concat()).unwrap();
+            let lowered: Vec<_> = labels.iter().map(|label| label.to_lowercase()).collect();
+            prop_assert_eq!(&parsed.name, &lowered.join("."));
+            prop_assert_eq!(parsed.for_upstream(7), query(&lowered));
+        }
+
+        #[test]
+        fn an_answer_yields_its_addresses(addresses in vec(any::<Ipv4Addr>(), 0..20)) {
+            let asked = query(&["Example", "com"]);
+            let parsed = Query::parse(&asked).unwrap();
+            let record = |one: &Ipv4Addr| words(&[0xc00c, TYPE_A, 1, 0, 60, 4]).chain(one.octets());
+            let records: Vec<u8> = addresses.iter().flat_map(record).collect();
+            let message = response(&parsed, addresses.len() as u8, &records);
+            prop_assert!(parsed.accept(8, &message).is_none());
+            let answer = parsed.accept(9, &message).unwrap();
+            prop_assert_eq!(answer.addresses, addresses);
+            prop_assert_eq!(&answer.message[HEADER..asked.len()], &asked[HEADER..]);
+        }
+
+        #[test]
+        fn damaged_messages_never_cause_a_panic(
+            noise in vec(prop_oneof![0..6u8, Just(0xc0), any::<u8>()], 0..80),
+            count: u8,
+        ) {
+            let parsed = Query::parse(&query(&["a"])).unwrap();
+            let answer = parsed.accept(9, &response(&parsed, count, &noise)).unwrap();
+            prop_assert!(answer.addresses.len() <= count.into());
+            if let Some(odd) = Query::parse(&[&query(&["a"])[..HEADER], &noise].concat()) {
+                prop_assert_eq!(Query::parse(&odd.for_upstream(1)).unwrap().name, odd.name);
+            }
+        }
+    }
+}

@@ -52,3 +52,45 @@ impl ResolvConf {
         conf
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    fn parse(text: &str) -> ResolvConf {
+        ResolvConf::parse(text, |link| (link == "eth0").then_some(7))
+    }
+
+    #[test]
+    fn zones_are_resolved_and_the_last_search_line_counts() {
+        let conf = parse("nameserver fe80::1%eth0\nnameserver fe80::2%gone\ndomain a\nsearch b .");
+        assert_eq!(conf.servers, ["[fe80::1%7]:53".parse().unwrap()]);
+        assert_eq!(conf.search, ["b"]);
+        assert_eq!(parse("").servers, ["127.0.0.1:53".parse().unwrap()]);
+    }
+
+    proptest! {
+        #![proptest_config(crate::proptest_config())]
+
+        #[test]
+        fn servers_are_read_however_the_file_was_saved(
+            servers in prop::collection::vec(any::<IpAddr>(), 1..6),
+            start in "\u{feff}?",
+            gap in "[ \t]{1,3}",
+            end in "( ?[#;][ -~]{0,20})?\r?\n(# nameserver 192\\.0\\.2\\.1\n)?",
+        ) {
+            let lines: String = servers.iter().map(|one| format!("nameserver{gap}{one}{end}")).collect();
+            let read: Vec<_> = parse(&(start + &lines)).servers.iter().map(SocketAddr::ip).collect();
+            prop_assert_eq!(&read[..], &servers[..servers.len().min(MAX_SERVERS)]);
+        }
+
+        #[test]
+        fn only_plain_words_are_passed_on(text in "((search|options) (?s:.){0,30}\n){0,4}") {
+            let conf = parse(&text);
+            let mut words = conf.search.iter().chain(&conf.options);
+            prop_assert!(words.all(|word| word.bytes().all(|byte| byte.is_ascii_graphic())));
+        }
+    }
+}

@@ -29,7 +29,6 @@ const BEFORE_ROUTING: i32 = 200;
 const REFUSE: &str = "refuse";
 const TO_HOST: &str = "to_host";
 const TO_WORLD: &str = "to_world";
-const FOR_OTHERS: &str = "for_others";
 
 pub(super) type Chain = (&'static str, Entry, Vec<Rule>);
 
@@ -107,10 +106,6 @@ impl Layout {
         host.push(Rule::new().goto(REFUSE));
         // With no forwarder and no fallback, a lookup must not reach a server on the host.
         let input = vec![self.lookup(with_port(Rule::new())).goto(REFUSE)];
-        let mark = vec![
-            self.inbound().add_mark(MARK),
-            Rule::new().within(Destination, self.subnet).add_mark(MARK),
-        ];
         let mark_loopback = (Rule::new().within(Source, LOOPBACK))
             .has_any(ConnectionStatus, DESTINATION_TRANSLATED)
             .add_mark(MARK);
@@ -119,14 +114,13 @@ impl Layout {
             (REFUSE, Entry::FromOtherChains, refuse),
             (TO_HOST, Entry::FromOtherChains, host),
             (TO_WORLD, Entry::FromOtherChains, self.world()),
-            (FOR_OTHERS, Entry::FromOtherChains, self.for_others()),
             ("sources", filter(Hook::Prerouting, BEFORE_TRACKING), self.sources()),
             ("egress", filter(Hook::Prerouting, BEFORE_TRANSLATION), self.egress()),
             ("publish", Entry::Nat(Hook::Prerouting, DESTINATION_TRANSLATION), self.publish()),
-            ("checked", filter(Hook::Prerouting, BEFORE_ROUTING), mark),
+            ("ingress", filter(Hook::Prerouting, BEFORE_ROUTING), self.ingress()),
             ("input", filter(Hook::Input, FILTERING), input),
             ("forward", filter(Hook::Forward, FILTERING), self.forward()),
-            ("checked_locally", filter(Hook::Output, BEFORE_TRANSLATION), vec![mark_loopback]),
+            ("from_loopback", filter(Hook::Output, BEFORE_TRANSLATION), vec![mark_loopback]),
             (
                 "publish_locally",
                 Entry::Nat(Hook::Output, DESTINATION_TRANSLATION),
@@ -166,9 +160,14 @@ impl Layout {
     }
 
     /// Runs before any translation, so that rules are about the address that the sandbox asked for.
+    ///
+    /// The table can come or go while a packet is between two chains. So the chain that marks a
+    /// packet as checked is the one that does every check, even if `sources` did it before.
     fn egress(&self) -> Vec<Rule> {
         vec![
             Rule::new().is_not(InLink, &self.link_prefix).accept(),
+            Rule::new().not_in_set(sets::SANDBOXES.key, sets::SANDBOXES.name).discard(),
+            Rule::new().add_mark(MARK),
             Rule::new().has_any(ConnectionState, ESTABLISHED_OR_RELATED).accept(),
             Rule::new().has_none(ConnectionState, NEW).discard(),
             self.lookup(with_port(Rule::new())).accept(),
@@ -200,14 +199,22 @@ impl Layout {
         rules
     }
 
-    fn forward(&self) -> Vec<Rule> {
+    /// Lets only answers and port maps in.
+    fn ingress(&self) -> Vec<Rule> {
+        let to_sandbox = || Rule::new().within(Destination, self.subnet);
         vec![
             self.inbound().accept(),
-            self.outbound().has_any(ConnectionState, ESTABLISHED_OR_RELATED).accept(),
-            self.outbound().has_any(ConnectionStatus, DESTINATION_TRANSLATED).accept(),
-            self.outbound().goto(REFUSE),
-            Rule::new().goto(FOR_OTHERS),
+            Rule::new().is(InLink, sets::padded_name("lo")).accept(),
+            to_sandbox().has_any(ConnectionState, ESTABLISHED_OR_RELATED).add_mark(MARK).accept(),
+            to_sandbox().has_any(ConnectionStatus, DESTINATION_TRANSLATED).add_mark(MARK).accept(),
+            to_sandbox().goto(REFUSE),
         ]
+    }
+
+    fn forward(&self) -> Vec<Rule> {
+        let mut rules = vec![self.inbound().accept(), self.outbound().accept()];
+        rules.extend(self.for_others());
+        rules
     }
 
     /// Keeps a host that was no router from becoming one. Container engines that come later find

@@ -59,7 +59,7 @@ impl Firewall {
         &mut self.socket
     }
 
-    /// Replaces the tables in one step, with these members for the sandboxes.
+    /// Replaces the tables, with these members for the sandboxes.
     pub(crate) fn write(&mut self, mut members: Vec<Member>) -> io::Result<()> {
         let mut transaction = Transaction::new();
         for table in [&self.ipv4, &self.ipv6] {
@@ -80,8 +80,13 @@ impl Firewall {
         members.extend([Protocol::Tcp, Protocol::Udp].map(sets::transport));
         members.extend_from_slice(&self.node_rules);
         members.sort_by_key(|(set, _)| *set);
-        transaction.set_elements(&self.ipv4, &members, true);
-        transaction.commit(&mut self.socket)
+        // The kernel fills sets of ranges a moment after it switches to the new rules. Until the
+        // second step lets them in, sandboxes' packets are dropped, and so miss no deny rule.
+        let (sandboxes, rest): (Vec<_>, Vec<_>) =
+            members.into_iter().partition(|(set, _)| *set == sets::SANDBOXES.name);
+        transaction.set_elements(&self.ipv4, &rest, true);
+        transaction.commit(&mut self.socket)?;
+        self.change(&[], &sandboxes)
     }
 
     pub(crate) fn change(&mut self, removed: &[Member], added: &[Member]) -> io::Result<()> {

@@ -163,6 +163,10 @@ impl Transaction {
         let mut attrs = (table.attrs().text(2, set.name).big(10, self.sets))
             .big(4, datatype(set.key))
             .big(5, length(set.key));
+        if set.key == [Field::InLink] {
+            // A note for `nft`, which would print the names backwards: keys are in host order.
+            attrs = attrs.bytes(13, &[&[0, 4], &1u32.to_ne_bytes()[..]].concat());
+        }
         if set.is_map {
             let mapped = [Field::Destination, Field::Port];
             flags |= SET_MAP;

@@ -1,0 +1,170 @@
+//! Who can reach whom.
+
+use cubelet_test_host::{eventually, sh};
+
+use crate::{rig::*, traffic::*};
+
+#[test]
+fn by_default_a_sandbox_reaches_public_addresses_and_nothing_else() {
+    with_uplink(|rig| {
+        sh("echo 1 > /proc/sys/net/ipv4/conf/uplink/rp_filter");
+        let cubelet = Cubelet::start(&rig.scratch);
+        let (sandbox, neighbour) = (cubelet.plain(), cubelet.plain());
+        let (at_neighbour, at_gateway) =
+            (neighbour.serve_80(), format!("{}:71", sandbox.gateway()));
+        rig.host.serve(&at_gateway);
+
+        assert_eq!(sandbox.reaches(PUBLIC), HOST_IP);
+        for closed in [PRIVATE, CARRIER, ON_HOST, &at_gateway, &at_neighbour] {
+            rig.host.reaches(closed);
+            sandbox.is_refused(closed);
+        }
+        assert_eq!(rig.host.reaches(&at_neighbour), sandbox.gateway());
+        rig.world.is_refused(&at_neighbour);
+        cubelet.finish(&[&sandbox, &neighbour]);
+    });
+}
+
+#[test]
+fn allow_beats_deny_which_beats_the_node_which_beats_the_default() {
+    with_uplink(|rig| {
+        let cubelet = Cubelet::with(&rig.scratch, |settings| {
+            settings.allow = destinations(&["192.168.77.0/24:443", "100.64.0.0/10", ON_HOST]);
+        });
+        let plain = cubelet.plain();
+        for open in [PRIVATE_443, CARRIER, ON_HOST] {
+            plain.reaches(open);
+        }
+        plain.is_refused(PRIVATE);
+
+        let closed = cubelet.attach(rules(&[PUBLIC_443, "192.168.77.5:80"], &["0.0.0.0/0"]));
+        closed.reaches(PUBLIC_443);
+        closed.reaches(PRIVATE);
+        for denied in [PUBLIC, PRIVATE_443, CARRIER, ON_HOST] {
+            closed.is_refused(denied);
+        }
+
+        let overlapping = cubelet.attach(rules(
+            &["192.168.0.0/16", "192.168.77.0/24", "192.168.77.5", "192.168.77.5", PRIVATE],
+            &["203.0.113.0/24:80", "203.0.113.4/31:80", "0.0.0.0/0:80", "192.168.77.5"],
+        ));
+        overlapping.reaches(PRIVATE);
+        overlapping.reaches(PUBLIC_443);
+        overlapping.is_refused(PUBLIC);
+        plain.reaches(PUBLIC);
+        cubelet.finish(&[&plain, &closed, &overlapping]);
+    });
+}
+
+#[test]
+fn only_a_narrow_rule_opens_the_host_a_sandbox_or_link_local() {
+    with_uplink(|rig| {
+        let cubelet = Cubelet::start(&rig.scratch);
+        let server = cubelet.plain();
+        let at_server = server.serve_80();
+        let wide = cubelet.attach(rules(&["0.0.0.0/0", "198.51.100.0/24"], &[]));
+        wide.reaches(PRIVATE);
+        wide.is_refused(ON_HOST);
+        wide.is_refused(&at_server);
+
+        // Nothing is sent to the metadata address: the rules are read.
+        let opens = |address: &str| {
+            let get =
+                format!("nft get element ip cubelet-000001 allow {{ {} . {address} }}", wide.ip());
+            sh(&format!("{get} >/dev/null 2>&1 && echo yes || echo no")) == "yes"
+        };
+        assert!(opens("169.253.255.255") && opens("169.255.0.0"));
+        assert!(!opens("169.254.169.254") && !opens("100.100.100.200"));
+        let chain = sh("nft list chain ip cubelet-000001 to_world");
+        for range in ["169.254.0.0/16", "100.100.100.200", "224.0.0.0/3", "10.0.0.0/8"] {
+            assert!(chain.contains(&format!("ip daddr {range} goto refuse")), "{chain}");
+        }
+
+        let narrow = cubelet.attach(rules(&[HOST_IP, &at_server], &[]));
+        assert_eq!(narrow.reaches(ON_HOST), narrow.ip());
+        assert_eq!(narrow.reaches(&at_server), narrow.ip());
+        server.is_refused(&narrow.serve_80());
+        cubelet.finish(&[&server, &wide, &narrow]);
+    });
+}
+
+#[test]
+fn a_sandbox_sends_only_from_its_own_address() {
+    with_uplink(|rig| {
+        let cubelet = Cubelet::start(&rig.scratch);
+        let (sandbox, trusted) = (cubelet.plain(), cubelet.attach(rules(&["192.168.77.5"], &[])));
+        let (public, private) = (rig.world.udp("203.0.113.5:9"), rig.world.udp("192.168.77.5:9"));
+        sandbox.sh(&format!(
+            "ip address add {}/32 dev eth0; ip address add 192.0.2.9/32 dev eth0",
+            trusted.ip()
+        ));
+        assert!(trusted.delivers("0.0.0.0:0", &private));
+        assert!(sandbox.delivers(&format!("{}:0", sandbox.ip()), &public));
+        assert!(!sandbox.delivers(&format!("{}:0", trusted.ip()), &private));
+        assert!(!sandbox.delivers("192.0.2.9:0", &public));
+        cubelet.finish(&[&sandbox, &trusted]);
+    });
+}
+
+#[test]
+fn broadcasts_and_ipv6_do_not_reach_the_host() {
+    with_uplink(|rig| {
+        let cubelet = Cubelet::start(&rig.scratch);
+        let sandbox = cubelet.attach(rules(&["0.0.0.0/0", "255.255.255.255"], &[]));
+        let listener = rig.host.udp("[::]:9");
+        let sender = sandbox.udp("0.0.0.0:0");
+        sender.set_broadcast(true).unwrap();
+        for everyone in ["255.255.255.255:9", "224.0.0.1:9"] {
+            sender.send_to(b"x", everyone).unwrap();
+            assert!(!hears(&listener), "{everyone}");
+        }
+
+        let link = sh("ip -o link | grep -o 'cl000001-[0-9a-f]*'");
+        assert_eq!(sh(&format!("ip -6 address show dev {link}")), "");
+        // Even when someone turns IPv6 back on for the link.
+        sh(&format!("echo 0 > /proc/sys/net/ipv6/conf/{link}/disable_ipv6"));
+        sandbox.sh("ip address add fe80::9/64 dev eth0 nodad");
+        let index = sandbox.sh("ip -o link show eth0 | cut -d: -f1");
+        let send = || sandbox.udp("[::]:0").send_to(b"x", format!("[ff02::1%{index}]:9")).unwrap();
+        send();
+        assert!(!hears(&listener));
+        // That it was the rule which stopped it shows once the daemon and the rule are gone.
+        drop(cubelet);
+        sh("nft delete table ip6 cubelet-000001");
+        eventually("IPv6 without the rule", || send() > 0 && hears(&listener));
+        Cubelet::start(&rig.scratch).finish(&[]);
+    });
+}
+
+#[test]
+fn the_host_does_not_become_a_router_but_later_containers_are_forwarded() {
+    with_uplink_unchecked(|rig| {
+        let lan = Place::behind("lan", "192.0.2");
+        let listener = rig.world.udp("203.0.113.5:9");
+        let cubelet = Cubelet::start(&rig.scratch);
+        let sandbox = cubelet.plain();
+        eventually("the link", || lan.call(ON_HOST, SILENCE).is_ok());
+        assert!(sandbox.delivers("0.0.0.0:0", &listener));
+        assert!(!lan.delivers("0.0.0.0:0", &listener));
+
+        let container = Place::behind("other0", "172.17.0");
+        eventually("another engine's container", || container.call(PUBLIC, SILENCE).is_ok());
+        cubelet.finish(&[&sandbox]);
+        container.reaches(PUBLIC);
+    });
+}
+
+#[test]
+fn a_host_that_was_a_router_stays_one() {
+    with_uplink_unchecked(|rig| {
+        let lan = Place::behind("lan", "192.0.2");
+        sh("echo 1 > /proc/sys/net/ipv4/ip_forward");
+        eventually("the link", || lan.call(PUBLIC, SILENCE).is_ok());
+        leak_checked(|| {
+            let cubelet = Cubelet::start(&rig.scratch);
+            let sandbox = cubelet.plain();
+            assert_eq!(lan.reaches(PUBLIC), "192.0.2.2");
+            cubelet.finish(&[&sandbox]);
+        });
+    });
+}

@@ -1,0 +1,9 @@
+//! The network on a throw-away host, with bare namespaces as sandboxes and as the outside world.
+
+mod dns;
+mod egress;
+mod firewalls;
+mod lifecycle;
+mod ports;
+mod rig;
+mod traffic;
