@@ -22,6 +22,10 @@ pub(crate) struct Schedule(u64, u64);
 pub(crate) const WORKLOAD: Schedule = Schedule(10, 300);
 /// For our own work: setting up, signalling, cleaning up.
 pub(crate) const HOUSEKEEPING: Schedule = Schedule(1, 30);
+/// For a set whose members keep ending.
+pub(crate) const MEMBERS: Schedule = Schedule(1, 300);
+/// This long without a failure wipes out the earlier ones.
+pub(crate) const STABLE_AFTER: Duration = Duration::from_secs(600);
 
 impl Backoff {
     /// Counts a failure, and returns the wait that follows it.

@@ -42,7 +42,7 @@ impl Sandbox {
     }
 }
 
-/// A sandbox's identity. A caller gives the first four fields; the engine sets the rest.
+/// The identity of a sandbox, or of another object. A caller gives the first four fields; the engine sets the rest.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
 #[non_exhaustive]
@@ -59,6 +59,8 @@ pub struct Metadata {
     pub annotations: BTreeMap<String, String>,
     /// The ID.
     pub uid: SandboxId,
+    /// What made it.
+    pub origin: Origin,
     /// The revision of the last change. A watch can resume from it.
     pub revision: u64,
     /// When it was asked for.
@@ -66,6 +68,20 @@ pub struct Metadata {
     /// Set once it is being deleted: when the grace period ends.
     #[serde(skip_serializing_if = "is_default")]
     pub deletion_timestamp: Option<Timestamp>,
+}
+
+/// What made a sandbox.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+#[non_exhaustive]
+pub enum Origin {
+    /// A request to create it.
+    #[default]
+    Create,
+    /// A manifest.
+    Apply,
+    /// The set of this name in its namespace, which replaces it if it goes.
+    Set(String),
 }
 
 /// A sandbox's phase, or what overrides it.

@@ -95,6 +95,19 @@ pub struct Condition {
     pub message: String,
 }
 
+impl Condition {
+    /// A condition that keeps its time of transition if it is as it was `before`.
+    pub(crate) fn following(before: &[Self], kind: &str, status: bool, now: Timestamp) -> Self {
+        let unchanged = before.iter().find(|each| each.kind == kind && each.status == status);
+        let last_transition_time = unchanged.map_or(now, |each| each.last_transition_time);
+        Self { kind: kind.to_owned(), status, last_transition_time, ..Self::default() }
+    }
+
+    pub(crate) fn because(self, reason: &str, message: &str) -> Self {
+        Self { reason: reason.to_owned(), message: message.to_owned(), ..self }
+    }
+}
+
 mod true_or_false {
     use serde::{Deserialize, Deserializer, Serializer};
 

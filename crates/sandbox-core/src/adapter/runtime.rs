@@ -76,6 +76,8 @@ pub struct Attempt {
 pub struct Limits {
     /// Thousandths of a core.
     pub cpu_millis: Option<u64>,
+    /// Thousandths of a core that set its share when cores are contended.
+    pub cpu_request_millis: Option<u64>,
     /// Bytes of memory and swap together.
     pub memory_bytes: Option<u64>,
     /// Processes and threads.
@@ -115,6 +117,10 @@ pub struct ContainerConfig {
     pub log_path: PathBuf,
     /// Run the program under the built-in init.
     pub init: bool,
+    /// Its capabilities, as a mask of their numbers. `None` is the default set.
+    pub capabilities: Option<u64>,
+    /// Groups that its processes are in, besides those of their user.
+    pub extra_groups: Vec<u32>,
     /// Set `no_new_privs`.
     pub no_new_privileges: bool,
     /// Mount the root filesystem read-only.
@@ -130,6 +136,10 @@ pub struct ContainerConfig {
 pub struct Mount {
     /// What is mounted.
     pub source: MountSource,
+    /// Mount only this path in the source, which is made a directory if it is missing. Whatever
+    /// the source holds, it cannot lead out of it.
+    #[serde(default)]
+    pub sub_path: String,
     /// Where: resolved inside the container's root, and made if it is missing.
     pub target: String,
     /// Refuse writes, on mounts below it too.
@@ -139,7 +149,7 @@ pub struct Mount {
 impl Mount {
     /// Makes a mount.
     pub fn new(source: MountSource, target: impl Into<String>, read_only: bool) -> Self {
-        Self { source, target: target.into(), read_only }
+        Self { source, sub_path: String::new(), target: target.into(), read_only }
     }
 }
 

@@ -13,13 +13,11 @@ use super::{
 use crate::{
     Error, ErrorKind, Severity, Signal, Timestamp,
     adapter::ContainerReport,
-    backoff::{Backoff, WORKLOAD},
+    backoff::{Backoff, STABLE_AFTER, WORKLOAD},
     spec::RestartPolicy,
     status::Terminated,
 };
 
-/// A run this long wipes out the earlier crashes.
-const STABLE_AFTER: Duration = Duration::from_secs(600);
 pub(super) const KILLED: i32 = 128 + Signal::KILL.number();
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

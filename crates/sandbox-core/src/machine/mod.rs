@@ -6,7 +6,6 @@
 //! running, so the order of inputs does not matter, and a restart is only a lost list of tasks.
 
 mod advance;
-mod clock;
 mod container;
 mod outcome;
 mod probe;
@@ -20,7 +19,6 @@ mod vocabulary;
 use std::{collections::BTreeMap, time::Duration};
 
 use self::{
-    clock::Clock,
     container::Slot,
     record::{Environment, Problem},
 };
@@ -30,7 +28,7 @@ pub use self::{
 };
 use crate::{
     Error, ErrorKind, Event, Metadata, Sandbox, Severity, Timestamp, backoff::Backoff,
-    spec::SandboxSpec,
+    clock::Clock, spec::SandboxSpec,
 };
 
 /// How far the machine can trust what it knows of the runtime.
@@ -58,6 +56,7 @@ pub struct Machine {
     housekeeping: Backoff,
     problem: Option<Problem>,
     next_measurement: Timestamp,
+    files_outdated: bool,
     forgotten: bool,
     clock: Clock,
     effects: Vec<Effect>,
@@ -108,6 +107,7 @@ impl Machine {
             housekeeping: Backoff::default(),
             problem: None,
             next_measurement: now,
+            files_outdated: true,
             forgotten: false,
             clock: Clock::at(now),
             effects: Vec::new(),
@@ -129,7 +129,7 @@ impl Machine {
             Input::Stop { grace } => self.stop(grace),
             Input::SetPaused(paused) => self.wants_paused = Some(paused),
             Input::Update(update) => self.update(*update),
-            Input::Retry => self.retry(),
+            Input::Reconsider => self.reconsider(),
         }
         if !self.forgotten {
             self.advance();

@@ -37,6 +37,11 @@ impl Machine {
             }
             (Task::Signal { container, signal, .. }, Ok(_)) => self.signalled(container, signal),
             (Task::SetPaused(paused), result) => self.pause_changed(paused, result),
+            (Task::Refresh, Ok(_)) => {}
+            // The files stay as they were.
+            (Task::Refresh, Err(error)) => {
+                self.tell(Severity::Warning, "FailedMount", error.message())
+            }
             (Task::Measure, result) => {
                 self.next_measurement = self.now() + MEASURE_EVERY;
                 if let Ok(Outcome::Unmet(error)) = result {
@@ -240,8 +245,8 @@ impl Machine {
             (Task::Sweep, _) => self.record.environment = Environment::Absent,
             _ => {
                 self.forgotten = true;
-                self.effects.extend(self.refusal.take().map(super::Effect::Refuse));
                 self.effects.push(super::Effect::Forget);
+                self.effects.extend(self.refusal.take().map(super::Effect::Refuse));
             }
         }
     }

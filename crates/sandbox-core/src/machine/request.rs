@@ -64,6 +64,7 @@ impl Machine {
         own.metadata.labels = metadata.labels;
         own.metadata.annotations = metadata.annotations;
         let old = std::mem::replace(&mut own.spec, spec);
+        self.files_outdated = true;
         if old != *self.spec() {
             self.note_progress();
         }
@@ -85,7 +86,8 @@ impl Machine {
         self.stop_container(index, grace, Cause::Replaced, "its image changed");
     }
 
-    pub(super) fn retry(&mut self) {
+    pub(super) fn reconsider(&mut self) {
+        self.files_outdated = true;
         self.setup = Backoff::default();
         for slot in &mut self.record.slots {
             *slot.unmet = Backoff::default();

@@ -87,16 +87,11 @@ impl Machine {
     }
 
     fn condition(&self, kind: &str, problem: Option<Problem>) -> Condition {
-        let status = problem.is_none();
-        let mut before = self.sandbox().status.conditions.iter();
-        let unchanged = before.find(|each| each.kind == kind && each.status == status);
-        let Problem { reason, message } = problem.unwrap_or_else(|| Problem::new("", ""));
-        Condition {
-            kind: kind.to_owned(),
-            status,
-            last_transition_time: unchanged.map_or(self.now(), |each| each.last_transition_time),
-            reason,
-            message,
+        let before = &self.sandbox().status.conditions;
+        let condition = Condition::following(before, kind, problem.is_none(), self.now());
+        match problem {
+            Some(problem) => condition.because(&problem.reason, &problem.message),
+            None => condition,
         }
     }
 

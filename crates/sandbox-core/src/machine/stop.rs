@@ -4,8 +4,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::clock::Clock;
-use crate::Timestamp;
+use crate::{Timestamp, clock::Clock};
 
 /// What a container is left after its stop signal, however late that came.
 const MARGIN: Duration = Duration::from_secs(2);

@@ -40,7 +40,11 @@ impl Machine {
 
     fn perform(&mut self, task: Task) {
         match task {
-            Task::Prepare => self.record.environment = Environment::Dirty,
+            Task::Prepare => {
+                self.record.environment = Environment::Dirty;
+                self.files_outdated = false;
+            }
+            Task::Refresh => self.files_outdated = false,
             Task::Start { container, .. } => {
                 self.record.slots[container].starting = true;
                 self.record.slots[container].outdated = false;
@@ -159,6 +163,10 @@ impl Machine {
                 }
                 (Some(_), None) => {}
             }
+        }
+        let has_files = || self.spec().volumes.iter().any(|volume| volume.source.is_generated());
+        if self.record.ending.is_none() && self.files_outdated && clear && has_files() {
+            wanted.insert(Task::Refresh);
         }
         if self.record.ending.is_none()
             && self.has_limited_disk()

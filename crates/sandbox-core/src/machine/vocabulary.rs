@@ -38,8 +38,9 @@ pub enum Input {
     /// Take these labels and annotations, and this spec, which passed
     /// [`SandboxSpec::check_update`].
     Update(Box<(Metadata, SandboxSpec)>),
-    /// Something that the sandbox refers to has changed, so what waits for it can try again.
-    Retry,
+    /// Something that the sandbox refers to has changed, so what waits for it can try again, and
+    /// files that were made from it are out of date.
+    Reconsider,
 }
 
 /// Something to do. Effects are carried out in order, after the record is handed to the store.
@@ -100,6 +101,8 @@ pub enum Task {
     },
     /// Freeze or thaw the sandbox.
     SetPaused(bool),
+    /// Write the files of ConfigMap, Secret and downward API volumes again.
+    Refresh,
     /// Compare volumes on disk with their size limits. Gives [`Outcome::Unmet`] if one is over.
     Measure,
     /// Kill what runs, then free the ports. Gives [`Outcome::Released`].

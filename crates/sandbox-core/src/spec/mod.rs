@@ -14,6 +14,7 @@ use std::net::IpAddr;
 
 use serde::{Deserialize, Serialize};
 
+pub(crate) use self::validate::within;
 pub use self::{
     container::{Container, PullPolicy, ResourceList, Resources, TerminationMessagePolicy},
     env::{EnvFrom, EnvSource, EnvVar, FieldRef, KeyRef, ObjectRef, ResourceFieldRef},
@@ -90,6 +91,22 @@ impl SandboxSpec {
     /// Init containers, then the others.
     pub fn all_containers(&self) -> impl Iterator<Item = &Container> {
         self.init_containers.iter().chain(&self.containers)
+    }
+
+    /// Whether a Secret reaches any container, as a variable or a file.
+    pub fn uses_secrets(&self) -> bool {
+        let in_variables = |container: &Container| {
+            let mut sources = container.env.iter().filter_map(|each| each.value_from.as_ref());
+            sources.any(|source| matches!(source, EnvSource::SecretKeyRef(_)))
+                || container.env_from.iter().any(|source| source.secret_ref.is_some())
+        };
+        let in_files = |volume: &Volume| match &volume.source {
+            VolumeSource::Projected(projected) => {
+                projected.sources.iter().any(|source| matches!(source, Projection::Secret(_)))
+            }
+            source => matches!(source, VolumeSource::Secret(_)),
+        };
+        self.all_containers().any(in_variables) || self.volumes.iter().any(in_files)
     }
 
     /// The container at a position of [`SandboxSpec::all_containers`].

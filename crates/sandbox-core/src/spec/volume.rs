@@ -47,6 +47,16 @@ pub enum VolumeSource {
     PersistentVolumeClaim(ClaimRef),
 }
 
+impl VolumeSource {
+    /// Whether its files are made from objects and facts, and so are read-only.
+    pub fn is_generated(&self) -> bool {
+        matches!(
+            self,
+            Self::ConfigMap(_) | Self::Secret(_) | Self::DownwardApi(_) | Self::Projected(_)
+        )
+    }
+}
+
 /// A file or directory of the host. Its user IDs are the same inside.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]

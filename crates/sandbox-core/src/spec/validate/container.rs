@@ -2,7 +2,7 @@
 
 use super::{
     MAX_PIDS, MAX_PORTS, absolute_path, at_most, c_string, probe, relative_path, unique, user_id,
-    within,
+    variable_name, within,
 };
 use crate::{
     Quantity, Result,
@@ -67,9 +67,7 @@ pub(super) fn check(spec: &SandboxSpec, container: &Container, is_init: bool) ->
 }
 
 fn check_variable(spec: &SandboxSpec, variable: &EnvVar) -> Result<()> {
-    let name = &variable.name;
-    let problem = format_args!("{} is not the name of a variable", quoted(name));
-    require(!name.is_empty() && !name.contains(['=', '\0']), "name", problem)?;
+    variable_name("name", &variable.name)?;
     c_string("value", &variable.value)?;
     let Some(source) = &variable.value_from else { return Ok(()) };
     require(variable.value.is_empty(), "valueFrom", "give either this or value")?;

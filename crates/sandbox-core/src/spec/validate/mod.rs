@@ -9,6 +9,7 @@ use std::{collections::BTreeSet, fmt::Display};
 use super::{NetworkMode, Port, SandboxSpec};
 use crate::{
     Context, Error, Result,
+    adapter::Command,
     names::{host_name, require},
     text::quoted,
 };
@@ -108,6 +109,27 @@ impl SandboxSpec {
         (context.supplemental_groups.iter())
             .try_for_each(|group| user_id("supplementalGroups", Some(*group)))
     }
+}
+
+impl Command {
+    /// Checks a command that is to run in a container. An error starts with the field.
+    pub fn validate(&self) -> Result<()> {
+        require(!self.argv.is_empty(), "argv", "name a program")?;
+        self.argv.iter().try_for_each(|word| c_string("argv", word))?;
+        for (name, value) in &self.env {
+            variable_name("env", name)?;
+            c_string("env", value)?;
+        }
+        if !self.working_dir.is_empty() {
+            absolute_path("workingDir", &self.working_dir)?;
+        }
+        c_string("user", &self.user)
+    }
+}
+
+fn variable_name(field: &str, name: &str) -> Result<()> {
+    let problem = format_args!("{} is not the name of a variable", quoted(name));
+    require(!name.is_empty() && !name.contains(['=', '\0']), field, problem)
 }
 
 /// Puts the path of a parent in front of the field that an error starts with.

@@ -7,28 +7,28 @@ use crate::Timestamp;
 /// Remembers the earliest time that a decision found still to come. So the deadline that a machine
 /// gives out cannot disagree with what it waits for.
 #[derive(Clone, Debug)]
-pub(super) struct Clock {
+pub(crate) struct Clock {
     now: Timestamp,
     alarm: Cell<Option<Timestamp>>,
 }
 
 impl Clock {
-    pub(super) fn at(now: Timestamp) -> Self {
+    pub(crate) fn at(now: Timestamp) -> Self {
         Self { now, alarm: Cell::new(None) }
     }
 
-    pub(super) fn now(&self) -> Timestamp {
+    pub(crate) fn now(&self) -> Timestamp {
         self.now
     }
 
-    pub(super) fn reached(&self, time: Timestamp) -> bool {
+    pub(crate) fn reached(&self, time: Timestamp) -> bool {
         if self.now < time {
             self.alarm.set(Some(self.alarm.get().map_or(time, |alarm| alarm.min(time))));
         }
         self.now >= time
     }
 
-    pub(super) fn alarm(&self) -> Option<Timestamp> {
+    pub(crate) fn alarm(&self) -> Option<Timestamp> {
         self.alarm.get()
     }
 }
