@@ -1,1 +1,68 @@
 //! The embeddable engine that owns sandboxes for their whole life.
+//!
+//! An [`Engine`] is made of a [`Root`] directory and [`Adapters`]. Each sandbox has one task that
+//! feeds its state machine and carries out what that decides, so a caller who hangs up cancels
+//! nothing halfway. The `cubelet` crate has the default wiring.
+
+#![forbid(unsafe_code)]
+
+mod engine;
+mod health;
+mod hints;
+mod history;
+mod journal;
+mod layout;
+mod logs;
+mod node;
+mod owner;
+mod registry;
+mod request;
+mod root;
+mod settings;
+mod store;
+mod workflow;
+
+use std::{
+    hash::{BuildHasher, RandomState},
+    sync::{Mutex, MutexGuard, PoisonError},
+    time::SystemTime,
+};
+
+use cubelet_sandbox_core::{Error, ErrorKind, Result, Timestamp};
+
+#[doc(hidden)]
+pub use self::workflow::{FaultInjector, Moment, Step};
+pub use self::{
+    engine::Engine,
+    request::{
+        Change, CreateRequest, Created, Destroyed, EventsRequest, Filter, ListRequest, LogsRequest,
+        Page, SandboxRef, Timing, WaitFor,
+    },
+    root::Root,
+    settings::{Adapters, RuntimeEvent, Settings},
+};
+
+fn now() -> Timestamp {
+    SystemTime::now().into()
+}
+
+/// The standard hasher is keyed by the kernel's random numbers.
+fn random_bits() -> u64 {
+    RandomState::new().hash_one(SystemTime::now())
+}
+
+/// No critical section leaves its data half-changed, so one task's panic need not spread.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Runs file operations off the threads that serve requests.
+async fn blocking<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T> + Send + 'static,
+) -> Result<T> {
+    tokio::task::spawn_blocking(work).await.map_err(Error::internal)?
+}
+
+fn stopped() -> Error {
+    Error::new(ErrorKind::Unavailable, "the engine has shut down; its sandboxes go on")
+}

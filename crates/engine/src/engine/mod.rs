@@ -1,0 +1,183 @@
+//! The engine's start and end, and what its parts share.
+
+mod images;
+mod processes;
+mod sandboxes;
+
+use std::{
+    fmt,
+    future::ready,
+    path::PathBuf,
+    sync::{Arc, Mutex},
+    time::Duration,
+};
+
+use cubelet_sandbox_core::{
+    Context, Event, Result, Sandbox,
+    adapter::BoxStream,
+    launch::{Node, Scope},
+    machine::{Machine, Record},
+};
+use tokio::sync::Semaphore;
+use tokio_util::{
+    sync::{CancellationToken, DropGuard},
+    task::TaskTracker,
+};
+
+use crate::{
+    Adapters, EventsRequest, Root, Settings, blocking,
+    hints::{self, Hints},
+    journal::Journal,
+    lock, logs, node, now,
+    owner::{self, Owner},
+    registry::Registry,
+    store::Store,
+    workflow::{Wishes, network_request},
+};
+
+/// How long a start waits to catch up with the runtime. What takes longer is finished afterwards.
+const CATCH_UP: Duration = Duration::from_secs(3);
+/// How long a shutdown waits for cleanups. What takes longer is finished by the next engine.
+const WIND_DOWN: Duration = Duration::from_secs(10);
+
+pub(crate) struct Shared {
+    pub(crate) root: PathBuf,
+    pub(crate) settings: Settings,
+    pub(crate) adapters: Adapters,
+    pub(crate) node: Node,
+    pub(crate) store: Store,
+    pub(crate) registry: Registry,
+    pub(crate) journal: Journal,
+    pub(crate) hints: Hints,
+    pub(crate) log_watcher: logs::Watcher,
+    pub(crate) workflow_turns: Semaphore,
+    pub(crate) tracker: TaskTracker,
+    pub(crate) stopping: CancellationToken,
+    root_lock: Mutex<Option<Root>>,
+}
+
+impl Shared {
+    /// Resolves what a sandbox's spec refers to.
+    pub(crate) fn in_scope<T>(&self, sandbox: &Sandbox, resolve: impl FnOnce(Scope<'_>) -> T) -> T {
+        resolve(Scope::new(sandbox, &self.node, &|_, _| None))
+    }
+
+    async fn settle(&self, patience: Duration) {
+        let settled = async {
+            for owner in self.registry.owners() {
+                let _ = owner.until(|view| !view.settling).await;
+            }
+        };
+        let _ = tokio::time::timeout(patience, settled).await;
+    }
+
+    /// Runs once `stopping` is cancelled, by a shutdown or by the drop of the last [`Engine`].
+    async fn wind_up(&self) {
+        self.tracker.close();
+        self.tracker.wait().await;
+        self.registry.close();
+        self.journal.close();
+        self.store.close().await;
+    }
+}
+
+/// Runs sandboxes, and owns their whole life. Clones share one engine.
+///
+/// Sandboxes outlive the engine, and the next one on the same root adopts them. The future of any
+/// method can be dropped: what it began is finished without it.
+#[derive(Clone)]
+pub struct Engine {
+    shared: Arc<Shared>,
+    _stops_when_dropped: Arc<DropGuard>,
+}
+
+impl fmt::Debug for Engine {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Engine").field("root", &self.shared.root).finish_non_exhaustive()
+    }
+}
+
+impl Engine {
+    /// Opens the store, adopts what runs, and finishes what an earlier engine left halfway.
+    pub async fn start(root: Root, adapters: Adapters, settings: Settings) -> Result<Self> {
+        match Self::open(root, adapters.clone(), settings).await {
+            Ok(engine) => Ok(engine),
+            Err(error) => {
+                // The network is left as it is: without the store, nobody knows who is attached.
+                let _ = adapters.runtime.shutdown().await;
+                Err(error)
+            }
+        }
+    }
+
+    async fn open(root: Root, adapters: Adapters, settings: Settings) -> Result<Self> {
+        settings.validate()?;
+        let directory = root.path().join("store");
+        let (store, contents) = blocking(move || Store::open(&directory)).await?;
+        let records: Vec<Record> = contents.read(owner::KEY_PREFIX)?;
+
+        let attached = records.iter().filter_map(|record| {
+            let Sandbox { metadata, spec, .. } = record.sandbox();
+            Some((metadata.uid, network_request(spec), record.attachment()?.clone()))
+        });
+        let attached: Vec<_> = attached.collect();
+        adapters.network.restore(&attached).await.context(|| "cannot restore the network")?;
+
+        let shared = Arc::new(Shared {
+            root: root.path().to_owned(),
+            node: node::describe(&settings)?,
+            workflow_turns: Semaphore::new(settings.max_concurrent_workflows),
+            settings,
+            adapters,
+            store,
+            registry: Registry::new(contents.epoch),
+            journal: Journal::new(),
+            hints: Hints::new(),
+            log_watcher: logs::Watcher::default(),
+            tracker: TaskTracker::new(),
+            stopping: CancellationToken::new(),
+            root_lock: Mutex::new(Some(root)),
+        });
+        let engine = Self {
+            _stops_when_dropped: Arc::new(shared.stopping.clone().drop_guard()),
+            shared: shared.clone(),
+        };
+        shared.tracker.spawn(hints::dispatch(shared.clone(), shared.adapters.runtime.events()));
+        for record in records {
+            let (metadata, holds_name) = (record.sandbox().metadata.clone(), !record.is_gone());
+            let machine = Machine::recover(record, now());
+            let (owner, handle) = Owner::new(shared.clone(), machine, Wishes::default());
+            shared.registry.adopt(&metadata, handle, holds_name);
+            owner.spawn(ready(Ok(())), None);
+        }
+        tokio::spawn(async move {
+            shared.stopping.cancelled().await;
+            shared.wind_up().await;
+        });
+        engine.shared.settle(CATCH_UP).await;
+        Ok(engine)
+    }
+
+    /// Finishes cleanups, closes the store and unlocks the root. Sandboxes go on running; if there
+    /// are none, nothing of the engine is left on the machine but its root directory.
+    pub async fn shutdown(&self) -> Result<()> {
+        let shared = &self.shared;
+        shared.settle(WIND_DOWN).await;
+        shared.stopping.cancel();
+        shared.wind_up().await;
+        let Some(_root) = lock(&shared.root_lock).take() else { return Ok(()) };
+        let (network, runtime) =
+            tokio::join!(shared.adapters.network.shutdown(), shared.adapters.runtime.shutdown());
+        network.and(runtime)
+    }
+
+    /// Whether there is no sandbox, and nothing is left to clean up.
+    pub fn is_empty(&self) -> bool {
+        self.shared.registry.is_empty()
+    }
+
+    /// Recent events, oldest first. They are kept in memory only.
+    pub fn events(&self, request: &EventsRequest) -> Result<BoxStream<Result<Event>>> {
+        self.shared.journal.read(request)
+    }
+}

@@ -1,0 +1,178 @@
+//! Commands, output and files of containers.
+
+use cubelet_sandbox_core::{
+    Error, ErrorKind, Result, Sandbox, Signal,
+    adapter::{Attempt, BoxStream, ByteStream, Command, Process, ProcessId, TerminalSize},
+    log::Entry,
+    status::{ContainerState, ContainerStatus},
+};
+use futures_util::FutureExt;
+
+use super::Engine;
+use crate::{LogsRequest, SandboxRef, logs, owner::View};
+
+fn unfit(message: impl std::fmt::Display) -> Error {
+    Error::new(ErrorKind::FailedPrecondition, message)
+}
+
+/// The container of that name, or the first if the name is empty.
+fn select<'a>(sandbox: &'a Sandbox, name: &str) -> Result<&'a ContainerStatus> {
+    let found = match name {
+        "" => sandbox.status.container_statuses.first(),
+        name => sandbox.status.container(name),
+    };
+    found.ok_or_else(|| {
+        let known: Vec<_> = sandbox.spec.all_containers().map(|each| each.name.as_str()).collect();
+        let (owner, known) = (&sandbox.metadata.name, known.join(", "));
+        let message = format_args!("sandbox {owner} has no container {name:.64}; it has {known}");
+        Error::new(ErrorKind::NotFound, message)
+    })
+}
+
+/// Whether there is a process, be it still in its `postStart` hook.
+fn has_process(status: &ContainerStatus) -> bool {
+    match &status.state {
+        ContainerState::Running(_) => true,
+        ContainerState::Waiting(waiting) => waiting.reason == "PostStartHook",
+        ContainerState::Terminated(_) => false,
+    }
+}
+
+fn is_between_runs(status: &ContainerStatus) -> bool {
+    matches!(status.state, ContainerState::Waiting(_)) && !has_process(status)
+}
+
+fn not_running(sandbox: &Sandbox, status: &ContainerStatus) -> Error {
+    let why = match &status.state {
+        ContainerState::Waiting(waiting) => format!("is waiting ({})", waiting.reason),
+        ContainerState::Terminated(end) => format!("has exited with code {}", end.exit_code),
+        ContainerState::Running(_) => "is running".to_owned(),
+    };
+    unfit(format_args!("container {} of sandbox {} {why}", status.name, sandbox.metadata.name))
+}
+
+/// The current run of a container, or else its last.
+fn latest_run(sandbox: &Sandbox, status: &ContainerStatus) -> Result<Attempt> {
+    if is_between_runs(status) && status.last_state.is_none() {
+        return Err(not_running(sandbox, status));
+    }
+    let (container, number) = (status.name.clone(), status.restart_count);
+    Ok(Attempt { sandbox: sandbox.metadata.uid, container, number })
+}
+
+impl Engine {
+    /// Starts a command in a container that runs. An empty name is the first container.
+    pub async fn exec(
+        &self,
+        target: &SandboxRef,
+        container: &str,
+        command: &Command,
+    ) -> Result<Process> {
+        command.validate()?;
+        let run = self.enter(target, container, true)?;
+        self.shared.adapters.guest.exec(&run, command).await
+    }
+
+    /// Signals a process of [`Engine::exec`] or [`Engine::run`].
+    pub async fn signal(
+        &self,
+        target: &SandboxRef,
+        process: ProcessId,
+        signal: Signal,
+    ) -> Result<()> {
+        let sandbox = self.shared.registry.find(target)?.id();
+        self.shared.adapters.guest.signal(sandbox, process, signal).await
+    }
+
+    /// Resizes the terminal of a process of [`Engine::exec`] or [`Engine::run`].
+    pub async fn resize(
+        &self,
+        target: &SandboxRef,
+        process: ProcessId,
+        size: TerminalSize,
+    ) -> Result<()> {
+        let sandbox = self.shared.registry.find(target)?.id();
+        self.shared.adapters.guest.resize(sandbox, process, size).await
+    }
+
+    /// A file or directory of a container, which may have ended, as a tar archive.
+    pub async fn copy_out(
+        &self,
+        target: &SandboxRef,
+        container: &str,
+        path: &str,
+    ) -> Result<ByteStream> {
+        self.shared.adapters.guest.copy_out(&self.enter(target, container, false)?, path).await
+    }
+
+    /// Unpacks a tar archive with one top entry in a container: into `path` if that is a directory,
+    /// else as `path`.
+    pub async fn copy_in(
+        &self,
+        target: &SandboxRef,
+        container: &str,
+        path: &str,
+        archive: ByteStream,
+    ) -> Result<()> {
+        self.shared
+            .adapters
+            .guest
+            .copy_in(&self.enter(target, container, false)?, path, archive)
+            .await
+    }
+
+    fn enter(&self, target: &SandboxRef, container: &str, must_run: bool) -> Result<Attempt> {
+        let sandbox = self.get(target)?;
+        let status = select(&sandbox, container)?;
+        if sandbox.status.paused {
+            return Err(unfit(format_args!(
+                "sandbox {} is paused; resume it first",
+                sandbox.metadata.name
+            )));
+        }
+        if must_run && !has_process(status) {
+            return Err(not_running(&sandbox, status));
+        }
+        latest_run(&sandbox, status)
+    }
+
+    /// A container's output, in batches.
+    pub async fn logs(
+        &self,
+        target: &SandboxRef,
+        request: &LogsRequest,
+    ) -> Result<BoxStream<Result<Vec<Entry>>>> {
+        let owner = self.shared.registry.find(target)?;
+        let mut sandbox = owner.sandbox();
+        let name = select(&sandbox, &request.container)?.name.clone();
+        if request.follow && !request.previous {
+            let has_output = |view: &View| {
+                let status = view.sandbox.status.container(&name);
+                let over = view.gone || view.sandbox.status.phase.is_terminal();
+                over || status.is_some_and(|status| latest_run(&view.sandbox, status).is_ok())
+            };
+            sandbox = owner.until(has_output).await?.sandbox;
+        }
+        let status = select(&sandbox, &name)?;
+        let mut number = latest_run(&sandbox, status)?.number;
+        // Between two runs, the one that ended is the previous one too.
+        if request.previous && !is_between_runs(status) {
+            let none = || {
+                unfit(format_args!(
+                    "container {name} has not been restarted, so it has no previous log"
+                ))
+            };
+            number = number.checked_sub(1).ok_or_else(none)?;
+        }
+
+        let path = owner.workflows.layout.log(&name, number);
+        let ended = request.follow.then(|| {
+            let has_ended = move |view: &View| {
+                let status = view.sandbox.status.container(&name);
+                !status.is_some_and(|status| status.restart_count == number && has_process(status))
+            };
+            async move { owner.until(has_ended).await.map(drop) }.boxed()
+        });
+        logs::read(path, request, &self.shared.log_watcher, ended).await
+    }
+}

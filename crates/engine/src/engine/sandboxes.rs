@@ -1,0 +1,181 @@
+//! Creating, finding and ending sandboxes.
+
+use std::{sync::Arc, time::Duration};
+
+use cubelet_sandbox_core::{
+    Context, DEFAULT_NAMESPACE, Error, ErrorKind, Metadata, Result, Sandbox, SandboxId,
+    adapter::{BoxStream, Process},
+    machine::{Admission, Input, Machine},
+    spec::SandboxSpec,
+};
+use tokio::sync::oneshot;
+
+use super::{Engine, Shared};
+use crate::{
+    Change, CreateRequest, Created, Destroyed, Filter, ListRequest, Page, SandboxRef, WaitFor,
+    node, now,
+    owner::{Owner, View},
+    random_bits, stopped,
+    workflow::Wishes,
+};
+
+const MAX_SPEC_BYTES: usize = 1 << 20;
+
+impl Shared {
+    /// Fills a spec's defaults, and refuses what cannot work on any machine.
+    pub(crate) fn complete_spec(&self, spec: &mut SandboxSpec) -> Result<()> {
+        spec.fill_defaults();
+        spec.validate()?;
+        let bytes = serde_json::to_vec(spec).map_err(Error::invalid).context(|| "spec")?.len();
+        if bytes > MAX_SPEC_BYTES {
+            return Err(Error::invalid(
+                "spec: it exceeds 1 MiB as JSON; put large values in files",
+            ));
+        }
+        spec.all_containers().try_for_each(|each| self.adapters.images.check_reference(&each.image))
+    }
+
+    /// Refuses new work that could not be looked after.
+    pub(crate) fn check_room(&self) -> Result<()> {
+        if self.stopping.is_cancelled() {
+            return Err(stopped());
+        }
+        if self.store.is_short_of_space() {
+            let root = self.root.display();
+            let message =
+                format_args!("no space left on the disk of {root}; remove sandboxes or images");
+            return Err(Error::new(ErrorKind::ResourceExhausted, message));
+        }
+        Ok(())
+    }
+}
+
+/// Gives a new sandbox its ID, and a name and a namespace if it lacks them.
+fn identify(asked: Metadata) -> Result<Metadata> {
+    let mut metadata = Metadata::default();
+    metadata.uid = SandboxId::from_bits(random_bits());
+    let or = |given: String, default: String| if given.is_empty() { default } else { given };
+    metadata.name = or(asked.name, format!("sandbox-{:.10}", metadata.uid.to_string()));
+    metadata.namespace = or(asked.namespace, DEFAULT_NAMESPACE.to_owned());
+    metadata.labels = asked.labels;
+    metadata.annotations = asked.annotations;
+    metadata.validate().map(|()| metadata)
+}
+
+impl Engine {
+    /// Makes a sandbox, and answers once its containers have started and that is durable. A failure
+    /// leaves nothing behind.
+    pub async fn create(&self, request: CreateRequest) -> Result<Created> {
+        self.launch(request, false).await.map(|(created, _)| created)
+    }
+
+    /// Like [`Engine::create`], and attached to the first container from its first byte.
+    ///
+    /// The container waits while its output is not read, so one that has to write much before it is
+    /// ready should not be combined with [`CreateRequest::ready_within`].
+    pub async fn run(&self, request: CreateRequest) -> Result<(Created, Process)> {
+        let (created, process) = self.launch(request, true).await?;
+        let process = process.ok_or_else(|| Error::internal("the runtime did not attach"))?;
+        Ok((created, process))
+    }
+
+    async fn launch(
+        &self,
+        request: CreateRequest,
+        attach: bool,
+    ) -> Result<(Created, Option<Process>)> {
+        let shared = &self.shared;
+        let CreateRequest { metadata, mut spec, terminal_size, ready_within, progress } = request;
+        let metadata = identify(metadata)?;
+        shared.complete_spec(&mut spec)?;
+        node::check_limits(&shared.node, &spec)?;
+        shared.check_room()?;
+
+        let admission =
+            ready_within.map_or(Admission::OnceStarted, |time| Admission::OnceReady(now() + time));
+        let machine = Machine::new(metadata.clone(), spec, admission, now());
+        let wishes =
+            Wishes { attach, terminal_size, progress, waits_for_ready: ready_within.is_some() };
+        let (owner, handle) = Owner::new(shared.clone(), machine, wishes);
+        shared.registry.admit(&metadata, handle, shared.settings.max_sandboxes)?;
+        let (creator, answer) = oneshot::channel();
+        let intent = shared.store.commit(owner.record());
+        owner.spawn(intent, Some(creator));
+        answer.await.map_err(|_| stopped())?
+    }
+
+    /// A sandbox as it is now.
+    pub fn get(&self, target: &SandboxRef) -> Result<Arc<Sandbox>> {
+        Ok(self.shared.registry.find(target)?.sandbox())
+    }
+
+    /// One page of the sandboxes that match a filter.
+    pub fn list(&self, request: &ListRequest) -> Result<Page> {
+        self.shared.registry.list(request)
+    }
+
+    /// The changes after a revision or, with none, every sandbox as added and then the changes.
+    ///
+    /// A revision from before the engine's start, or more than 4,096 changes ago, is
+    /// [`ErrorKind::OutOfRange`]: list again.
+    pub fn watch(
+        &self,
+        filter: Filter,
+        from_revision: Option<u64>,
+    ) -> Result<BoxStream<Result<Change>>> {
+        self.shared.registry.watch(filter, from_revision)
+    }
+
+    /// Waits until something holds of a sandbox, and returns it as it then is. `None` is for one
+    /// that was deleted before the call.
+    pub async fn wait(&self, target: &SandboxRef, until: WaitFor) -> Result<Option<Arc<Sandbox>>> {
+        let owner = match self.shared.registry.find(target) {
+            Err(_) if until == WaitFor::Deleted => return Ok(None),
+            found => found?,
+        };
+        let over = |view: &View| view.gone || view.sandbox.status.phase.is_terminal();
+        let reached = |view: &View| match until {
+            WaitFor::Ready => view.sandbox.status.is_ready() || over(view),
+            WaitFor::Exited => over(view),
+            WaitFor::Deleted => view.gone,
+        };
+        let sandbox = owner.until(reached).await?.sandbox;
+        if until == WaitFor::Ready && !sandbox.status.is_ready() {
+            let (name, phase) = (&sandbox.metadata.name, sandbox.status.phase);
+            let message =
+                format_args!("sandbox {name} has ended ({phase:?}), so it will not be ready");
+            return Err(Error::new(ErrorKind::FailedPrecondition, message));
+        }
+        Ok(Some(sandbox))
+    }
+
+    /// Deletes a sandbox, and returns once it is gone: its processes dead, its name and ports free.
+    ///
+    /// `grace` replaces its grace period, and zero kills at once. A second call can shorten the wait
+    /// of the first. There being no such sandbox is no error.
+    pub async fn destroy(&self, target: &SandboxRef, grace: Option<Duration>) -> Result<Destroyed> {
+        let Ok(owner) = self.shared.registry.find(target) else { return Ok(Destroyed::default()) };
+        owner.send(Input::Delete { grace }).await;
+        let sandbox = Some(owner.until(|view| view.gone).await?.sandbox);
+        Ok(Destroyed { sandbox, timings: owner.workflows.timings() })
+    }
+
+    /// Ends a sandbox as [`Engine::destroy`] does, but keeps its record, logs and files.
+    pub async fn stop(&self, target: &SandboxRef, grace: Option<Duration>) -> Result<Arc<Sandbox>> {
+        let owner = self.shared.registry.find(target)?;
+        owner.send(Input::Stop { grace }).await;
+        Ok(owner.until(|view| view.gone || view.sandbox.status.phase.is_terminal()).await?.sandbox)
+    }
+
+    /// Freezes a sandbox's processes. They keep their memory.
+    pub async fn pause(&self, target: &SandboxRef) -> Result<Arc<Sandbox>> {
+        let owner = self.shared.registry.find(target)?;
+        owner.set_paused(true).await.map(|()| owner.sandbox())
+    }
+
+    /// Thaws a paused sandbox.
+    pub async fn resume(&self, target: &SandboxRef) -> Result<Arc<Sandbox>> {
+        let owner = self.shared.registry.find(target)?;
+        owner.set_paused(false).await.map(|()| owner.sandbox())
+    }
+}

@@ -1,0 +1,74 @@
+//! Where a sandbox's files are, and how files are written there.
+
+use std::{
+    fs::{self, DirBuilder, File, Permissions},
+    io::{self, Write},
+    os::unix::fs::{DirBuilderExt, PermissionsExt},
+    path::{Path, PathBuf},
+};
+
+use cubelet_sandbox_core::{Context, Metadata, Result};
+
+/// The paths of one sandbox. They follow from its identity, so none has to be stored.
+#[derive(Clone, Debug)]
+pub(crate) struct Layout {
+    pub(crate) files: PathBuf,
+    pub(crate) logs: PathBuf,
+}
+
+impl Layout {
+    pub(crate) fn new(root: &Path, Metadata { namespace, name, uid, .. }: &Metadata) -> Self {
+        Self {
+            files: root.join("sandboxes").join(uid.to_string()),
+            // Log shippers expect the kubelet's layout.
+            logs: root.join("logs").join(format!("{namespace}_{name}_{uid}")),
+        }
+    }
+
+    pub(crate) fn log(&self, container: &str, attempt: u32) -> PathBuf {
+        self.logs.join(container).join(format!("{attempt}.log"))
+    }
+
+    pub(crate) fn volume(&self, name: &str) -> PathBuf {
+        self.files.join("volumes").join(name)
+    }
+
+    pub(crate) fn termination_message(&self, container: &str) -> PathBuf {
+        self.files.join(format!("{container}.message"))
+    }
+}
+
+/// Makes a directory, and its parents, for the owner alone.
+pub(crate) fn make_private_dir(path: &Path) -> Result<()> {
+    let made = DirBuilder::new().recursive(true).mode(0o700).create(path);
+    made.context(|| format!("cannot make {}", path.display()))
+}
+
+/// Writes a file whose mode does not depend on the umask.
+pub(crate) fn write_file(path: &Path, content: &[u8], mode: u32) -> Result<()> {
+    let write = || {
+        let mut file = File::create(path)?;
+        file.set_permissions(Permissions::from_mode(mode))?;
+        file.write_all(content)
+    };
+    write().context(|| format!("cannot write {}", path.display()))
+}
+
+/// Replaces a file so that a crash leaves the old one or the new one.
+pub(crate) fn write_durably(path: &Path, content: &[u8]) -> Result<()> {
+    let draft = path.with_extension("new");
+    write_file(&draft, content, 0o600)?;
+    let publish = || {
+        File::open(&draft)?.sync_all()?;
+        fs::rename(&draft, path)?;
+        path.parent().map_or(Ok(()), |directory| File::open(directory)?.sync_all())
+    };
+    publish().context(|| format!("cannot write {}", path.display()))
+}
+
+pub(crate) fn remove(path: &Path) -> Result<()> {
+    match fs::remove_dir_all(path).or_else(|_| fs::remove_file(path)) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+        removed => removed.context(|| format!("cannot remove {}", path.display())),
+    }
+}

@@ -1,0 +1,221 @@
+//! Which sandboxes there are: names, lists and watches.
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    future::ready,
+    ops::Bound,
+    sync::{Arc, Mutex},
+};
+
+use cubelet_sandbox_core::{
+    DEFAULT_NAMESPACE, Error, ErrorKind, Metadata, Result, Sandbox, SandboxId, adapter::BoxStream,
+};
+use futures_util::{StreamExt, TryStreamExt, stream};
+
+use crate::{Change, Filter, ListRequest, Page, SandboxRef, history::History, lock, owner::Handle};
+
+const MAX_PAGE: usize = 500;
+const CHANGES_KEPT: usize = 4096;
+
+/// Namespace, name and ID. A sandbox whose cleanup is stuck is listed beside its name's next user.
+type Key = (String, String, SandboxId);
+
+#[derive(Clone)]
+struct Transition {
+    before: Option<Arc<Sandbox>>,
+    after: Arc<Sandbox>,
+    listed: bool,
+}
+
+#[derive(Default)]
+struct Index {
+    owners: HashMap<SandboxId, Handle>,
+    names: HashMap<(String, String), SandboxId>,
+    listed: BTreeMap<Key, Arc<Sandbox>>,
+}
+
+pub(crate) struct Registry {
+    index: Mutex<Index>,
+    history: Arc<History<Transition>>,
+}
+
+fn key(metadata: &Metadata) -> Key {
+    (metadata.namespace.clone(), metadata.name.clone(), metadata.uid)
+}
+
+fn name_key(metadata: &Metadata) -> (String, String) {
+    (metadata.namespace.clone(), metadata.name.clone())
+}
+
+impl Registry {
+    /// Revisions of one epoch lie above all of the last, so not every one of them has to be stored.
+    pub(crate) fn new(epoch: u64) -> Self {
+        Self { index: Mutex::default(), history: History::new(epoch << 32, CHANGES_KEPT) }
+    }
+
+    /// Takes a name for a new sandbox, if it is free and the node has room.
+    pub(crate) fn admit(&self, metadata: &Metadata, owner: Handle, max: usize) -> Result<()> {
+        let mut index = lock(&self.index);
+        if index.names.contains_key(&name_key(metadata)) {
+            let (name, namespace) = (&metadata.name, &metadata.namespace);
+            let message = format_args!(
+                "sandbox {name} already exists in namespace {namespace}; remove it, or choose \
+                 another name"
+            );
+            return Err(Error::new(ErrorKind::AlreadyExists, message));
+        }
+        if index.names.len() >= max {
+            let message =
+                format_args!("there are {max} sandboxes; remove some, or raise maxSandboxes");
+            return Err(Error::new(ErrorKind::ResourceExhausted, message));
+        }
+        index.names.insert(name_key(metadata), metadata.uid);
+        index.owners.insert(metadata.uid, owner);
+        Ok(())
+    }
+
+    /// Takes in a sandbox from the store.
+    pub(crate) fn adopt(&self, metadata: &Metadata, owner: Handle, holds_name: bool) {
+        let mut index = lock(&self.index);
+        index.names.extend(holds_name.then(|| (name_key(metadata), metadata.uid)));
+        index.owners.insert(metadata.uid, owner);
+    }
+
+    /// Shows a sandbox's new state, or takes it off the list, and gives it a revision.
+    pub(crate) fn publish(
+        &self,
+        mut sandbox: Sandbox,
+        holds_name: bool,
+        listed: bool,
+    ) -> Arc<Sandbox> {
+        let mut index = lock(&self.index);
+        sandbox.metadata.revision = self.history.latest() + 1;
+        let after = Arc::new(sandbox);
+        if !holds_name {
+            index.free_name(&after.metadata);
+        }
+        let before = match listed {
+            true => index.listed.insert(key(&after.metadata), after.clone()),
+            false => index.listed.remove(&key(&after.metadata)),
+        };
+        if listed || before.is_some() {
+            self.history.push(Transition { before, after: after.clone(), listed });
+        }
+        after
+    }
+
+    /// Drops a sandbox that is not listed.
+    pub(crate) fn forget(&self, metadata: &Metadata) {
+        let mut index = lock(&self.index);
+        index.free_name(metadata);
+        index.owners.remove(&metadata.uid);
+    }
+
+    pub(crate) fn owner(&self, id: SandboxId) -> Option<Handle> {
+        lock(&self.index).owners.get(&id).cloned()
+    }
+
+    pub(crate) fn owners(&self) -> Vec<Handle> {
+        lock(&self.index).owners.values().cloned().collect()
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        lock(&self.index).owners.is_empty()
+    }
+
+    /// An ID is tried first, so that nobody can take over another sandbox's ID as a name.
+    pub(crate) fn find(&self, target: &SandboxRef) -> Result<Handle> {
+        let index = lock(&self.index);
+        let namespace =
+            if target.namespace.is_empty() { DEFAULT_NAMESPACE } else { &target.namespace };
+        let by_id = target.name.parse().ok().and_then(|id| index.owners.get(&id)).filter(|owner| {
+            let (found, name, id) = key(&owner.sandbox().metadata);
+            let in_scope = target.namespace.is_empty() || found == namespace;
+            let holds_name = index.names.get(&(found.clone(), name.clone())) == Some(&id);
+            in_scope && (holds_name || index.listed.contains_key(&(found, name, id)))
+        });
+        let by_name = || {
+            let name = (namespace.to_owned(), target.name.clone());
+            let stuck = || {
+                let first = (name.0.clone(), name.1.clone(), SandboxId::default());
+                let (found, _) = index.listed.range(first..).next()?;
+                (found.0 == name.0 && found.1 == name.1).then_some(&found.2)
+            };
+            index.owners.get(index.names.get(&name).or_else(stuck)?)
+        };
+        by_id.or_else(by_name).cloned().ok_or_else(|| {
+            let name: String = target.name.chars().take(128).collect();
+            let message = format_args!("there is no sandbox {name:?} in namespace {namespace:.64}");
+            Error::new(ErrorKind::NotFound, message)
+        })
+    }
+
+    pub(crate) fn list(&self, request: &ListRequest) -> Result<Page> {
+        let start = match request.page_token.as_str() {
+            "" => Bound::Unbounded,
+            token => Bound::Excluded(parse_token(token)?),
+        };
+        let size =
+            Some(request.page_size).filter(|size| (1..MAX_PAGE).contains(size)).unwrap_or(MAX_PAGE);
+        let index = lock(&self.index);
+        let all = index.listed.range((start, Bound::Unbounded)).map(|(_, sandbox)| sandbox);
+        let mut matching = all.filter(|sandbox| request.filter.matches(sandbox));
+        let sandboxes: Vec<_> = matching.by_ref().take(size).cloned().collect();
+        let last = sandboxes.last().filter(|_| matching.next().is_some());
+        let token = last
+            .map(|last| key(&last.metadata))
+            .map(|(namespace, name, id)| format!("{namespace}/{name}/{id}"));
+        Ok(Page {
+            sandboxes,
+            next_page_token: token.unwrap_or_default(),
+            revision: self.history.latest(),
+        })
+    }
+
+    pub(crate) fn watch(
+        &self,
+        filter: Filter,
+        from: Option<u64>,
+    ) -> Result<BoxStream<Result<Change>>> {
+        let index = lock(&self.index);
+        let existing = index.listed.values().filter(|each| from.is_none() && filter.matches(each));
+        let existing: Vec<_> = existing.map(|sandbox| Ok(Change::Added(sandbox.clone()))).collect();
+        let transitions = self.history.follow(from.unwrap_or(self.history.latest()))?;
+        let changes = transitions.try_filter_map(move |Transition { before, after, listed }| {
+            let was = before.is_some_and(|before| filter.matches(&before));
+            ready(Ok(match (was, listed && filter.matches(&after)) {
+                (false, true) => Some(Change::Added(after)),
+                (true, true) => Some(Change::Modified(after)),
+                (true, false) => Some(Change::Deleted(after)),
+                (false, false) => None,
+            }))
+        });
+        Ok(Box::pin(stream::iter(existing).chain(changes)))
+    }
+
+    pub(crate) fn close(&self) {
+        self.history.close();
+        // Handles hold the engine, which holds them.
+        lock(&self.index).owners.clear();
+    }
+}
+
+impl Index {
+    fn free_name(&mut self, metadata: &Metadata) {
+        let name = name_key(metadata);
+        if self.names.get(&name) == Some(&metadata.uid) {
+            self.names.remove(&name);
+        }
+    }
+}
+
+fn parse_token(token: &str) -> Result<Key> {
+    let parsed = match token.split('/').collect::<Vec<_>>()[..] {
+        [namespace, name, id] => {
+            id.parse().ok().map(|id| (namespace.to_owned(), name.to_owned(), id))
+        }
+        _ => None,
+    };
+    parsed
+        .ok_or_else(|| Error::invalid("page_token: pass on the token of the page before, as it is"))
+}

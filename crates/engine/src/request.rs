@@ -1,0 +1,199 @@
+//! What callers ask of the engine, and what it answers.
+
+use std::{fmt, sync::Arc, time::Duration};
+
+use cubelet_sandbox_core::{
+    Metadata, Sandbox, SandboxId, Selector, State, Timestamp,
+    adapter::{Progress, TerminalSize},
+    spec::SandboxSpec,
+};
+
+/// Names a sandbox.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct SandboxRef {
+    /// If empty, a name is looked for in the default namespace, and an ID in all of them.
+    pub namespace: String,
+    /// Its name or its ID.
+    pub name: String,
+}
+
+impl SandboxRef {
+    /// Names a sandbox in a namespace.
+    pub fn new(namespace: impl Into<String>, name: impl Into<String>) -> Self {
+        Self { namespace: namespace.into(), name: name.into() }
+    }
+}
+
+impl From<&str> for SandboxRef {
+    fn from(name: &str) -> Self {
+        Self::new("", name)
+    }
+}
+
+impl From<SandboxId> for SandboxRef {
+    fn from(id: SandboxId) -> Self {
+        Self::new("", id.to_string())
+    }
+}
+
+/// Asks for a sandbox.
+#[derive(Clone, Default)]
+#[non_exhaustive]
+pub struct CreateRequest {
+    /// Its name, namespace, labels and annotations.
+    pub metadata: Metadata,
+    /// What is wanted.
+    pub spec: SandboxSpec,
+    /// The first size of the terminals that its containers ask for.
+    pub terminal_size: TerminalSize,
+    /// Answer only once it is ready, and fail if that takes longer than this.
+    pub ready_within: Option<Duration>,
+    /// Is told how its images' pulls go.
+    pub progress: Option<Progress>,
+}
+
+impl CreateRequest {
+    /// Asks for a sandbox with a generated name, in the default namespace.
+    pub fn new(spec: SandboxSpec) -> Self {
+        Self { spec, ..Self::default() }
+    }
+}
+
+impl fmt::Debug for CreateRequest {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("CreateRequest").field("metadata", &self.metadata).finish_non_exhaustive()
+    }
+}
+
+/// How long one step of a workflow took.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Timing {
+    /// The step's name, or `total`.
+    pub step: String,
+    /// How long it took. Steps overlap, so they add up to more than the total.
+    pub duration: Duration,
+}
+
+impl Timing {
+    /// Makes a timing.
+    pub fn new(step: impl Into<String>, duration: Duration) -> Self {
+        Self { step: step.into(), duration }
+    }
+}
+
+/// A sandbox whose containers have started.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Created {
+    /// The sandbox, with its ID, address and port maps.
+    pub sandbox: Arc<Sandbox>,
+    /// The time of each step.
+    pub timings: Vec<Timing>,
+}
+
+/// The answer to a destroy.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Destroyed {
+    /// The sandbox as it last was. `None` if there was none of that name.
+    pub sandbox: Option<Arc<Sandbox>>,
+    /// The time of each step.
+    pub timings: Vec<Timing>,
+}
+
+/// Which sandboxes a list or a watch is about. The default is all of them.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Filter {
+    /// One namespace, or all if empty.
+    pub namespace: String,
+    /// What their labels must match.
+    pub selector: Selector,
+    /// Any of these states, or any state if empty.
+    pub states: Vec<State>,
+}
+
+impl Filter {
+    pub(crate) fn matches(&self, sandbox: &Sandbox) -> bool {
+        (self.namespace.is_empty() || self.namespace == sandbox.metadata.namespace)
+            && (self.states.is_empty() || self.states.contains(&sandbox.state()))
+            && self.selector.matches(&sandbox.metadata.labels)
+    }
+}
+
+/// Asks for one page of sandboxes. They are filtered first, and ordered by namespace and name.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct ListRequest {
+    /// Which sandboxes.
+    pub filter: Filter,
+    /// The most to return. 0, or more than 500, means 500.
+    pub page_size: usize,
+    /// The [`Page::next_page_token`] of the page before, or empty.
+    pub page_token: String,
+}
+
+/// One page of sandboxes.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Page {
+    /// The sandboxes.
+    pub sandboxes: Vec<Arc<Sandbox>>,
+    /// Empty on the last page.
+    pub next_page_token: String,
+    /// A watch from the first page's revision misses no change.
+    pub revision: u64,
+}
+
+/// What a watch reports. A sandbox that enters or leaves the filter is added or deleted.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Change {
+    /// It is new.
+    Added(Arc<Sandbox>),
+    /// It changed.
+    Modified(Arc<Sandbox>),
+    /// It is gone. This is how it last was.
+    Deleted(Arc<Sandbox>),
+}
+
+/// What to wait for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum WaitFor {
+    /// Its `Ready` condition holds. It is an error if it ends first.
+    Ready,
+    /// It has ended for good.
+    Exited,
+    /// It is gone, or never was.
+    Deleted,
+}
+
+/// Asks for a container's output.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct LogsRequest {
+    /// The container, or the first if empty.
+    pub container: String,
+    /// Go on until this run of the container ends.
+    pub follow: bool,
+    /// Read the run before the current one.
+    pub previous: bool,
+    /// Start with this many of the last lines.
+    pub tail: Option<u64>,
+    /// Leave out what was written before this.
+    pub since: Option<Timestamp>,
+}
+
+/// Asks for events.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct EventsRequest {
+    /// One namespace, or all if empty.
+    pub namespace: String,
+    /// Only those of one sandbox.
+    pub sandbox: Option<SandboxId>,
+    /// After the recent ones, go on with new ones.
+    pub follow: bool,
+}

@@ -1,0 +1,81 @@
+//! The directory that holds all of one engine's state.
+
+use std::{
+    fs::{self, File, TryLockError},
+    io,
+    path::{Path, PathBuf},
+};
+
+use cubelet_sandbox_core::{Context, Error, ErrorKind, InstanceId, Result};
+
+use crate::layout::{make_private_dir, write_durably};
+
+/// An engine's directory, locked against every other engine.
+#[derive(Debug)]
+pub struct Root {
+    path: PathBuf,
+    instance: InstanceId,
+    _lock: File,
+}
+
+impl Root {
+    /// Opens the directory, and makes it if it is missing. Fails with
+    /// [`ErrorKind::AlreadyExists`] while another engine has it open.
+    pub fn open(path: impl AsRef<Path>) -> Result<Self> {
+        let path = path.as_ref();
+        let doing = || format!("cannot open the root directory {}", path.display());
+        make_private_dir(path).context(doing)?;
+        let path = path.canonicalize().context(doing)?;
+        let lock = File::create(path.join("lock")).context(doing)?;
+        match lock.try_lock() {
+            Ok(()) => {}
+            Err(TryLockError::Error(error)) => return Err(error).context(doing),
+            Err(TryLockError::WouldBlock) => {
+                let message = "another Cubelet is using it; stop that one, or choose another root";
+                return Err(Error::new(ErrorKind::AlreadyExists, message)).context(doing);
+            }
+        }
+        let file = path.join("instance");
+        let instance =
+            read_or_make_instance(&file).context(|| format!("cannot load {}", file.display()))?;
+        Ok(Self { path, instance, _lock: lock })
+    }
+
+    /// The directory's absolute path. The engine uses the names `lock`, `instance`, `store`,
+    /// `sandboxes`, `volumes` and `logs` in it, and leaves others to adapters.
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// What marks links, rules and cgroups as this root's.
+    pub fn instance(&self) -> InstanceId {
+        self.instance
+    }
+}
+
+fn read_or_make_instance(file: &Path) -> Result<InstanceId> {
+    match fs::read_to_string(file) {
+        Ok(text) => text.trim().parse(),
+        Err(error) if error.kind() == io::ErrorKind::NotFound => {
+            let instance = InstanceId::from_bits(crate::random_bits());
+            write_durably(file, format!("{instance}\n").as_bytes())?;
+            Ok(instance)
+        }
+        Err(error) => Err(error.into()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_root_admits_one_engine_and_keeps_its_instance() {
+        let directory = tempfile::tempdir().unwrap();
+        let first = Root::open(directory.path()).unwrap();
+        assert_eq!(Root::open(directory.path()).unwrap_err().kind(), ErrorKind::AlreadyExists);
+        let instance = first.instance();
+        drop(first);
+        assert_eq!(Root::open(directory.path()).unwrap().instance(), instance);
+    }
+}

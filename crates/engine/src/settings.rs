@@ -1,0 +1,97 @@
+//! What an engine is made of.
+
+use std::{path::PathBuf, sync::Arc};
+
+use cubelet_sandbox_core::{
+    Error, Result, SandboxId,
+    adapter::{Guest, Images, Network, Runtime},
+};
+use serde::{Deserialize, Serialize};
+
+use crate::FaultInjector;
+
+/// What a [`Runtime`] tells the engine.
+pub type RuntimeEvent = cubelet_events::Event<SandboxId>;
+
+/// The parts that do the engine's work.
+#[derive(Clone)]
+pub struct Adapters {
+    pub(crate) runtime: Arc<dyn Runtime<Event = RuntimeEvent>>,
+    pub(crate) guest: Arc<dyn Guest>,
+    pub(crate) images: Arc<dyn Images>,
+    pub(crate) network: Arc<dyn Network>,
+    pub(crate) faults: Option<FaultInjector>,
+}
+
+impl Adapters {
+    /// Puts the parts together.
+    pub fn new(
+        runtime: impl Runtime<Event = RuntimeEvent> + Guest,
+        images: impl Images,
+        network: impl Network,
+    ) -> Self {
+        let runtime = Arc::new(runtime);
+        Self {
+            guest: runtime.clone(),
+            runtime,
+            images: Arc::new(images),
+            network: Arc::new(network),
+            faults: None,
+        }
+    }
+
+    /// Lets a test fail any step of any workflow. This is no part of the stable API.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn with_faults(self, faults: FaultInjector) -> Self {
+        Self { faults: Some(faults), ..self }
+    }
+}
+
+/// The engine's own settings.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct Settings {
+    /// How many sandboxes can exist at once, ended ones included.
+    pub max_sandboxes: usize,
+    /// How many sandboxes are set up at once. Others wait their turn.
+    pub max_concurrent_workflows: usize,
+    /// How many processes and threads a sandbox can have, unless its containers ask for more.
+    pub pids_limit: u64,
+    /// Variables that every container gets, unless its spec sets them.
+    #[serde(skip)]
+    pub environment: Vec<(String, String)>,
+    /// A PEM file of every CA to trust. Containers get it, with the variables that point TLS
+    /// libraries to it.
+    #[serde(skip)]
+    pub ca_bundle: Option<PathBuf>,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            max_sandboxes: 10_000,
+            max_concurrent_workflows: 100,
+            pids_limit: 2048,
+            environment: Vec::new(),
+            ca_bundle: None,
+        }
+    }
+}
+
+impl Settings {
+    pub(crate) fn validate(&self) -> Result<()> {
+        let ranges = [
+            ("maxSandboxes", self.max_sandboxes as u64, 1_000_000),
+            ("maxConcurrentWorkflows", self.max_concurrent_workflows as u64, 10_000),
+            ("pidsLimit", self.pids_limit, cubelet_sandbox_core::spec::MAX_PIDS),
+        ];
+        match ranges.into_iter().find(|(_, value, max)| !(1..=*max).contains(value)) {
+            Some((key, value, max)) => {
+                Err(Error::invalid(format_args!("{key}: {value} is not between 1 and {max}")))
+            }
+            None => Ok(()),
+        }
+    }
+}

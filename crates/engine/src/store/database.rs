@@ -1,0 +1,161 @@
+//! The store's files.
+
+use std::{
+    fs::{self, File},
+    io,
+    os::unix::fs::{MetadataExt, OpenOptionsExt},
+    path::{Path, PathBuf},
+};
+
+use cubelet_sandbox_core::{Context, Error, ErrorKind, Result};
+use nix::{fcntl::posix_fallocate, sys::statvfs::statvfs};
+use redb::{ReadableTable, TableDefinition};
+
+use super::{Batch, Contents};
+use crate::layout::{make_private_dir, write_durably};
+
+/// The layout of the store and of its records. It has a file of its own, because opening the
+/// database already writes to it.
+const FORMAT: u32 = 1;
+const RECORDS: TableDefinition<&str, &[u8]> = TableDefinition::new("records");
+const COUNTERS: TableDefinition<&str, u64> = TableDefinition::new("counters");
+const CACHE_BYTES: usize = 2 << 20;
+/// Given up when the disk is full, so that deletes can still be recorded.
+const RESERVE_BYTES: u64 = 2 << 20;
+
+pub(super) struct Database {
+    directory: PathBuf,
+    /// After an I/O error, redb has to be opened again.
+    open: Option<redb::Database>,
+    has_reserve: bool,
+}
+
+fn convert(error: impl Into<redb::Error>) -> Error {
+    match error.into() {
+        redb::Error::Io(error) => error.into(),
+        error => Error::internal(error),
+    }
+}
+
+impl Database {
+    pub(super) fn open(directory: &Path) -> Result<(Self, Contents)> {
+        make_private_dir(directory)?;
+        let mut database = Self { directory: directory.to_owned(), open: None, has_reserve: false };
+        let is_new = database.check_format()?;
+        database.keep_reserve();
+        let contents = database
+            .with_reserve(|this| this.load(is_new))
+            .context(|| "cannot read records.redb")?;
+        if is_new {
+            write_durably(&directory.join("format"), format!("{FORMAT}\n").as_bytes())?;
+        }
+        Ok((database, contents))
+    }
+
+    pub(super) fn has_reserve(&self) -> bool {
+        self.has_reserve
+    }
+
+    pub(super) fn write(&mut self, batch: &Batch) -> Result<()> {
+        self.keep_reserve();
+        if batch.is_empty() {
+            return Ok(());
+        }
+        self.with_reserve(|this| {
+            let transaction = this.connect(false)?.begin_write().map_err(convert)?;
+            let mut records = transaction.open_table(RECORDS).map_err(convert)?;
+            for (key, value) in batch {
+                match value {
+                    Some(value) => records.insert(key.as_str(), &value[..]),
+                    None => records.remove(key.as_str()),
+                }
+                .map_err(convert)?;
+            }
+            drop(records);
+            transaction.commit().map_err(convert)
+        })
+    }
+
+    /// Answers whether the store has yet to be made.
+    fn check_format(&self) -> Result<bool> {
+        let text = match fs::read_to_string(self.directory.join("format")) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(true),
+            read => read.context(|| "cannot read the file format")?,
+        };
+        let problem = match text.trim().parse::<u32>() {
+            Ok(FORMAT) => return Ok(false),
+            Ok(other) => {
+                format!("it has format {other} and this Cubelet reads {FORMAT}; upgrade Cubelet")
+            }
+            Err(_) => "the file format holds no number; restore it".to_owned(),
+        };
+        Err(Error::new(ErrorKind::FailedPrecondition, problem))
+    }
+
+    fn connect(&mut self, create: bool) -> Result<&redb::Database> {
+        let database = match self.open.take() {
+            Some(database) => database,
+            None => {
+                let mut options = File::options();
+                options.read(true).write(true).create(create).mode(0o600);
+                let file = options.open(self.directory.join("records.redb"))?;
+                if !create && file.metadata()?.len() == 0 {
+                    return Err(Error::internal("it is empty; restore it from a backup"));
+                }
+                // redb asserts, rather than reports, that a file is as long as its header says.
+                let open = || redb::Builder::new().set_cache_size(CACHE_BYTES).create_file(file);
+                let damaged = |_| Error::internal("it is damaged; restore it from a backup");
+                std::panic::catch_unwind(open).map_err(damaged)?.map_err(convert)?
+            }
+        };
+        Ok(self.open.insert(database))
+    }
+
+    fn load(&mut self, create: bool) -> Result<Contents> {
+        let transaction = self.connect(create)?.begin_write().map_err(convert)?;
+        let mut contents = Contents { records: Default::default(), epoch: 0 };
+        {
+            let records = transaction.open_table(RECORDS).map_err(convert)?;
+            for entry in records.iter().map_err(convert)? {
+                let (key, value) = entry.map_err(convert)?;
+                contents.records.insert(key.value().to_owned(), value.value().to_vec());
+            }
+            let mut counters = transaction.open_table(COUNTERS).map_err(convert)?;
+            contents.epoch =
+                counters.get("epoch").map_err(convert)?.map_or(0, |epoch| epoch.value()) + 1;
+            counters.insert("epoch", contents.epoch).map_err(convert)?;
+        }
+        transaction.commit().map_err(convert)?;
+        Ok(contents)
+    }
+
+    /// Runs an operation, and once more on the reserve if the disk is full.
+    fn with_reserve<T>(&mut self, operation: impl Fn(&mut Self) -> Result<T>) -> Result<T> {
+        let attempt = |this: &mut Self| operation(this).inspect_err(|_| this.open = None);
+        match attempt(self) {
+            Err(error) if error.kind() == ErrorKind::ResourceExhausted && self.has_reserve => {
+                self.has_reserve = false;
+                fs::remove_file(self.directory.join("reserve"))?;
+                attempt(self)
+            }
+            result => result,
+        }
+    }
+
+    /// Sets the reserve aside, once there is clearly room for it.
+    fn keep_reserve(&mut self) {
+        let path = self.directory.join("reserve");
+        let is_there =
+            || fs::metadata(&path).is_ok_and(|file| file.blocks() * 512 >= RESERVE_BYTES);
+        let has_room = || {
+            let free =
+                statvfs(&self.directory).map(|disk| disk.blocks_free() * disk.fragment_size());
+            free.is_ok_and(|bytes| bytes >= 2 * RESERVE_BYTES)
+        };
+        let allocate = || {
+            File::create(&path)
+                .is_ok_and(|file| posix_fallocate(&file, 0, RESERVE_BYTES as i64).is_ok())
+        };
+        self.has_reserve = self.has_reserve || is_there() || (has_room() && allocate());
+    }
+}

@@ -1,0 +1,191 @@
+//! Starts one container, and learns how it ended.
+
+use std::{fs::File, io::Read, path::Path, sync::Arc, time::Instant};
+
+use cubelet_sandbox_core::{
+    Context, Error, Quantity, Result, Sandbox,
+    adapter::{Attempt, ContainerConfig, Image, Mount, MountSource, SandboxReport},
+    launch,
+    machine::Outcome,
+    spec::{Container, TerminationMessagePolicy},
+};
+
+use super::{Step, Workflows};
+use crate::{
+    blocking,
+    layout::{self, make_private_dir, write_file},
+    lock, logs,
+    node::CA_BUNDLE,
+    stopped,
+};
+
+/// The kubelet's bounds on a termination message.
+const MESSAGE_BYTES: u64 = 4096;
+const FALLBACK_BYTES: usize = 2048;
+const FALLBACK_LINES: u64 = 80;
+
+impl Workflows {
+    pub(super) async fn pull(&self, sandbox: &Sandbox, index: usize) -> Result<Outcome> {
+        let Container { image, image_pull_policy, .. } = sandbox.spec.container(index);
+        let progress = lock(&self.notes).wishes.progress.clone().unwrap_or_else(|| Arc::new(drop));
+        let pull =
+            self.shared.adapters.images.acquire(image, *image_pull_policy, Some(self.id), progress);
+        let image = self.step(Step::Image, pull).await?;
+        let pulled =
+            Outcome::Pulled { id: image.id.clone(), stop_signal: image.config.stop_signal };
+        lock(&self.notes).images.insert(index, image);
+        Ok(pulled)
+    }
+
+    pub(super) async fn start(
+        &self,
+        sandbox: &Arc<Sandbox>,
+        index: usize,
+        number: u32,
+    ) -> Result<Outcome> {
+        let _turn = self.shared.workflow_turns.acquire().await.map_err(|_| stopped())?;
+        let container = sandbox.spec.container(index);
+        let doing = || match sandbox.spec.all_containers().count() {
+            1 => format!("cannot start sandbox {}", sandbox.metadata.name),
+            _ => format!(
+                "cannot start container {} of sandbox {}",
+                container.name, sandbox.metadata.name
+            ),
+        };
+        let image = lock(&self.notes).images.get(&index).cloned();
+        let image =
+            image.ok_or_else(|| Error::internal("its image was not pulled")).context(doing)?;
+        let mut config = match self.configure(sandbox, index, &image).await.context(doing) {
+            Ok(config) => config,
+            Err(error) => return Ok(Outcome::Unmet(error)),
+        };
+        config.attempt = self.attempt(sandbox, index, number);
+        config.log_path = self.layout.log(&container.name, number);
+
+        let rootfs = async {
+            self.make_room(container, &config.attempt).await?;
+            self.shared.adapters.images.create_rootfs(&config.attempt, &image).await
+        };
+        config.rootfs = self.step(Step::RootFs, rootfs).await.context(doing)?;
+        let start = self.shared.adapters.runtime.start_container(&config);
+        let attached = self.step(Step::Containers, start).await.context(doing)?;
+
+        let mut notes = lock(&self.notes);
+        notes.last_start = Instant::now();
+        if attached.is_some() {
+            notes.wishes.attach = false;
+            notes.attached = attached;
+        }
+        Ok(Outcome::Done)
+    }
+
+    async fn configure(
+        &self,
+        sandbox: &Arc<Sandbox>,
+        index: usize,
+        image: &Image,
+    ) -> Result<ContainerConfig> {
+        let container = sandbox.spec.container(index);
+        let (security, limits) = (&container.security_context, &container.resources.limits);
+        let mut config = ContainerConfig::default();
+        config.command =
+            self.shared.in_scope(sandbox, |scope| scope.command(container, &image.config))?;
+        config.mounts = self.mounts(sandbox, container).await?;
+        config.limits.cpu_millis = limits.cpu.as_ref().map(Quantity::millis);
+        config.limits.memory_bytes = limits.memory.as_ref().map(Quantity::units);
+        config.limits.pids = limits.pids.as_ref().map(Quantity::units);
+        config.init = container.init;
+        config.no_new_privileges = security.allow_privilege_escalation == Some(false);
+        config.read_only_root = security.read_only_root_filesystem;
+        config.capabilities = Some(launch::capabilities(&security.capabilities)?);
+        let shared = &sandbox.spec.security_context;
+        config.extra_groups =
+            shared.supplemental_groups.iter().chain(&shared.fs_group).copied().collect();
+        config.limits.cpu_request_millis =
+            container.resources.requests.cpu.as_ref().map(Quantity::millis);
+
+        let wishes = &lock(&self.notes).wishes;
+        config.command.terminal = container.tty.then_some(wishes.terminal_size);
+        config.attach = wishes.attach && index == sandbox.spec.init_containers.len();
+        Ok(config)
+    }
+
+    async fn mounts(&self, sandbox: &Arc<Sandbox>, container: &Container) -> Result<Vec<Mount>> {
+        let host = |path: &Path, target: &str, read_only| {
+            Mount::new(MountSource::Host(path.to_owned()), target, read_only)
+        };
+        let read_only = container.security_context.read_only_root_filesystem;
+        let mut ours: Vec<_> = ["hostname", "hosts", "resolv.conf"]
+            .map(|name| host(&self.layout.files.join(name), &format!("/etc/{name}"), read_only))
+            .into();
+        ours.extend(
+            self.shared.settings.ca_bundle.iter().map(|bundle| host(bundle, CA_BUNDLE, true)),
+        );
+        if !container.termination_message_path.is_empty() {
+            let file = self.layout.termination_message(&container.name);
+            ours.push(host(&file, &container.termination_message_path, false));
+        }
+
+        let mut mounts = self.volume_mounts(sandbox, container).await?;
+        // Ours yield to a volume in their place, and make no mount points in somebody's data.
+        ours.retain(|own| {
+            !mounts.iter().any(|volume| Path::new(&own.target).starts_with(&volume.target))
+        });
+        mounts.extend(ours);
+        mounts.sort_by_key(|mount| Path::new(&mount.target).components().count());
+        Ok(mounts)
+    }
+
+    /// Removes what earlier runs left, but for the log of the last, and makes this run's files.
+    async fn make_room(&self, container: &Container, attempt: &Attempt) -> Result<()> {
+        // This very number was used before, if the engine stopped in the middle of a start.
+        for number in attempt.number.saturating_sub(1)..=attempt.number {
+            self.shared
+                .adapters
+                .images
+                .remove_rootfs(&Attempt { number, ..attempt.clone() })
+                .await?;
+        }
+        let (paths, name, number) = (self.layout.clone(), container.name.clone(), attempt.number);
+        let has_message = !container.termination_message_path.is_empty();
+        blocking(move || {
+            make_private_dir(&paths.logs.join(&name))?;
+            if let Some(old) = number.checked_sub(2) {
+                layout::remove(&paths.log(&name, old))?;
+            }
+            match has_message {
+                true => write_file(&paths.termination_message(&name), b"", 0o666),
+                false => Ok(()),
+            }
+        })
+        .await
+    }
+
+    /// The runtime's report, with what each container said about its end.
+    pub(crate) async fn inspect(&self, sandbox: &Sandbox) -> Result<SandboxReport> {
+        let mut report = self.shared.adapters.runtime.inspect(self.id).await?;
+        for ended in &mut report.containers {
+            let container = sandbox.spec.all_containers().find(|each| each.name == ended.name);
+            let (Some(container), Some(exit)) = (container, ended.exit) else { continue };
+            let use_log = exit.code != 0
+                && container.termination_message_policy
+                    == TerminationMessagePolicy::FallbackToLogsOnError;
+            if container.termination_message_path.is_empty() && !use_log {
+                continue;
+            }
+            let file = self.layout.termination_message(&ended.name);
+            let log = use_log.then(|| self.layout.log(&ended.name, ended.attempt));
+            ended.message = blocking(move || Ok(last_words(&file, log.as_deref()))).await?;
+        }
+        Ok(report)
+    }
+}
+
+fn last_words(file: &Path, log: Option<&Path>) -> String {
+    let mut words = Vec::new();
+    let _ = File::open(file).and_then(|file| file.take(MESSAGE_BYTES).read_to_end(&mut words));
+    if let Some(log) = log.filter(|_| words.is_empty()) {
+        words = logs::last_bytes(log, FALLBACK_LINES, FALLBACK_BYTES).unwrap_or_default();
+    }
+    String::from_utf8_lossy(&words).into_owned()
+}

@@ -1,0 +1,120 @@
+//! Makes and unmakes what a sandbox's containers run in.
+
+use std::sync::Arc;
+
+use cubelet_sandbox_core::{
+    Result, Sandbox,
+    adapter::{Attachment, Limits, NetworkRequest, SandboxConfig},
+    launch,
+    machine::Outcome,
+    spec::{NetworkMode, SandboxSpec},
+};
+
+use super::{Step, Workflows};
+use crate::{
+    blocking,
+    layout::{self, make_private_dir, write_file},
+    lock, stopped,
+};
+
+pub(crate) fn network_request(spec: &SandboxSpec) -> NetworkRequest {
+    let mut request = NetworkRequest::default();
+    request.ports = spec.published_ports().cloned().collect();
+    request.allow.clone_from(&spec.network.allow);
+    request.deny.clone_from(&spec.network.deny);
+    request
+}
+
+impl Workflows {
+    pub(super) async fn prepare(&self, sandbox: &Arc<Sandbox>) -> Result<Outcome> {
+        let _turn = self.shared.workflow_turns.acquire().await.map_err(|_| stopped())?;
+        // Neither half is dropped when the other fails: an undo must not race with what it undoes.
+        let (volumes, attachment) = tokio::join!(
+            self.step(Step::Volumes, self.make_volumes(sandbox)),
+            self.isolate(sandbox)
+        );
+        let attachment = volumes.and(attachment)?;
+        self.write_identity(sandbox, attachment.as_ref()).await?;
+        Ok(Outcome::Prepared(attachment))
+    }
+
+    async fn isolate(&self, sandbox: &Sandbox) -> Result<Option<Attachment>> {
+        let (adapters, spec) = (&self.shared.adapters, &sandbox.spec);
+        let asked = spec.all_containers().filter_map(|each| each.resources.limits.pids.as_ref());
+        let mut limits = Limits::default();
+        limits.pids =
+            Some(self.shared.settings.pids_limit.max(asked.map(|pids| pids.units()).sum()));
+        self.step(Step::Cgroup, adapters.runtime.create_cgroup(self.id, &limits)).await?;
+
+        let mut config = SandboxConfig::default();
+        config.id = self.id;
+        config.hostname = launch::hostname(sandbox);
+        config.shm_bytes = spec.shm_bytes();
+        let namespace = self.step(Step::Sandbox, adapters.runtime.create_sandbox(&config)).await?;
+        if spec.network.mode == NetworkMode::None {
+            return Ok(None);
+        }
+        let request = network_request(spec);
+        self.step(Step::Network, adapters.network.attach(self.id, &namespace, &request))
+            .await
+            .map(Some)
+    }
+
+    /// Writes the files that tell a sandbox who it is.
+    async fn write_identity(
+        &self,
+        sandbox: &Sandbox,
+        attachment: Option<&Attachment>,
+    ) -> Result<()> {
+        let resolver = attachment.map(|attachment| launch::resolver_file(&attachment.resolver));
+        let files = [
+            ("hostname", launch::hostname(sandbox) + "\n"),
+            ("hosts", launch::hosts_file(sandbox, attachment.map(|attachment| attachment.ip))),
+            ("resolv.conf", resolver.unwrap_or_default()),
+        ];
+        let directory = self.layout.files.clone();
+        blocking(move || {
+            make_private_dir(&directory)?;
+            (files.iter()).try_for_each(|(name, text)| {
+                write_file(&directory.join(name), text.as_bytes(), 0o644)
+            })
+        })
+        .await
+    }
+
+    pub(super) async fn release(&self, sandbox: &Sandbox) -> Result<Outcome> {
+        let adapters = &self.shared.adapters;
+        self.step(Step::Kill, adapters.runtime.stop_sandbox(self.id)).await?;
+        self.step(Step::Detach, adapters.network.detach(self.id)).await?;
+        self.inspect(sandbox).await.map(Outcome::Released)
+    }
+
+    pub(super) async fn vacate(&self) -> Result<()> {
+        lock(&self.notes).attached = None;
+        self.step(Step::Vacate, self.shared.adapters.images.release(self.id)).await
+    }
+
+    pub(super) async fn sweep(&self) -> Result<()> {
+        let adapters = &self.shared.adapters;
+        let (link, cgroup) = tokio::join!(
+            self.step(Step::RemoveLink, adapters.network.purge(self.id)),
+            self.step(Step::RemoveCgroup, adapters.runtime.remove_cgroup(self.id)),
+        );
+        link.and(cgroup)
+    }
+
+    pub(super) async fn purge(&self) -> Result<()> {
+        let (adapters, paths) = (&self.shared.adapters, self.layout.clone());
+        let remove = async {
+            adapters.runtime.remove_sandbox(self.id).await?;
+            // One that is stuck should not keep the space of the others.
+            let (rootfs, files, logs) = tokio::join!(
+                adapters.images.purge(self.id),
+                blocking(move || layout::remove(&paths.files)),
+                blocking(move || layout::remove(&paths.logs)),
+            );
+            rootfs.and(files).and(logs)
+        };
+        self.step(Step::RemoveFiles, remove).await
+    }
+}

@@ -1,0 +1,193 @@
+//! Carries out a machine's tasks, as steps that can each be undone.
+
+mod action;
+mod container;
+mod environment;
+mod volumes;
+
+use std::{
+    collections::HashMap,
+    sync::{Arc, Mutex},
+    time::Instant,
+};
+
+use cubelet_sandbox_core::{
+    Metadata, Result, Sandbox, SandboxId,
+    adapter::{Attempt, Image, Process, Progress, TerminalSize},
+    machine::{Outcome, Task},
+};
+use tracing::Instrument;
+
+pub(crate) use self::environment::network_request;
+use crate::{Timing, engine::Shared, layout::Layout, lock};
+
+/// Lists the steps once, so that a test which walks [`Step::ALL`] cannot miss a new one.
+macro_rules! steps {
+    ($($step:ident = $name:literal,)*) => {
+        /// One step of a workflow.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        #[allow(missing_docs)]
+        pub enum Step { $($step,)* }
+
+        impl Step {
+            /// Every step: those that make a sandbox, then those that undo them.
+            pub const ALL: &[Self] = &[$(Self::$step,)*];
+
+            /// The step's name in timings.
+            pub const fn name(self) -> &'static str {
+                match self { $(Self::$step => $name,)* }
+            }
+        }
+    };
+}
+
+steps! {
+    Image = "image",
+    Volumes = "volumes",
+    Cgroup = "cgroup",
+    Sandbox = "sandbox",
+    Network = "network",
+    RootFs = "rootfs",
+    Containers = "containers",
+    Kill = "kill",
+    Detach = "detach",
+    Vacate = "vacate",
+    RemoveLink = "remove-link",
+    RemoveCgroup = "remove-cgroup",
+    RemoveFiles = "remove-files",
+}
+
+/// When a fault strikes a step.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Moment {
+    /// It has done nothing.
+    Before,
+    /// It has done all its work.
+    After,
+}
+
+/// Is asked before and after each step whether that should fail.
+pub type FaultInjector = Arc<dyn Fn(Step, Moment) -> Result<()> + Send + Sync>;
+
+/// What a sandbox's creator wants beyond the spec. None of it outlasts the create.
+#[derive(Default)]
+pub(crate) struct Wishes {
+    pub(crate) attach: bool,
+    pub(crate) terminal_size: TerminalSize,
+    pub(crate) progress: Option<Progress>,
+    pub(crate) waits_for_ready: bool,
+}
+
+struct Notes {
+    wishes: Wishes,
+    attached: Option<Process>,
+    images: HashMap<usize, Image>,
+    timings: Vec<Timing>,
+    began: Instant,
+    last_start: Instant,
+}
+
+/// The workflows of one sandbox.
+pub(crate) struct Workflows {
+    pub(crate) id: SandboxId,
+    pub(crate) layout: Layout,
+    shared: Arc<Shared>,
+    notes: Mutex<Notes>,
+}
+
+impl Workflows {
+    pub(crate) fn new(shared: Arc<Shared>, metadata: &Metadata, wishes: Wishes) -> Self {
+        let now = Instant::now();
+        let notes = Notes {
+            wishes,
+            attached: None,
+            images: HashMap::new(),
+            timings: Vec::new(),
+            began: now,
+            last_start: now,
+        };
+        let layout = Layout::new(&shared.root, metadata);
+        Self { id: metadata.uid, layout, shared, notes: Mutex::new(notes) }
+    }
+
+    pub(crate) async fn perform(
+        self: Arc<Self>,
+        task: Task,
+        sandbox: Arc<Sandbox>,
+    ) -> Result<Outcome> {
+        let runtime = &self.shared.adapters.runtime;
+        match task {
+            Task::Prepare => return self.prepare(&sandbox).await,
+            Task::Pull { container } => return self.pull(&sandbox, container).await,
+            Task::Start { container, attempt } => {
+                return self.start(&sandbox, container, attempt).await;
+            }
+            Task::Measure => return self.measure(&sandbox).await,
+            Task::Release => return self.release(&sandbox).await,
+            Task::Act { container, attempt, purpose } => {
+                self.act(&sandbox, container, attempt, purpose).await
+            }
+            Task::Signal { container, attempt, signal } => {
+                runtime.signal_container(&self.attempt(&sandbox, container, attempt), signal).await
+            }
+            Task::SetPaused(paused) => runtime.set_paused(self.id, paused).await,
+            Task::Refresh => self.make_volumes(&sandbox).await,
+            Task::Vacate => self.vacate().await,
+            Task::Sweep => self.sweep().await,
+            Task::Purge => self.purge().await,
+        }
+        .map(|()| Outcome::Done)
+    }
+
+    fn attempt(&self, sandbox: &Sandbox, container: usize, number: u32) -> Attempt {
+        Attempt {
+            sandbox: self.id,
+            container: sandbox.spec.container(container).name.clone(),
+            number,
+        }
+    }
+
+    async fn step<T>(&self, step: Step, work: impl Future<Output = Result<T>>) -> Result<T> {
+        let faults = self.shared.adapters.faults.as_ref();
+        let strike = |moment| faults.map_or(Ok(()), |faults| faults(step, moment));
+        strike(Moment::Before)?;
+        let span = tracing::debug_span!("step", name = step.name());
+        let done = self.timed(step.name(), work.instrument(span)).await?;
+        strike(Moment::After).map(|()| done)
+    }
+
+    /// Adds the time that `work` takes to the timing of that name.
+    pub(crate) async fn timed<T>(&self, name: &str, work: impl Future<Output = T>) -> T {
+        let began = Instant::now();
+        let result = work.await;
+        let timings = &mut lock(&self.notes).timings;
+        match timings.iter_mut().find(|timing| timing.step == name) {
+            Some(timing) => timing.duration += began.elapsed(),
+            None => timings.push(Timing::new(name, began.elapsed())),
+        }
+        result
+    }
+
+    pub(crate) fn restart_timings(&self) {
+        let mut notes = lock(&self.notes);
+        notes.timings.clear();
+        notes.began = Instant::now();
+    }
+
+    pub(crate) fn timings(&self) -> Vec<Timing> {
+        let notes = lock(&self.notes);
+        [&notes.timings[..], &[Timing::new("total", notes.began.elapsed())]].concat()
+    }
+
+    /// What the creator is handed.
+    pub(crate) fn finish_create(&self) -> (Vec<Timing>, Option<Process>) {
+        let mut notes = lock(&self.notes);
+        if std::mem::take(&mut notes.wishes).waits_for_ready {
+            let waited = notes.last_start.elapsed();
+            notes.timings.push(Timing::new("probe", waited));
+        }
+        let attached = notes.attached.take();
+        drop(notes);
+        (self.timings(), attached)
+    }
+}
