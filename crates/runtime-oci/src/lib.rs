@@ -1,1 +1,28 @@
-//! Cubelet's built-in container runtime.
+//! Cubelet's built-in container runtime. It needs Linux 5.19 or later, root, and nothing installed.
+//!
+//! [`BuiltinRuntime`] lives in the daemon. It starts a *launcher*, which is the same program run
+//! again (see [`run_helper_if_requested`]). The launcher forks a *monitor* for each sandbox, and a
+//! monitor forks that sandbox's containers and commands. Monitors outlive the daemon.
+//!
+//! `examples/run.rs` runs a program in a sandbox with this crate alone.
+
+mod cgroup;
+mod checks;
+mod client;
+mod container;
+mod launcher;
+mod monitor;
+mod namespaces;
+mod protocol;
+mod records;
+mod seccomp;
+mod settings;
+mod step;
+mod sys;
+mod user_ids;
+mod wire;
+
+pub use checks::checks;
+pub use client::BuiltinRuntime;
+pub use launcher::run_helper_if_requested;
+pub use settings::Settings;

@@ -1,0 +1,181 @@
+//! Cgroups of both versions: `cubelet-INSTANCE`, and below it `monitors` and `SANDBOX/NAME.NUMBER`.
+
+mod limits;
+mod oom;
+mod parent;
+mod processes;
+
+use std::{
+    fs::{self, File},
+    io::{self, Write},
+    path::{Path, PathBuf},
+    thread,
+    time::{Duration, Instant},
+};
+
+use cubelet_sandbox_core::{Result, adapter::Limits};
+use serde::{Deserialize, Serialize};
+
+use crate::step::{Step, unless_missing};
+
+pub(crate) use self::{
+    oom::OomWatch,
+    parent::{check_controllers, enter_parent, has_systemd},
+};
+
+/// The cgroup, beside those of the sandboxes, that the launcher and the monitors live in.
+pub(crate) const MONITORS: &str = "monitors";
+
+/// One cgroup, as its directories.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(crate) enum Cgroup {
+    V1 { cpu: PathBuf, freezer: PathBuf, memory: PathBuf, pids: PathBuf },
+    V2(PathBuf),
+}
+
+impl Cgroup {
+    fn map(&self, change: impl Fn(&Path) -> PathBuf) -> Self {
+        match self {
+            Self::V1 { cpu, freezer, memory, pids } => Self::V1 {
+                cpu: change(cpu),
+                freezer: change(freezer),
+                memory: change(memory),
+                pids: change(pids),
+            },
+            Self::V2(dir) => Self::V2(change(dir)),
+        }
+    }
+
+    pub(crate) fn child(&self, name: &str) -> Self {
+        self.map(|dir| dir.join(name))
+    }
+
+    pub(crate) fn parent(&self) -> Self {
+        self.map(|dir| dir.parent().unwrap_or(dir).to_owned())
+    }
+
+    /// Each directory, with the name that its hierarchy has under `/sys/fs/cgroup`.
+    pub(crate) fn dirs(&self) -> Vec<(&'static str, &Path)> {
+        match self {
+            Self::V1 { cpu, freezer, memory, pids } => {
+                vec![("cpu", cpu), ("freezer", freezer), ("memory", memory), ("pids", pids)]
+            }
+            Self::V2(dir) => vec![("", dir)],
+        }
+    }
+
+    /// Makes the cgroup, unless it exists, and sets its limits.
+    pub(crate) fn create(&self, limits: &Limits) -> Result<()> {
+        limits::validate(limits)?;
+        for (_, dir) in self.dirs() {
+            match fs::create_dir(dir) {
+                Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {}
+                other => other.step(|| format!("cannot make the cgroup {}", dir.display()))?,
+            }
+        }
+        limits::apply(self, limits)
+    }
+
+    /// Lets the cgroups below this one have limits. On v2 it can then hold no process itself.
+    pub(crate) fn delegate(&self) -> Result<()> {
+        let Self::V2(dir) = self else { return Ok(()) };
+        enable_controllers(dir).step(|| format!("cannot enable controllers in {}", dir.display()))
+    }
+
+    /// On v2, the directory that `clone3` can start a process in.
+    pub(crate) fn open_for_clone(&self) -> Result<Option<File>> {
+        let Self::V2(dir) = self else { return Ok(None) };
+        File::open(dir).map(Some).step(|| format!("cannot open the cgroup {}", dir.display()))
+    }
+
+    /// On v1, moves the calling thread in. Unlike moving a process, that takes no machine-wide lock.
+    pub(crate) fn join_after_clone(&self) -> Result<()> {
+        if let Self::V2(_) = self { Ok(()) } else { self.join_by("tasks") }
+    }
+
+    fn join_by(&self, file: &str) -> Result<()> {
+        self.dirs().into_iter().try_for_each(|(_, dir)| {
+            write(dir, file, "0").step(|| format!("cannot join the cgroup {}", dir.display()))
+        })
+    }
+
+    /// Removes the cgroup and all below it. No process may be left in them.
+    pub(crate) fn remove(&self) -> Result<()> {
+        for (_, top) in self.dirs() {
+            if unless_missing(fs::remove_dir(top)).is_ok() {
+                continue;
+            }
+            // The kernel counts a process for a moment after it has reported its end.
+            let mut removed = Ok(());
+            wait_until(Duration::from_secs(2), || {
+                removed =
+                    tree(top).iter().rev().try_for_each(|dir| unless_missing(fs::remove_dir(dir)));
+                removed.is_ok()
+            });
+            removed.step(|| format!("cannot remove the cgroup {}", top.display()))?;
+        }
+        Ok(())
+    }
+
+    /// Removes the cgroup if it holds no process and no cgroup. Returns whether it is gone.
+    pub(crate) fn remove_if_unused(&self) -> bool {
+        let dirs = self.dirs().into_iter();
+        dirs.filter(|(_, dir)| unless_missing(fs::remove_dir(dir)).is_err()).count() == 0
+    }
+
+    /// Removes an instance's parent cgroup, unless a sandbox is below it.
+    pub(crate) fn remove_parent_if_unused(&self) {
+        let monitors = self.child(MONITORS);
+        let is_needed = |(_, dir): &(_, &Path)| {
+            subgroups(dir).any(|group| group.file_name().is_some_and(|name| name != MONITORS))
+        };
+        if !self.dirs().iter().any(is_needed) {
+            wait_until(Duration::from_secs(1), || monitors.remove_if_unused());
+            self.remove_if_unused();
+        }
+    }
+}
+
+fn enable_controllers(dir: &Path) -> io::Result<()> {
+    write(dir, "cgroup.subtree_control", "+cpu +memory +pids")
+}
+
+fn write(dir: &Path, file: &str, value: impl ToString) -> io::Result<()> {
+    File::options().write(true).open(dir.join(file))?.write_all(value.to_string().as_bytes())
+}
+
+/// The number after `key` in a file of keys and values.
+fn field(text: &str, key: &str) -> Option<u64> {
+    text.lines().find_map(|line| line.strip_prefix(key)?.strip_prefix(' ')?.parse().ok())
+}
+
+fn subgroups(dir: &Path) -> impl Iterator<Item = PathBuf> + use<> {
+    let entries = fs::read_dir(dir).into_iter().flatten().flatten();
+    entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir())).map(|e| e.path())
+}
+
+/// A cgroup's directory and all below it, parents first.
+fn tree(top: &Path) -> Vec<PathBuf> {
+    let mut dirs = vec![top.to_owned()];
+    let mut next = 0;
+    while let Some(dir) = dirs.get(next) {
+        dirs.extend(subgroups(dir));
+        next += 1;
+    }
+    dirs
+}
+
+/// For the changes that the kernel does not announce. Returns whether `done` came to hold.
+fn wait_until(patience: Duration, mut done: impl FnMut() -> bool) -> bool {
+    let deadline = Instant::now() + patience;
+    let mut pause = Duration::from_micros(100);
+    while !done() {
+        if Instant::now() > deadline {
+            return false;
+        }
+        thread::sleep(pause);
+        pause = (pause * 2).min(Duration::from_millis(50));
+    }
+    true
+}

@@ -1,0 +1,135 @@
+//! Commands and copies.
+
+use std::pin::pin;
+
+use async_trait::async_trait;
+use cubelet_sandbox_core::{
+    Error, ErrorKind, Result, SandboxId, Signal,
+    adapter::{
+        Attempt, BoxStream, ByteStream, Command, Guest, Output, Process, ProcessId, SandboxConfig,
+        TerminalSize,
+    },
+    log::Channel,
+};
+use futures_util::{StreamExt, TryStreamExt, stream};
+
+use super::{BuiltinRuntime, attached::attach, blocking, link::Link, not_running};
+use crate::{
+    protocol::{CopyRequest, Direction, Request},
+    records::Socket,
+};
+
+#[async_trait]
+impl Guest for BuiltinRuntime {
+    async fn exec(&self, container: &Attempt, command: &Command) -> Result<Process> {
+        let request = Request::Exec(container.clone(), command.clone());
+        let (reply, link) = self.ask(container.sandbox, &request).await?.ok_or_else(not_running)?;
+        attach(reply, link, None)
+    }
+
+    async fn signal(&self, sandbox: SandboxId, process: ProcessId, signal: Signal) -> Result<()> {
+        self.ask(sandbox, &Request::Signal(process, signal)).await.map(drop)
+    }
+
+    async fn resize(
+        &self,
+        sandbox: SandboxId,
+        process: ProcessId,
+        size: TerminalSize,
+    ) -> Result<()> {
+        self.ask(sandbox, &Request::Resize(process, size)).await.map(drop)
+    }
+
+    async fn copy_out(&self, container: &Attempt, path: &str) -> Result<ByteStream> {
+        let mut archive = outcome(self.start_copy(container, Direction::Out, path).await?.output);
+        // So that a missing path fails the call, and not the stream.
+        let first = archive.try_next().await?;
+        Ok(Box::pin(stream::iter(first.map(Ok)).chain(archive)))
+    }
+
+    async fn copy_in(
+        &self,
+        container: &Attempt,
+        path: &str,
+        mut archive: ByteStream,
+    ) -> Result<()> {
+        let Process { mut input, output, .. } =
+            self.start_copy(container, Direction::In, path).await?;
+        let feed = async move {
+            while let Some(chunk) = archive.try_next().await? {
+                input.write(&chunk).await?;
+            }
+            Ok(())
+        };
+        let mut unpacked = pin!(outcome(output).try_for_each(|_| async { Ok(()) }));
+        tokio::select! {
+            // After a failed feed the worker finds the archive cut short, and tidies up.
+            fed = feed => fed.and(unpacked.await),
+            result = &mut unpacked => result,
+        }
+    }
+}
+
+impl BuiltinRuntime {
+    async fn start_copy(
+        &self,
+        container: &Attempt,
+        direction: Direction,
+        path: &str,
+    ) -> Result<Process> {
+        let sandbox = container.sandbox;
+        let dir = self.sandbox_dir(sandbox);
+        let _turn = self.turn(sandbox).await;
+        let runs = blocking({
+            let dir = dir.clone();
+            move || dir.runs()
+        });
+        let run = runs.await?.remove(&container.container);
+        let recorded =
+            run.filter(|run| run.report.attempt == container.number).and_then(|run| run.filesystem);
+        let is_recorded = recorded.is_some();
+        let (container, path) = (container.clone(), path.to_owned());
+        let request = Request::Copy(Box::new(CopyRequest { container, direction, path, recorded }));
+
+        for socket in [Socket::Monitor, Socket::Copies] {
+            if let Some((reply, link)) = Link::call(&dir, socket, &request).await? {
+                return attach(reply, link, None);
+            }
+        }
+        if !is_recorded {
+            return Err(Error::new(ErrorKind::NotFound, "the container has not started"));
+        }
+        let mut config = SandboxConfig::default();
+        config.id = sandbox;
+        // The subscription keeps the new monitor from ending until it has the request.
+        let _subscription = self.launch_monitor(config, None).await?;
+        let (reply, link) =
+            Link::call(&dir, Socket::Copies, &request).await?.ok_or_else(not_running)?;
+        attach(reply, link, None)
+    }
+}
+
+/// What a copy's worker writes, and then its failure if it had one.
+fn outcome(output: BoxStream<Result<Output>>) -> ByteStream {
+    let mut complaint = Vec::new();
+    Box::pin(output.try_filter_map(move |item| {
+        std::future::ready(match item {
+            Output::Data(Channel::Stdout, data) => Ok(Some(data)),
+            Output::Data(Channel::Stderr, data) => {
+                complaint
+                    .extend(data.into_iter().take((1_usize << 20).saturating_sub(complaint.len())));
+                Ok(None)
+            }
+            Output::Exit(code @ 1..) => {
+                Err(serde_json::from_slice(&complaint).unwrap_or_else(|_| {
+                    let why = "the sandbox was stopped, or ran out of memory";
+                    Error::new(
+                        ErrorKind::Aborted,
+                        format_args!("the copy ended with code {code}: {why}"),
+                    )
+                }))
+            }
+            _ => Ok(None),
+        })
+    }))
+}

@@ -1,0 +1,334 @@
+//! The runtime as the daemon holds it. All that it knows of a sandbox is on disk or in its monitor.
+
+mod attached;
+mod commands;
+mod helper;
+mod link;
+mod watch;
+
+use std::{
+    collections::HashMap,
+    fmt, fs,
+    os::{fd::OwnedFd, unix::net::UnixListener},
+    path::{Path, PathBuf},
+    sync::{Arc, Mutex, PoisonError, Weak},
+};
+
+use async_trait::async_trait;
+use cubelet_events::{Event, EventKind};
+use cubelet_sandbox_core::{
+    Error, ErrorKind, InstanceId, Result, SandboxId, Signal,
+    adapter::{
+        Attempt, BoxStream, ContainerConfig, Limits, NetworkNamespace, Process, Runtime,
+        SandboxConfig, SandboxReport, Verdict,
+    },
+};
+use rustix::{
+    event::{PollFd, PollFlags, Timespec, poll},
+    io::retry_on_intr,
+};
+use tokio::sync::OwnedMutexGuard;
+
+use self::{
+    helper::Helper,
+    link::{Link, MONITOR, PATIENCE, in_time, too_slow, unexpected},
+    watch::Watches,
+};
+use crate::{
+    Settings,
+    cgroup::Cgroup,
+    protocol::{MonitorConfig, Reply, Request},
+    records::{SandboxDir, Socket},
+    step::{Step, unless_missing},
+    user_ids::{self, UserIds},
+};
+
+/// The built-in runtime: a [`Runtime`] and a [`Guest`](cubelet_sandbox_core::adapter::Guest).
+///
+/// Sandboxes go on when it is dropped, and another on the same directory finds them again.
+pub struct BuiltinRuntime {
+    dir: PathBuf,
+    helper: Helper,
+    user_ids: Arc<UserIds>,
+    watches: Watches,
+    turns: Mutex<HashMap<SandboxId, Weak<tokio::sync::Mutex<()>>>>,
+}
+
+impl fmt::Debug for BuiltinRuntime {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("BuiltinRuntime").field("dir", &self.dir).finish_non_exhaustive()
+    }
+}
+
+impl BuiltinRuntime {
+    /// Starts the runtime's helper. `dir` is the runtime's own, and is made if it is missing.
+    ///
+    /// Fails if the machine fails one of the [`checks`](crate::checks).
+    pub async fn start(dir: &Path, instance: InstanceId, settings: Settings) -> Result<Self> {
+        let helper = Helper::new(instance, &settings)?;
+        let dir = dir.to_owned();
+        let (dir, user_ids) = blocking(move || {
+            let checks = crate::checks(&dir, &settings);
+            if let Some(failed) = checks.iter().find(|check| check.verdict == Verdict::Failed) {
+                let is_root = rustix::process::geteuid().is_root();
+                let kind = if is_root {
+                    ErrorKind::FailedPrecondition
+                } else {
+                    ErrorKind::PermissionDenied
+                };
+                return Err(Error::new(kind, &failed.detail));
+            }
+            let made = fs::create_dir_all(dir.join("stage")).and_then(|()| dir.canonicalize());
+            Ok((
+                made.step(|| format!("cannot make {}", dir.display()))?,
+                UserIds::available(&settings)?,
+            ))
+        })
+        .await?;
+        helper.parent_cgroup().await?;
+        Ok(Self {
+            dir,
+            helper,
+            user_ids: user_ids.into(),
+            watches: Watches::new(),
+            turns: Mutex::default(),
+        })
+    }
+
+    fn sandbox_dir(&self, sandbox: SandboxId) -> SandboxDir {
+        SandboxDir::new(self.dir.join("sandboxes").join(sandbox.to_string()))
+    }
+
+    /// Copies come at any time, and may start a monitor. So they take turns with whatever else
+    /// starts or ends one.
+    async fn turn(&self, sandbox: SandboxId) -> OwnedMutexGuard<()> {
+        let turn = {
+            let mut turns = self.turns.lock().unwrap_or_else(PoisonError::into_inner);
+            turns.retain(|_, turn| turn.strong_count() > 0);
+            let turn = turns.get(&sandbox).and_then(Weak::upgrade).unwrap_or_default();
+            turns.insert(sandbox, Arc::downgrade(&turn));
+            turn
+        };
+        turn.lock_owned().await
+    }
+
+    /// `None` if the sandbox has no monitor.
+    async fn ask(&self, sandbox: SandboxId, request: &Request) -> Result<Option<(Reply, Link)>> {
+        Link::call(&self.sandbox_dir(sandbox), Socket::Monitor, request).await
+    }
+
+    /// Starts a monitor; without a cgroup, one for copies. Returns its subscription, and the network
+    /// namespace.
+    async fn launch_monitor(
+        &self,
+        sandbox: SandboxConfig,
+        cgroup: Option<Cgroup>,
+    ) -> Result<(Link, OwnedFd)> {
+        let (id, dir) = (sandbox.id, self.sandbox_dir(sandbox.id));
+        let socket = if cgroup.is_some() { Socket::Monitor } else { Socket::Copies };
+        let (first_id, listener) = blocking({
+            let (dir, user_ids) = (dir.clone(), self.user_ids.clone());
+            move || Ok((user_ids.lease(id, &dir)?, listen(&dir, socket)?))
+        })
+        .await?;
+        let (dir, stage) = (dir.path().to_owned(), self.dir.join("stage"));
+        let config = MonitorConfig { sandbox, dir, stage, first_id, cgroup };
+
+        // A launcher that has just died takes the first request with it.
+        for _ in 0..3 {
+            let (mut link, theirs) = Link::pair()?;
+            link.send(&config, &[]).await?;
+            let copy = listener.try_clone().step(|| "cannot pass on a socket")?;
+            self.helper.launch(copy.into(), theirs).await?;
+            if in_time(MONITOR, link.reply()).await?.is_some()
+                && let Some(network) = link.take_fd()
+            {
+                return Ok((link, network));
+            }
+        }
+        Err(Error::new(
+            ErrorKind::Unavailable,
+            format_args!("{MONITOR} died as it started: try again"),
+        ))
+    }
+}
+
+#[async_trait]
+impl Runtime for BuiltinRuntime {
+    type Event = Event<SandboxId>;
+
+    fn events(&self) -> BoxStream<Self::Event> {
+        self.watches.events()
+    }
+
+    async fn create_cgroup(&self, sandbox: SandboxId, limits: &Limits) -> Result<()> {
+        let fresh = self.helper.parent_cgroup().await?.child(&sandbox.to_string());
+        let (dir, limits) = (self.sandbox_dir(sandbox), limits.clone());
+        blocking(move || {
+            dir.create()?;
+            if let Some(old) = dir.cgroup()?.filter(|old| *old != fresh) {
+                old.remove()?;
+            }
+            dir.record_cgroup(&fresh)?;
+            fresh.create(&limits)?;
+            fresh.delegate()
+        })
+        .await
+    }
+
+    async fn create_sandbox(&self, config: &SandboxConfig) -> Result<NetworkNamespace> {
+        let dir = self.sandbox_dir(config.id);
+        let _turn = self.turn(config.id).await;
+        if Link::connect(&dir, Socket::Monitor).await?.is_some() {
+            return Err(Error::new(
+                ErrorKind::AlreadyExists,
+                "the sandbox runs already: stop it first",
+            ));
+        }
+        shut_down(&dir, Socket::Copies).await?;
+        let cgroup = blocking(move || require_cgroup(&dir)).await?;
+        let (subscription, network) = self.launch_monitor(config.clone(), Some(cgroup)).await?;
+        self.watches.follow(config.id, subscription);
+        Ok(network.into())
+    }
+
+    async fn start_container(&self, config: &ContainerConfig) -> Result<Option<Process>> {
+        let (sandbox, request) = (config.attempt.sandbox, Request::Start(Box::new(config.clone())));
+        let (reply, link) = self.ask(sandbox, &request).await?.ok_or_else(not_running)?;
+        config
+            .attach
+            .then(|| attached::attach(reply, link, Some(self.sandbox_dir(sandbox))))
+            .transpose()
+    }
+
+    async fn signal_container(&self, container: &Attempt, signal: Signal) -> Result<()> {
+        let request = Request::SignalContainer(container.clone(), signal);
+        self.ask(container.sandbox, &request).await.map(drop)
+    }
+
+    async fn set_paused(&self, sandbox: SandboxId, paused: bool) -> Result<()> {
+        let dir = self.sandbox_dir(sandbox);
+        blocking(move || require_cgroup(&dir)?.set_frozen(paused, PATIENCE)).await?;
+        self.watches.hint(sandbox, if paused { EventKind::Paused } else { EventKind::Resumed });
+        Ok(())
+    }
+
+    async fn inspect(&self, sandbox: SandboxId) -> Result<SandboxReport> {
+        let subscribe = !self.watches.has(sandbox);
+        let request = if subscribe { Request::Subscribe } else { Request::Inspect };
+        let live = match self.ask(sandbox, &request).await? {
+            Some((Reply::Report(containers), link)) => {
+                if subscribe && !self.watches.has(sandbox) {
+                    self.watches.follow(sandbox, link);
+                }
+                Some(containers)
+            }
+            Some((other, _)) => return Err(unexpected(&other)),
+            None => None,
+        };
+        let dir = self.sandbox_dir(sandbox);
+        blocking(move || {
+            let mut report = SandboxReport::default();
+            report.alive = live.is_some();
+            report.paused = report.alive && dir.cgroup()?.is_some_and(|cgroup| cgroup.is_frozen());
+            // The records also know of runs from before the sandbox was last stopped.
+            let mut recorded = dir.runs()?;
+            report.containers = live.unwrap_or_default();
+            recorded.retain(|name, _| report.containers.iter().all(|known| known.name != *name));
+            report.containers.extend(recorded.into_values().map(|run| run.report));
+            report.containers.sort_by(|a, b| a.name.cmp(&b.name));
+            Ok(report)
+        })
+        .await
+    }
+
+    async fn stop_sandbox(&self, sandbox: SandboxId) -> Result<()> {
+        let dir = self.sandbox_dir(sandbox);
+        let _turn = self.turn(sandbox).await;
+        shut_down(&dir, Socket::Monitor).await?;
+        shut_down(&dir, Socket::Copies).await?;
+        blocking(move || {
+            dir.cgroup()?.map_or(Ok(()), |cgroup| cgroup.kill_all(PATIENCE))?;
+            user_ids::release(&dir)
+        })
+        .await
+    }
+
+    async fn remove_cgroup(&self, sandbox: SandboxId) -> Result<()> {
+        let (dir, current) = (self.sandbox_dir(sandbox), self.helper.current_parent_cgroup().await);
+        blocking(move || {
+            let Some(cgroup) = dir.cgroup()? else { return Ok(()) };
+            cgroup.remove()?;
+            // An earlier daemon may have had another parent, which goes with its last sandbox.
+            if Some(cgroup.parent()) != current {
+                cgroup.parent().remove_parent_if_unused();
+            }
+            dir.forget_cgroup()
+        })
+        .await
+    }
+
+    async fn remove_sandbox(&self, sandbox: SandboxId) -> Result<()> {
+        let dir = self.sandbox_dir(sandbox);
+        let _turn = self.turn(sandbox).await;
+        if Link::connect(&dir, Socket::Monitor).await?.is_some() {
+            return Err(Error::new(
+                ErrorKind::FailedPrecondition,
+                "the sandbox still runs: stop it first",
+            ));
+        }
+        shut_down(&dir, Socket::Copies).await?;
+        blocking(move || user_ids::release(&dir).and_then(|()| dir.remove())).await
+    }
+
+    async fn shutdown(&self) -> Result<()> {
+        self.watches.stop();
+        let parent = self.helper.stop().await?;
+        blocking(move || {
+            parent.inspect(Cgroup::remove_parent_if_unused);
+            user_ids::tidy();
+            Ok(())
+        })
+        .await
+    }
+}
+
+/// Has a monitor, if there is one, kill its processes, and waits until it has ended itself.
+async fn shut_down(dir: &SandboxDir, socket: Socket) -> Result<()> {
+    let answer = Link::call(dir, socket, &Request::Shutdown).await?;
+    let Some(pidfd) = answer.and_then(|(_, mut link)| link.take_fd()) else { return Ok(()) };
+    blocking(move || {
+        let limit = Timespec::try_from(PATIENCE).ok();
+        let ended =
+            retry_on_intr(|| poll(&mut [PollFd::new(&pidfd, PollFlags::IN)], limit.as_ref()));
+        match ended.step(|| format!("cannot wait for {MONITOR}"))? {
+            0 => Err(too_slow(MONITOR)),
+            _ => Ok(()),
+        }
+    })
+    .await
+}
+
+/// The daemon binds a monitor's socket, so that there is no moment when it runs and cannot be found.
+fn listen(dir: &SandboxDir, socket: Socket) -> Result<UnixListener> {
+    let bound = dir.socket_path(socket).and_then(|(_dir, path)| {
+        unless_missing(fs::remove_file(&path))?;
+        UnixListener::bind(path)
+    });
+    bound.step(|| format!("cannot make a socket in {}", dir.path().display()))
+}
+
+fn require_cgroup(dir: &SandboxDir) -> Result<Cgroup> {
+    dir.cgroup()?
+        .ok_or_else(|| Error::new(ErrorKind::FailedPrecondition, "the sandbox has no cgroup"))
+}
+
+fn not_running() -> Error {
+    Error::new(ErrorKind::FailedPrecondition, "the sandbox is not running")
+}
+
+async fn blocking<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T> + Send + 'static,
+) -> Result<T> {
+    tokio::task::spawn_blocking(work).await.unwrap_or_else(|error| Err(Error::internal(error)))
+}

@@ -1,0 +1,176 @@
+//! A container's whole tree of mounts.
+
+use std::{
+    os::fd::{AsFd, OwnedFd},
+    path::{Path, PathBuf},
+};
+
+use cubelet_sandbox_core::{
+    Error, ErrorKind, Result,
+    adapter::{ContainerConfig, Mount, MountSource, RootFs},
+};
+use rustix::{
+    fs::CWD,
+    mount::{MountPropagationFlags, UnmountFlags, mount_change, unmount},
+    process::{chdir, fchdir, pivot_root},
+};
+use serde::{Deserialize, Serialize};
+
+use super::{
+    Sandbox, kernel_files,
+    mounts::{self, Detached, Kind, NO_DEVICES, NONE, READ_ONLY, Root},
+    overlay::Stage,
+};
+use crate::{
+    cgroup::Cgroup,
+    step::{Step, from_user_io},
+    sys,
+};
+
+/// What `/dev/shm` is called in the stage.
+pub(crate) const SHM: &str = "shm";
+
+/// Where a volume in memory is mounted in the stage.
+pub(crate) fn memory_volume_path(stage: &Path, name: &str) -> PathBuf {
+    stage.join(format!("volume-{name}"))
+}
+
+/// All that is needed to mount a container's files, also after it has ended.
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(crate) struct Filesystem {
+    rootfs: RootFs,
+    pub(crate) mounts: Vec<Mount>,
+    read_only: bool,
+    /// Who is given what is copied in.
+    pub(crate) user: String,
+}
+
+impl Filesystem {
+    pub(crate) fn of(config: &ContainerConfig) -> Self {
+        Self {
+            rootfs: config.rootfs.clone(),
+            mounts: config.mounts.clone(),
+            read_only: config.read_only_root,
+            user: config.command.user.clone(),
+        }
+    }
+
+    /// Mounts all for a container, in the caller's new mount namespace.
+    pub(super) fn mount(
+        &self,
+        sandbox: &Sandbox,
+        cgroup: &Cgroup,
+        working_dir: &str,
+    ) -> Result<Root> {
+        let shm = Detached::bind(CWD, sandbox.stage.join(SHM)).step(|| "cannot mount /dev/shm")?;
+        let volumes = open_volumes(self.mounts.iter(), sandbox)?;
+        let (root, inner) = self.mount_overlays(sandbox)?;
+        kernel_files::mount(&root, shm, cgroup, sandbox.users.first_id)?;
+        attach_volumes(volumes, &root)?;
+        root.make(Path::new(working_dir), Kind::Directory).map_err(|error| {
+            from_user_io(error)
+                .context(format_args!("cannot make the working directory {working_dir}"))
+        })?;
+        self.seal(root, &inner)
+    }
+
+    /// Mounts what holds files of a container that has ended. A volume that is gone is left out.
+    pub(super) fn mount_again(&self, sandbox: &Sandbox) -> Result<Root> {
+        let remaining = self.mounts.iter().filter(|mount| match &mount.source {
+            MountSource::Host(path) => path.exists(),
+            MountSource::Memory { name, .. } => memory_volume_path(&sandbox.stage, name).exists(),
+            _ => false,
+        });
+        let volumes = open_volumes(remaining, sandbox)?;
+        let (root, inner) = self.mount_overlays(sandbox)?;
+        attach_volumes(volumes, &root)?;
+        self.seal(root, &inner)
+    }
+
+    /// Returns the root, and the mounts of the overlays after the first.
+    fn mount_overlays(&self, sandbox: &Sandbox) -> Result<(Root, Vec<OwnedFd>)> {
+        let Some((first, others)) = self.rootfs.overlays.split_first() else {
+            return Err(Error::invalid("the container has no root filesystem"));
+        };
+        let stage = mounts::open_dir(CWD, &sandbox.stage).step(|| "cannot open the stage")?;
+        let mut stage = Stage::new(stage.as_fd());
+        sandbox.users.create_files_as_root()?;
+        let root = Root(stage.mount(first, &sandbox.users)?);
+        let mut inner = Vec::new();
+        for overlay in others {
+            let mount = stage.mount(overlay, &sandbox.users)?;
+            (root.mount_point(&overlay.target, Kind::Directory))
+                .and_then(|point| mounts::move_mount(&mount, point, Path::new("")))
+                .step(|| format!("cannot mount {} in the container", overlay.target))?;
+            inner.push(mount);
+        }
+        Ok((root, inner))
+    }
+
+    /// Read-only comes last, for mount points have to be made first.
+    fn seal(&self, root: Root, inner: &[OwnedFd]) -> Result<Root> {
+        for mount in inner.iter().chain([&root.0]).filter(|_| self.read_only) {
+            sys::restrict_mount(mount.as_fd(), READ_ONLY, None, false)
+                .step(|| "cannot make the root filesystem read-only")?;
+        }
+        Ok(root)
+    }
+}
+
+fn open_volumes<'a>(
+    mounts: impl Iterator<Item = &'a Mount>,
+    sandbox: &Sandbox,
+) -> Result<Vec<(&'a Mount, Detached)>> {
+    // A volume that holds Cubelet's root must not bring the stage along.
+    mount_change(&sandbox.stage, MountPropagationFlags::UNBINDABLE)
+        .step(|| "cannot hide the stage")?;
+    mounts.map(|mount| Ok((mount, open_volume(mount, sandbox)?))).collect()
+}
+
+fn open_volume(mount: &Mount, sandbox: &Sandbox) -> Result<Detached> {
+    let doing = || format!("cannot mount {}", mount.target);
+    let source = match &mount.source {
+        MountSource::Host(path) => {
+            let source = Detached::bind_tree(path).map_err(|error| {
+                from_user_io(error).context(format_args!("cannot mount {}", path.display()))
+            })?;
+            if !source.map_ids(&sandbox.users.namespace).step(doing)? && !mount.read_only {
+                return Err(Error::new(
+                    ErrorKind::FailedPrecondition,
+                    format_args!(
+                        "cannot mount {}: its filesystem, or one mounted below it, has no ID-mapped \
+                         mounts; mount it read-only, or move it to ext4, XFS or Btrfs",
+                        path.display()
+                    ),
+                ));
+            }
+            source
+        }
+        MountSource::Memory { name, .. } => {
+            Detached::bind(CWD, memory_volume_path(&sandbox.stage, name)).step(doing)?
+        }
+        _ => return Err(Error::invalid("this runtime has no such kind of volume").context(doing())),
+    };
+    source.restricted(NO_DEVICES | if mount.read_only { READ_ONLY } else { NONE }).step(doing)
+}
+
+fn attach_volumes(volumes: Vec<(&Mount, Detached)>, root: &Root) -> Result<()> {
+    for (mount, source) in volumes {
+        (source.kind().and_then(|kind| root.mount_point(&mount.target, kind)))
+            .and_then(|point| source.attach(point, ""))
+            .map_err(|error| {
+                from_user_io(error).context(format_args!("cannot mount {}", mount.target))
+            })?;
+    }
+    Ok(())
+}
+
+/// Makes `root` the root of the caller's mount namespace, and drops every mount of the host.
+pub(super) fn pivot(root: OwnedFd) -> Result<()> {
+    fchdir(root)
+        .and_then(|()| pivot_root(".", "."))
+        .and_then(|()| unmount(".", UnmountFlags::DETACH))
+        .and_then(|()| chdir("/"))
+        .step(|| "cannot enter the root filesystem (the host's own must not be an initramfs)")
+}

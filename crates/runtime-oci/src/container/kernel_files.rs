@@ -1,0 +1,122 @@
+//! `/proc`, `/sys` and `/dev`.
+
+use std::{
+    io,
+    os::fd::{AsFd, OwnedFd},
+    path::Path,
+};
+
+use cubelet_sandbox_core::Result;
+use rustix::fs::{self, AtFlags, CWD, FileType, Mode};
+
+use super::mounts::{
+    DATA_ONLY, Detached, NO_PROGRAMS, NO_SET_ID, READ_ONLY, Root, make_dir, open_dir,
+};
+use crate::{cgroup::Cgroup, step::Step, sys};
+
+const MASKED_IN_PROC: &[&str] = &[
+    "acpi",
+    "asound",
+    "interrupts",
+    "kcore",
+    "keys",
+    "latency_stats",
+    "sched_debug",
+    "scsi",
+    "timer_list",
+    "timer_stats",
+];
+const READ_ONLY_IN_PROC: &[&str] = &["bus", "fs", "irq", "sys", "sysrq-trigger"];
+const MASKED_IN_SYS: &[&str] = &["firmware", "devices/virtual/powercap", "fs/selinux"];
+
+const DEVICES: &[(&str, u32, u32)] = &[
+    ("null", 1, 3),
+    ("zero", 1, 5),
+    ("full", 1, 7),
+    ("random", 1, 8),
+    ("urandom", 1, 9),
+    ("tty", 5, 0),
+];
+const DEVICE_LINKS: &[(&str, &str)] = &[
+    ("fd", "/proc/self/fd"),
+    ("stdin", "/proc/self/fd/0"),
+    ("stdout", "/proc/self/fd/1"),
+    ("stderr", "/proc/self/fd/2"),
+    ("ptmx", "pts/ptmx"),
+];
+/// All containers draw on one pool of terminals.
+const MAX_TERMINALS: &str = "256";
+const TTY_GROUP: u32 = 5;
+
+/// Mounts all three. The caller is in the container's namespaces, but for the user namespace.
+pub(super) fn mount(root: &Root, shm: Detached, cgroup: &Cgroup, first_id: u32) -> Result<()> {
+    let dev = mount_dev(root, shm, first_id).step(|| "cannot mount /dev in the container")?;
+    mount_proc(root, &dev).step(|| "cannot mount /proc in the container")?;
+    mount_sys(root, &dev, cgroup).step(|| "cannot mount /sys in the container")
+}
+
+fn mount_dev(root: &Root, shm: Detached, first_id: u32) -> io::Result<OwnedFd> {
+    let dev = Detached::new("tmpfs", &[("mode", "755"), ("size", "64m")], NO_SET_ID)?
+        .attach(root.make_real_dir("dev")?, "")?;
+    for (name, major, minor) in DEVICES {
+        let (mode, number) = (Mode::from_raw_mode(0o666), fs::makedev(*major, *minor));
+        fs::mknodat(&dev, *name, FileType::CharacterDevice, mode, number)?;
+    }
+    for (name, target) in DEVICE_LINKS {
+        fs::symlinkat(*target, &dev, *name)?;
+    }
+    let group = (first_id + TTY_GROUP).to_string();
+    let options = [("ptmxmode", "0666"), ("mode", "0620"), ("gid", &group), ("max", MAX_TERMINALS)];
+    let terminals = Detached::new("devpts", &options, NO_PROGRAMS)?;
+    let queues = Detached::new("mqueue", &[], DATA_ONLY)?;
+    for (name, mount) in [("pts", terminals), ("mqueue", queues), ("shm", shm)] {
+        make_dir(&dev, name)?;
+        mount.attach(&dev, name)?;
+    }
+    Ok(dev)
+}
+
+fn mount_proc(root: &Root, dev: &OwnedFd) -> io::Result<()> {
+    let proc = Detached::new("proc", &[], DATA_ONLY)?.attach(root.make_real_dir("proc")?, "")?;
+    for name in READ_ONLY_IN_PROC {
+        match Detached::bind(&proc, name) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+            other => drop(other?.restricted(READ_ONLY)?.attach(&proc, name)?),
+        }
+    }
+    mask(&proc, MASKED_IN_PROC, dev)
+}
+
+fn mount_sys(root: &Root, dev: &OwnedFd, cgroup: &Cgroup) -> io::Result<()> {
+    let sys = Detached::new("sysfs", &[], DATA_ONLY | READ_ONLY)?
+        .attach(root.make_real_dir("sys")?, "")?;
+    mask(&sys, MASKED_IN_SYS, dev)?;
+
+    // Language runtimes size their heaps and thread pools by the limits that they read here.
+    if let Cgroup::V1 { .. } = cgroup {
+        Detached::new("tmpfs", &[("mode", "755")], DATA_ONLY)?.attach(&sys, "fs/cgroup")?;
+    }
+    for (name, dir) in cgroup.dirs() {
+        let point = Path::new("fs/cgroup").join(name);
+        make_dir(&sys, &point)?;
+        Detached::bind(CWD, dir)?.attach(&sys, point)?;
+    }
+    let view = open_dir(&sys, "fs/cgroup")?;
+    sys::restrict_mount(view.as_fd(), DATA_ONLY | READ_ONLY, None, true)
+}
+
+/// Hides each of `names` that exists behind `/dev/null` or an empty directory.
+fn mask(dir: &OwnedFd, names: &[&str], dev: &OwnedFd) -> io::Result<()> {
+    for name in names {
+        let cover = match fs::statat(dir, *name, AtFlags::SYMLINK_NOFOLLOW) {
+            Err(rustix::io::Errno::NOENT) => continue,
+            Err(errno) => return Err(errno.into()),
+            Ok(stat) if FileType::from_raw_mode(stat.st_mode) == FileType::Directory => {
+                Detached::new("tmpfs", &[("mode", "555")], DATA_ONLY | READ_ONLY)?
+            }
+            Ok(_) => Detached::bind(dev, "null")?,
+        };
+        cover.attach(dir, name)?;
+    }
+    Ok(())
+}

@@ -1,0 +1,205 @@
+//! A monitor's children, from the fork until their program runs.
+//!
+//! A child begins as the host's root, enters or builds the container, gives up its privileges, and
+//! tells the monitor how that went. Its end of their socket closes when its program starts.
+
+mod filesystem;
+mod kernel_files;
+pub(crate) mod mounts;
+pub(crate) mod overlay;
+mod privileges;
+mod program;
+mod stdio;
+
+use std::{
+    fs::{self, File},
+    io,
+    os::{
+        fd::{AsFd, AsRawFd, OwnedFd, RawFd},
+        unix::net::UnixStream,
+    },
+    path::{Path, PathBuf},
+};
+
+use cubelet_sandbox_core::{
+    Error, Result,
+    adapter::{Command, ContainerConfig},
+};
+use nix::sched::{CloneFlags, setns, unshare};
+use rustix::{fs::Mode, process::Pid};
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    cgroup::Cgroup,
+    namespaces::Users,
+    protocol::Direction,
+    seccomp::Filter,
+    step::{Step, from_user_io},
+    sys, wire,
+};
+
+pub(crate) use self::filesystem::{Filesystem, SHM, memory_volume_path};
+
+/// What all of a monitor's children share.
+pub(crate) struct Sandbox {
+    pub(crate) users: Users,
+    pub(crate) filter: &'static Filter,
+    /// A tmpfs in the monitor's mount namespace, with the mounts that containers share.
+    pub(crate) stage: PathBuf,
+}
+
+/// The namespaces that a container has for itself. They last while this is held.
+pub(crate) struct Namespaces {
+    pub(crate) mount: OwnedFd,
+    pub(crate) pid: OwnedFd,
+    pub(crate) cgroup: OwnedFd,
+}
+
+/// What a child tells the monitor.
+#[derive(Serialize, Deserialize)]
+pub(crate) enum Progress {
+    /// Comes with the new [`Namespaces`], in the order of their fields.
+    Built,
+    /// Comes with the monitor's ends of its standard streams. Only the program can fail now.
+    Ready,
+    Failed(Error),
+}
+
+pub(crate) enum Job<'a> {
+    Container(&'a ContainerConfig),
+    Exec { container: &'a Namespaces, command: &'a Command, no_new_privileges: bool },
+    Copy { files: Files<'a>, direction: Direction, path: &'a str, user: &'a str },
+}
+
+/// Where a copy finds a container's files.
+#[derive(Clone, Copy)]
+pub(crate) enum Files<'a> {
+    Mounted(&'a Namespaces),
+    Unmounted(&'a Filesystem),
+}
+
+/// Forks a child for `job` in `cgroup`. Returns its PID, and the socket of its [`Progress`].
+pub(crate) fn spawn(
+    sandbox: &Sandbox,
+    job: &Job<'_>,
+    cgroup: Option<&Cgroup>,
+) -> Result<(Pid, UnixStream)> {
+    let (ours, theirs) = UnixStream::pair().step(|| "cannot make a socket")?;
+    let mut keep: Vec<RawFd> = vec![theirs.as_raw_fd(), sandbox.users.namespace.as_raw_fd()];
+    let new = match job {
+        Job::Container(_) => CloneFlags::CLONE_NEWNS | CloneFlags::CLONE_NEWPID,
+        Job::Copy { files: Files::Unmounted(_), .. } => CloneFlags::CLONE_NEWNS,
+        Job::Exec { container, .. } | Job::Copy { files: Files::Mounted(container), .. } => {
+            keep.extend([container.mount.as_raw_fd(), container.cgroup.as_raw_fd()]);
+            CloneFlags::empty()
+        }
+    };
+    let cgroup_dir = cgroup.map(Cgroup::open_for_clone).transpose()?.flatten();
+    let fork = || {
+        sys::fork(new, cgroup_dir.as_ref().map(File::as_fd), &keep, || {
+            run(sandbox, job, cgroup, &theirs).unwrap_or_else(|error| {
+                let _ = wire::send_message(&theirs, &Progress::Failed(error), &[]);
+                125
+            })
+        })
+    };
+    let forked = match job {
+        Job::Exec { container, .. } => in_pid_namespace(&container.pid, fork),
+        _ => fork(),
+    };
+    let pid =
+        forked.step(|| "cannot start a process (the container has ended, or is at a limit)")?;
+    ours.set_nonblocking(true).step(|| "cannot set up a socket")?;
+    Ok((pid, ours))
+}
+
+/// Entering a PID namespace affects only later children.
+fn in_pid_namespace(
+    namespace: &OwnedFd,
+    fork: impl FnOnce() -> io::Result<Pid>,
+) -> io::Result<Pid> {
+    let own = File::open("/proc/self/ns/pid")?;
+    setns(namespace, CloneFlags::CLONE_NEWPID)?;
+    let forked = fork();
+    setns(own, CloneFlags::CLONE_NEWPID)?;
+    forked
+}
+
+/// The child's whole life. Returns its exit code, unless it becomes a program.
+fn run(
+    sandbox: &Sandbox,
+    job: &Job<'_>,
+    cgroup: Option<&Cgroup>,
+    monitor: &UnixStream,
+) -> Result<i32> {
+    cgroup.map_or(Ok(()), Cgroup::join_after_clone)?;
+    rustix::process::setsid().step(|| "cannot start a session")?;
+    // A daemon's protection from the OOM killer is not for its sandboxes.
+    let _ = fs::write("/proc/self/oom_score_adj", "0");
+    rustix::process::umask(Mode::empty());
+
+    match job {
+        Job::Container(config) => {
+            let cgroup = cgroup.ok_or_else(|| Error::internal("a container needs a cgroup"))?;
+            unshare(CloneFlags::CLONE_NEWCGROUP).step(|| "cannot make a cgroup namespace")?;
+            let root =
+                Filesystem::of(config).mount(sandbox, cgroup, &config.command.working_dir)?;
+            enter_new(root, monitor)?;
+        }
+        Job::Copy { files: Files::Unmounted(filesystem), .. } => {
+            enter_new(filesystem.mount_again(sandbox)?, monitor)?;
+        }
+        Job::Exec { container, .. } | Job::Copy { files: Files::Mounted(container), .. } => {
+            setns(&container.cgroup, CloneFlags::CLONE_NEWCGROUP)
+                .and_then(|()| setns(&container.mount, CloneFlags::CLONE_NEWNS))
+                .step(|| "cannot enter the container")?;
+        }
+    }
+    privileges::become_container_root(sandbox)?;
+    sys::close_all_but(&[monitor.as_raw_fd()]).step(|| "cannot close files")?;
+    rustix::process::umask(Mode::from_raw_mode(0o022));
+
+    match job {
+        Job::Container(config) => program::run_first(config, monitor),
+        Job::Exec { command, no_new_privileges, .. } => {
+            program::run_command(command, *no_new_privileges, monitor)
+        }
+        Job::Copy { direction, path, user, .. } => copy(*direction, Path::new(path), user, monitor),
+    }
+}
+
+fn enter_new(root: mounts::Root, monitor: &UnixStream) -> Result<()> {
+    let open =
+        |name| File::open(format!("/proc/self/ns/{name}")).step(|| "cannot open a namespace");
+    let namespaces = [open("mnt")?, open("pid")?, open("cgroup")?];
+    filesystem::pivot(root.0)?;
+    wire::send_message(monitor, &Progress::Built, &namespaces.each_ref().map(File::as_fd))
+}
+
+fn announce_ready(monitor: &UnixStream, streams: Vec<OwnedFd>) -> Result<()> {
+    let streams: Vec<_> = streams.iter().map(OwnedFd::as_fd).collect();
+    wire::send_message(monitor, &Progress::Ready, &streams)
+}
+
+/// Packs to standard output or unpacks from standard input, as the container's root. A failure goes
+/// to standard error, as JSON. The worker stays outside the PID namespace, out of the container's reach.
+fn copy(direction: Direction, path: &Path, user: &str, monitor: &UnixStream) -> Result<i32> {
+    let owner = (direction == Direction::In).then(|| privileges::look_up(user)).transpose()?;
+    rustix::thread::set_no_new_privs(true).step(|| "cannot set no_new_privs")?;
+    announce_ready(monitor, stdio::set_up(None, owner.is_some()).step(|| "cannot make pipes")?)?;
+    sys::close_all_but(&[]).step(|| "cannot close files")?;
+
+    let file = |fd: std::os::fd::BorrowedFd<'_>| fd.try_clone_to_owned().map(File::from);
+    let copied = match owner {
+        // Here a link can lead nowhere but into the container, so it is followed.
+        Some(owner) => file(io::stdin().as_fd()).and_then(|archive| {
+            let target = path.is_symlink().then(|| path.canonicalize().ok()).flatten();
+            cubelet_guest::unpack_for(&owner, archive, target.as_deref().unwrap_or(path))
+        }),
+        None => file(io::stdout().as_fd()).and_then(|archive| cubelet_guest::pack(path, archive)),
+    };
+    Ok(copied.map_or_else(
+        |error| serde_json::to_writer(io::stderr(), &from_user_io(error)).map_or(125, |()| 1),
+        |()| 0,
+    ))
+}

@@ -1,0 +1,131 @@
+//! Overlay mounts on ID-mapped layers.
+//!
+//! Before Linux 6.15 a layer must be attached, and named in one page of options. So each is mounted
+//! on a number in the stage: that name is short, needs no escaping, and tells nothing of the host.
+
+use std::{
+    ffi::CString,
+    fs, io,
+    os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd},
+    path::Path,
+};
+
+use cubelet_sandbox_core::{Error, ErrorKind, Result, adapter::Overlay};
+use rustix::{
+    fs::CWD,
+    mount::{MountFlags, mount},
+};
+
+use super::mounts::{Detached, make_dir, open_dir};
+use crate::{
+    namespaces::Users,
+    step::{Step, unless_missing},
+};
+
+/// Overlayfs's own limit.
+const MAX_LAYERS: usize = 500;
+
+/// A tmpfs in a mount namespace of ours, with numbered mount points.
+pub(crate) struct Stage<'a> {
+    dir: BorrowedFd<'a>,
+    used: u32,
+}
+
+impl<'a> Stage<'a> {
+    pub(crate) fn new(dir: BorrowedFd<'a>) -> Self {
+        Self { dir, used: 0 }
+    }
+
+    fn next_point(&mut self) -> Result<String> {
+        self.used += 1;
+        let name = self.used.to_string();
+        make_dir(self.dir, &name).step(|| "cannot make a mount point")?;
+        Ok(name)
+    }
+
+    fn add(&mut self, path: &Path, users: &Users, must_map: bool) -> Result<(String, OwnedFd)> {
+        let doing = || format!("cannot mount the layer {}", path.display());
+        let layer = Detached::bind(CWD, path).step(doing)?;
+        if !layer.map_ids(&users.namespace).step(doing)? && must_map {
+            return Err(Error::new(
+                ErrorKind::FailedPrecondition,
+                format_args!(
+                    "the filesystem of {} has no ID-mapped mounts: put Cubelet's root on ext4, XFS \
+                     or Btrfs",
+                    path.display()
+                ),
+            ));
+        }
+        let name = self.next_point()?;
+        let attached = layer.attach(self.dir, &name).step(doing)?;
+        Ok((name, attached))
+    }
+
+    /// Mounts an overlay in the stage, which becomes the working directory, and returns its root.
+    /// The caller creates files as the sandbox's root.
+    pub(crate) fn mount(&mut self, overlay: &Overlay, users: &Users) -> Result<OwnedFd> {
+        let doing = || format!("cannot mount the root filesystem at {}", overlay.target);
+        if !(1..=MAX_LAYERS).contains(&overlay.lower.len()) {
+            return Err(Error::invalid(format_args!(
+                "{}: it needs 1 to {MAX_LAYERS} layers",
+                doing()
+            )));
+        }
+        let lower = (overlay.lower.iter())
+            .map(|layer| Ok(self.add(layer, users, !overlay.may_be_unmapped)?.0))
+            .collect::<Result<Vec<_>>>()?;
+
+        // The writable layer and the scratch directory have to be on one mount.
+        let common = overlay.upper.ancestors().find(|dir| overlay.work.starts_with(dir));
+        let common = common.unwrap_or(Path::new("/"));
+        let (_, writable) = self.add(common, users, true)?;
+        let open = |path: &Path| {
+            open_dir(&writable, path.strip_prefix(common).unwrap_or(path))
+                .step(|| format!("cannot open {}", path.display()))
+        };
+        let (upper, work) = (open(&overlay.upper)?, open(&overlay.work)?);
+
+        // Without `volatile`, each unmount would flush the whole disk. It leaves a mark that forbids
+        // another mount, which a copy from an ended container needs.
+        unless_missing(fs::remove_dir_all(overlay.work.join("work/incompat"))).step(doing)?;
+        let options = format!(
+            "lowerdir={},upperdir=/proc/self/fd/{},workdir=/proc/self/fd/{},index=off,metacopy=off,volatile",
+            lower.join(":"),
+            upper.as_raw_fd(),
+            work.as_raw_fd(),
+        );
+        let point = self.next_point()?;
+        let attach = || -> io::Result<OwnedFd> {
+            rustix::process::fchdir(self.dir)?;
+            mount("overlay", &point, "overlay", MountFlags::NODEV, &*CString::new(options)?)?;
+            open_dir(self.dir, &point)
+        };
+        let root = attach().map_err(|error| explain(error).context(doing()))?;
+        require_writable(root.as_fd(), &overlay.work)?;
+        Ok(root)
+    }
+}
+
+/// Overlayfs falls back to a read-only mount if it cannot set up its scratch directory.
+fn require_writable(root: BorrowedFd<'_>, work: &Path) -> Result<()> {
+    let flags = rustix::fs::fstatvfs(root).step(|| "cannot examine the root filesystem")?.f_flag;
+    if !flags.contains(rustix::fs::StatVfsMountFlags::RDONLY) {
+        return Ok(());
+    }
+    Err(Error::new(
+        ErrorKind::ResourceExhausted,
+        format_args!("overlayfs cannot write in {}: free some space on that disk", work.display()),
+    ))
+}
+
+fn explain(error: io::Error) -> Error {
+    let advice = match error.raw_os_error() {
+        Some(libc::ENODEV) => "the kernel has no overlayfs: run `modprobe overlay`",
+        Some(libc::EINVAL) => {
+            "overlayfs refuses the layers (dmesg says why): use Linux 5.19 or later, with Cubelet's \
+             root on ext4, XFS or Btrfs"
+        }
+        _ => return error.into(),
+    };
+    Error::new(ErrorKind::FailedPrecondition, advice)
+}

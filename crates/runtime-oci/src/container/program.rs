@@ -1,0 +1,108 @@
+//! The last steps of a process inside a container: its user, its streams and its program.
+
+use std::{
+    collections::HashSet,
+    io::{self, Write},
+    os::{fd::AsRawFd, unix::net::UnixStream},
+    path::Path,
+};
+
+use cubelet_guest::ExecFailure;
+use cubelet_sandbox_core::{
+    Error, ErrorKind, Result,
+    adapter::{Command, ContainerConfig},
+};
+use nix::{sched::CloneFlags, sys::signal::SigSet};
+use rustix::{fs::CWD, process};
+
+use super::{
+    Progress, announce_ready,
+    mounts::{Root, open_dir},
+    privileges, stdio,
+};
+use crate::{
+    step::{Step, from_user_io},
+    sys, wire,
+};
+
+/// Becomes the container's program, or the init above it. A program that cannot run is an error.
+pub(super) fn run_first(config: &ContainerConfig, monitor: &UnixStream) -> Result<i32> {
+    let command = &config.command;
+    let env = prepare(command, config.no_new_privileges, monitor)?;
+    if !config.init {
+        return Err(failure_to_error(&exec(command, &env)?));
+    }
+
+    SigSet::all().thread_set_mask().step(|| "cannot block signals")?;
+    let child = sys::fork(CloneFlags::empty(), None, &[monitor.as_raw_fd()], || {
+        // In a group of its own, it gets a terminal's signals once, and not again from the init.
+        let _ = process::setpgid(None, None);
+        if command.terminal.is_some() {
+            let _ = rustix::termios::tcsetpgrp(io::stdin(), process::getpid());
+        }
+        let error = exec(command, &env).map_or_else(|error| error, |f| failure_to_error(&f));
+        let _ = wire::send_message(monitor, &Progress::Failed(error), &[]);
+        125
+    });
+    let child = child.step(|| "cannot start the program under the init (see the process limit)")?;
+    let _ = rustix::thread::set_name(c"cubelet-init");
+    sys::close_all_but(&[]).step(|| "cannot close files")?;
+    Ok(cubelet_guest::supervise(child.as_raw_pid()).unwrap_or(125))
+}
+
+/// Becomes a command. One that cannot run says so and exits, as in a shell.
+pub(super) fn run_command(
+    command: &Command,
+    no_new_privileges: bool,
+    monitor: &UnixStream,
+) -> Result<i32> {
+    let env = prepare(command, no_new_privileges, monitor)?;
+    let failure = exec(command, &env)?;
+    let _ = io::stderr().write_all(format!("{failure}\n").as_bytes());
+    Ok(failure.exit_code())
+}
+
+/// Returns the program's environment.
+fn prepare(
+    command: &Command,
+    no_new_privileges: bool,
+    monitor: &UnixStream,
+) -> Result<Vec<(String, String)>> {
+    let account = privileges::look_up(&command.user)?;
+    let dir = Path::new("/").join(&command.working_dir);
+    (open_dir(CWD, "/").and_then(|root| Root(root).open(&dir)))
+        .and_then(|dir| Ok(process::fchdir(dir)?))
+        .map_err(|error| {
+            let cause = from_user_io(error);
+            Error::invalid(format_args!(
+                "cannot enter the working directory {}: {cause}",
+                dir.display()
+            ))
+        })?;
+    privileges::become_user(&account)?;
+    if no_new_privileges {
+        rustix::thread::set_no_new_privs(true).step(|| "cannot set no_new_privs")?;
+    }
+    let streams = stdio::set_up(command.terminal, command.stdin);
+    announce_ready(monitor, streams.step(|| "cannot set up the standard streams")?)?;
+
+    let home = [("HOME".to_owned(), account.home)];
+    let term = command.terminal.map(|_| ("TERM".to_owned(), "xterm".to_owned()));
+    let mut seen = HashSet::new();
+    let all = home.iter().chain(&term).chain(&command.env);
+    let mut env: Vec<_> = all.rev().filter(|(name, _)| seen.insert(name)).cloned().collect();
+    env.reverse();
+    Ok(env)
+}
+
+fn exec(command: &Command, env: &[(String, String)]) -> Result<ExecFailure> {
+    sys::reset_signals().step(|| "cannot reset signals")?;
+    Ok(cubelet_guest::exec(&command.argv, env))
+}
+
+fn failure_to_error(failure: &ExecFailure) -> Error {
+    match failure.is_missing() {
+        true => Error::new(ErrorKind::ProgramNotFound, failure),
+        false => Error::new(ErrorKind::ProgramNotExecutable, failure),
+    }
+}

@@ -1,0 +1,129 @@
+//! The launcher: a small process with one thread, which forks a monitor for each sandbox.
+//!
+//! Forking the daemon itself would be unsound, for it has threads, and would copy all its memory.
+
+use std::{
+    env,
+    fs::File,
+    io,
+    os::{
+        fd::{AsFd, AsRawFd, OwnedFd},
+        unix::net::UnixStream,
+    },
+    sync::{
+        LazyLock,
+        atomic::{AtomicBool, Ordering},
+    },
+};
+
+use cubelet_sandbox_core::{Error, Result};
+use nix::{sched::CloneFlags, sys::signal::Signal};
+use rustix::{
+    process::{self, DumpableBehavior, Resource, Rlimit},
+    stdio,
+};
+
+use crate::{
+    cgroup::{self, Cgroup},
+    monitor,
+    protocol::{Launch, LauncherConfig, Reply},
+    seccomp::Filter,
+    step::Step,
+    sys,
+    wire::{self, Inbox, Received},
+};
+
+/// The one argument with which a program is started as the launcher.
+pub(crate) const ARGUMENT: &str = "--cubelet-runtime-helper";
+/// Some programs close every possible descriptor, and take minutes over a billion.
+const MAX_OPEN_FILES: u64 = 1 << 20;
+
+static HOOK_WAS_CALLED: AtomicBool = AtomicBool::new(false);
+static FILTER: LazyLock<Filter> = LazyLock::new(Filter::compile);
+
+/// Lets this program serve as the runtime's helper. Call it first in `main`, before any thread is
+/// started.
+///
+/// If the runtime started this process as its helper, this does that work and never returns.
+pub fn run_helper_if_requested() {
+    let mut arguments = env::args_os().skip(1);
+    if arguments.next().is_none_or(|first| first != ARGUMENT) || arguments.next().is_some() {
+        return HOOK_WAS_CALLED.store(true, Ordering::Relaxed);
+    }
+    if let Err(error) = run() {
+        eprintln!("{error}");
+        sys::exit(1);
+    }
+    sys::exit(0)
+}
+
+pub(crate) fn hook_was_called() -> bool {
+    HOOK_WAS_CALLED.load(Ordering::Relaxed)
+}
+
+/// Serves the daemon, whose socket is standard input, until it has gone.
+fn run() -> Result<()> {
+    if std::fs::read_dir("/proc/self/task").is_ok_and(|threads| threads.count() > 1) {
+        return Err(Error::internal("call run_helper_if_requested before any thread is started"));
+    }
+    sys::close_all_but(&[]).step(|| "cannot close inherited files")?;
+    let daemon = io::stdin().as_fd().try_clone_to_owned().step(|| "cannot reach the daemon")?;
+    let mut inbox = Inbox::default();
+    let Received::Message(config) = inbox.receive(&daemon)? else { return Ok(()) };
+    let parent = set_up(&config);
+    wire::send_message(&daemon, &parent, &[])?;
+    parent?;
+
+    let filter: &'static Filter = &FILTER;
+    loop {
+        match inbox.receive(&daemon)? {
+            Received::Message(Launch) => {
+                if let Ok([listener, creator]) = <[OwnedFd; 2]>::try_from(inbox.take_fds()) {
+                    launch(listener, &creator.into(), filter);
+                }
+            }
+            Received::NotYet | Received::Closed => return Ok(()),
+        }
+    }
+}
+
+fn set_up(config: &LauncherConfig) -> Result<Cgroup> {
+    detach().step(|| "cannot set up the launcher")?;
+    cgroup::enter_parent(config.instance, config.cgroup_parent.as_deref())
+}
+
+/// Sheds all that came from the daemon, since monitors and containers inherit from here.
+fn detach() -> io::Result<()> {
+    let _ = process::setsid();
+    process::chdir("/")?;
+    process::umask(rustix::fs::Mode::from_raw_mode(0o022));
+    process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
+    rustix::thread::set_name(c"cubelet-launch")?;
+    sys::reset_signals()?;
+    sys::ignore_signal(Signal::SIGPIPE)?;
+    // So the kernel reaps the monitors.
+    sys::ignore_signal(Signal::SIGCHLD)?;
+
+    let files =
+        process::getrlimit(Resource::Nofile).maximum.unwrap_or(u64::MAX).min(MAX_OPEN_FILES);
+    process::setrlimit(Resource::Nofile, Rlimit { current: Some(files), maximum: Some(files) })?;
+    let core = process::getrlimit(Resource::Core);
+    process::setrlimit(Resource::Core, Rlimit { current: Some(0), ..core })?;
+
+    let null = File::options().read(true).write(true).open("/dev/null")?;
+    stdio::dup2_stdin(&null)?;
+    stdio::dup2_stdout(&null)?;
+    Ok(stdio::dup2_stderr(&null)?)
+}
+
+fn launch(listener: OwnedFd, creator: &UnixStream, filter: &'static Filter) {
+    let forked = creator.try_clone().and_then(|connection| {
+        let keep = [listener.as_raw_fd(), connection.as_raw_fd()];
+        sys::fork(CloneFlags::CLONE_NEWNS, None, &keep, || {
+            monitor::run(listener.into(), connection, filter)
+        })
+    });
+    if let Err(error) = forked.step(|| "cannot start the sandbox's monitor") {
+        let _ = wire::send_message(creator, &Reply::Failed(error), &[]);
+    }
+}

@@ -1,0 +1,294 @@
+//! The monitor: one small process per sandbox, which outlives the daemon.
+//!
+//! It holds the sandbox's namespaces, is the parent of every container and command, moves their
+//! input and output, and records how they end. It has one thread, and never waits for any of them.
+
+mod connection;
+mod poller;
+mod process;
+mod requests;
+mod run;
+mod sandbox;
+mod streams;
+
+use std::{
+    collections::{BTreeMap, VecDeque},
+    fs::File,
+    io,
+    os::{
+        fd::{AsFd, OwnedFd},
+        unix::{
+            net::{UnixListener, UnixStream},
+            process::ExitStatusExt,
+        },
+    },
+    process::ExitStatus,
+    time::{Instant, SystemTime},
+};
+
+use cubelet_sandbox_core::{
+    Result, SandboxId,
+    adapter::{Attempt, ContainerReport, Exit},
+};
+use nix::sys::{
+    signal::{SigSet, Signal},
+    signalfd::{SfdFlags, SignalFd},
+};
+use rustix::{
+    event::PollFlags,
+    process::{PidfdFlags, WaitOptions, getpid, pidfd_open, wait},
+};
+
+use self::{
+    connection::Connection,
+    poller::{Poller, Ready},
+    process::Process,
+    run::Run,
+    streams::{Chunk, read_chunk},
+};
+use crate::{
+    cgroup::Cgroup,
+    container::Sandbox,
+    protocol::{MonitorConfig, Reply},
+    records::SandboxDir,
+    seccomp::Filter,
+    step::Step,
+    sys,
+    wire::{self, Inbox, Received},
+};
+
+/// The most connections whose request has yet to arrive. Others wait in the kernel's queue.
+const MAX_CALLERS: usize = 64;
+/// The most pipes of ended commands that are kept open for their background processes.
+const MAX_LEFTOVER_PIPES: usize = 256;
+
+struct Monitor {
+    id: SandboxId,
+    sandbox: Sandbox,
+    dir: SandboxDir,
+    /// `None` if it only serves copies for a stopped sandbox.
+    cgroup: Option<Cgroup>,
+    listener: UnixListener,
+    child_signals: SignalFd,
+    callers: Vec<Connection>,
+    subscribers: Vec<Connection>,
+    /// `Some` once it is shutting down, with those who wait for that.
+    stoppers: Option<Vec<Connection>>,
+    processes: Vec<Process>,
+    last_process_id: u64,
+    /// The latest run of each container that has started, by name.
+    runs: BTreeMap<String, Run>,
+    /// Runs whose program has yet to start, by name.
+    starting: BTreeMap<String, Run>,
+    /// Read and discarded, so that a server that a command left behind gets no SIGPIPE.
+    leftover_pipes: VecDeque<OwnedFd>,
+}
+
+/// The whole life of a monitor. Returns its exit code.
+pub(crate) fn run(listener: UnixListener, creator: UnixStream, filter: &'static Filter) -> i32 {
+    let Ok(Received::Message(config)) = Inbox::default().receive(&creator) else { return 1 };
+    let created = Monitor::new(config, listener, filter).and_then(|monitor| {
+        let network =
+            File::open("/proc/self/ns/net").step(|| "cannot open the network namespace")?;
+        // If the creator has gone, nobody knows of this sandbox but by its records.
+        wire::send_message(&creator, &Reply::Done, &[network.as_fd()])?;
+        Ok(monitor)
+    });
+    match created {
+        Ok(mut monitor) => {
+            monitor.subscribers.extend(Connection::new(creator));
+            i32::from(monitor.serve().is_err())
+        }
+        Err(error) => {
+            let _ = wire::send_message(&creator, &Reply::Failed(error), &[]);
+            1
+        }
+    }
+}
+
+impl Monitor {
+    fn new(config: MonitorConfig, listener: UnixListener, filter: &'static Filter) -> Result<Self> {
+        let prepare = || -> io::Result<SignalFd> {
+            rustix::process::setsid()?;
+            rustix::thread::set_name(c"cubelet-monitor")?;
+            listener.set_nonblocking(true)?;
+            sys::reset_signals()?;
+            sys::ignore_signal(Signal::SIGPIPE)?;
+            sys::ignore_signal(Signal::SIGXFSZ)?;
+            let children = SigSet::from(Signal::SIGCHLD);
+            children.thread_block()?;
+            Ok(SignalFd::with_flags(&children, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)?)
+        };
+        Ok(Self {
+            child_signals: prepare().step(|| "cannot set up the monitor")?,
+            sandbox: sandbox::create(&config, filter)?,
+            id: config.sandbox.id,
+            dir: SandboxDir::new(config.dir),
+            cgroup: config.cgroup,
+            listener,
+            callers: Vec::new(),
+            subscribers: Vec::new(),
+            stoppers: None,
+            processes: Vec::new(),
+            last_process_id: 0,
+            runs: BTreeMap::new(),
+            starting: BTreeMap::new(),
+            leftover_pipes: VecDeque::new(),
+        })
+    }
+
+    fn serve(mut self) -> io::Result<()> {
+        while !self.is_finished() {
+            let ready = self.wait()?;
+            self.advance(&ready);
+        }
+        drop(self.listener);
+        let own = pidfd_open(getpid(), PidfdFlags::empty())?;
+        self.subscribers.into_iter().for_each(|subscriber| subscriber.finish(&Reply::Done, &[]));
+        for stopper in self.stoppers.into_iter().flatten() {
+            stopper.finish(&Reply::Done, &[own.as_fd()]);
+        }
+        Ok(())
+    }
+
+    fn is_finished(&self) -> bool {
+        let is_unneeded =
+            self.cgroup.is_none() && self.callers.is_empty() && self.subscribers.is_empty();
+        self.processes.is_empty() && (self.stoppers.is_some() || is_unneeded)
+    }
+
+    fn wait(&self) -> io::Result<Ready> {
+        let mut poller = Poller::default();
+        poller.watch(self.child_signals.as_fd(), PollFlags::IN);
+        if self.callers.len() < MAX_CALLERS {
+            poller.watch(self.listener.as_fd(), PollFlags::IN);
+        }
+        self.callers.iter().chain(&self.subscribers).for_each(|peer| peer.watch(&mut poller));
+        self.processes.iter().for_each(|process| process.watch(&mut poller));
+        self.runs.values().for_each(|run| run.watch(&mut poller));
+        self.leftover_pipes.iter().for_each(|pipe| poller.watch(pipe.as_fd(), PollFlags::IN));
+        let next = self.runs.values().filter_map(Run::next_recount).min();
+        poller.wait(next.map(|time| time.saturating_duration_since(Instant::now())))
+    }
+
+    fn advance(&mut self, ready: &Ready) {
+        for index in 0..self.processes.len() {
+            if self.processes[index].advance(ready) {
+                self.announce(index);
+            }
+        }
+        self.leftover_pipes
+            .retain(|pipe| !ready.has(pipe) || !matches!(read_chunk(pipe), Chunk::End));
+        let due = self
+            .runs
+            .iter_mut()
+            .filter_map(|(name, run)| run.is_count_due(ready).then(|| name.clone()));
+        for name in due.collect::<Vec<_>>() {
+            self.count_oom_kills(&name);
+        }
+        if ready.has(&self.child_signals) {
+            self.reap();
+        }
+        // A subscriber that falls behind is dropped, and learns that it has to look again.
+        self.subscribers.retain_mut(|subscriber| {
+            subscriber.advance(ready);
+            !subscriber.is_closed() && !subscriber.is_backed_up()
+        });
+
+        let (due, waiting) = self.callers.drain(..).partition(|caller| ready.has(caller));
+        self.callers = waiting;
+        due.into_iter().for_each(|caller| self.hear(caller));
+        if ready.has(&self.listener)
+            && let Ok(caller) =
+                self.listener.accept().and_then(|(socket, _)| Connection::new(socket))
+        {
+            self.hear(caller);
+        }
+    }
+
+    fn hear(&mut self, mut caller: Connection) {
+        match caller.request() {
+            Ok(Some(request)) => self.answer(request, caller),
+            Ok(None) if caller.is_closed() => {}
+            Ok(None) => self.callers.push(caller),
+            Err(error) => caller.finish(&Reply::Failed(error), &[]),
+        }
+    }
+
+    /// Records that a process's program has started, and then tells its caller.
+    fn announce(&mut self, index: usize) {
+        let process = &mut self.processes[index];
+        let name = &process.container.0;
+        if let Some(mut run) = process.is_first().then(|| self.starting.remove(name)).flatten() {
+            run.report.started_at = SystemTime::now().into();
+            self.dir.record_start(&run.filesystem, &run.report);
+            if let Some(previous) = self.runs.insert(name.clone(), run) {
+                self.dir.forget_run(&previous.report);
+            }
+        }
+        process.announce();
+    }
+
+    fn reap(&mut self) {
+        while let Ok(Some(_)) = self.child_signals.read_signal() {}
+        while let Ok(Some((pid, status))) = wait(WaitOptions::NOHANG) {
+            let Some(index) = self.processes.iter().position(|process| process.pid == pid) else {
+                continue;
+            };
+            if self.processes[index].follow_start() {
+                self.announce(index);
+            }
+            let code = cubelet_guest::shell_exit_code(ExitStatus::from_raw(status.as_raw()));
+            let process = self.processes.remove(index);
+            self.conclude(process, code);
+        }
+    }
+
+    /// Output comes before the record, and the record before anyone is told.
+    fn conclude(&mut self, mut process: Process, code: i32) {
+        let name = process.container.0.clone();
+        self.leftover_pipes.extend(process.drain());
+        self.leftover_pipes.drain(..self.leftover_pipes.len().saturating_sub(MAX_LEFTOVER_PIPES));
+        self.count_oom_kills(&name);
+
+        let mut ended = None;
+        if process.is_first() {
+            if let Some(failed) = self.starting.remove(&name) {
+                ended = failed.live;
+            } else if let Some(run) = self.runs.get_mut(&name) {
+                run.report.exit = Some(Exit { code, at: SystemTime::now().into() });
+                self.dir.record_change(&run.report);
+                ended = run.live.take();
+                let event = Reply::ContainerExited(attempt(self.id, &run.report));
+                self.publish(&event);
+            }
+        }
+        process.conclude(code);
+        // Unmounting is slow, so it comes after the news.
+        drop(process);
+        if let Some(live) = ended {
+            live.cgroup.remove_if_unused();
+        }
+    }
+
+    fn count_oom_kills(&mut self, name: &str) {
+        let Some(run) = self.runs.get_mut(name) else { return };
+        let new = run.count_oom_kills();
+        if new > 0 {
+            // The record would grow with every kill, so only the first is written at once.
+            if new == run.report.oom_kills {
+                self.dir.record_change(&run.report);
+            }
+            let event = Reply::OutOfMemory(attempt(self.id, &run.report));
+            self.publish(&event);
+        }
+    }
+
+    fn publish(&mut self, event: &Reply) {
+        self.subscribers.iter_mut().for_each(|subscriber| subscriber.reply(event, &[]));
+    }
+}
+
+fn attempt(sandbox: SandboxId, report: &ContainerReport) -> Attempt {
+    Attempt { sandbox, container: report.name.clone(), number: report.attempt }
+}

@@ -1,0 +1,234 @@
+//! A child of the monitor, from its fork to its exit.
+
+use std::{
+    os::{
+        fd::{AsFd, OwnedFd},
+        unix::net::UnixStream,
+    },
+    rc::Rc,
+};
+
+use cubelet_sandbox_core::{Error, ErrorKind, Result, Signal, adapter::ProcessId};
+use rustix::{event::PollFlags, process::Pid};
+
+use super::{
+    connection::Connection,
+    poller::{Poller, Ready},
+    streams::Streams,
+};
+use crate::{
+    container::{Namespaces, Progress},
+    protocol::Reply,
+    step::Step,
+    sys,
+    wire::{Inbox, Received},
+};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Role {
+    /// A container's first process.
+    First {
+        attach: bool,
+    },
+    Command,
+    Copy,
+}
+
+enum Phase {
+    Starting {
+        progress: UnixStream,
+        inbox: Inbox,
+        is_ready: bool,
+    },
+    /// Its program runs, and the caller has yet to be told.
+    Started,
+    Running,
+    /// It did not get to its program. The caller is told once it has been reaped.
+    Failed(Error),
+}
+
+pub(super) struct Process {
+    pub(super) id: ProcessId,
+    /// Its own until it is reaped, and then this value goes.
+    pub(super) pid: Pid,
+    pub(super) role: Role,
+    /// The name and number of its container.
+    pub(super) container: (String, u32),
+    /// The container's namespaces, unless this is a command. A copy keeps the files mounted by them.
+    pub(super) namespaces: Option<Rc<Namespaces>>,
+    pub(super) streams: Streams,
+    has_input: bool,
+    phase: Phase,
+    /// Who asked for it, and reads its output.
+    caller: Option<Connection>,
+}
+
+impl Process {
+    pub(super) fn new(
+        (pid, progress): (Pid, UnixStream),
+        role: Role,
+        container: (String, u32),
+        has_input: bool,
+    ) -> Self {
+        Self {
+            id: ProcessId(0),
+            pid,
+            role,
+            container,
+            namespaces: None,
+            streams: Streams::default(),
+            has_input,
+            phase: Phase::Starting { progress, inbox: Inbox::default(), is_ready: false },
+            caller: None,
+        }
+    }
+
+    pub(super) fn assign(&mut self, id: ProcessId, caller: Connection) {
+        (self.id, self.caller) = (id, Some(caller));
+    }
+
+    pub(super) fn is_first(&self) -> bool {
+        matches!(self.role, Role::First { .. })
+    }
+
+    pub(super) fn is_running(&self) -> bool {
+        matches!(self.phase, Phase::Running)
+    }
+
+    /// Signals a command's process group, and of the others the process itself.
+    pub(super) fn signal(&self, signal: Signal) {
+        let pid = self.pid.as_raw_pid();
+        if self.role != Role::Command || sys::kill(-pid, signal.number()).is_err() {
+            let _ = sys::kill(pid, signal.number());
+        }
+    }
+
+    pub(super) fn watch<'a>(&'a self, poller: &mut Poller<'a>) {
+        match &self.phase {
+            Phase::Starting { progress, .. } => poller.watch(progress.as_fd(), PollFlags::IN),
+            Phase::Running => self.streams.watch(poller, self.caller.as_ref()),
+            Phase::Started | Phase::Failed(_) => {}
+        }
+        if let Some(caller) = &self.caller {
+            caller.watch(poller);
+        }
+    }
+
+    /// Moves what can be moved. Returns true if its program has just started: then it awaits
+    /// [`Self::announce`].
+    pub(super) fn advance(&mut self, ready: &Ready) -> bool {
+        if let Some(caller) = &mut self.caller {
+            caller.advance(ready);
+        }
+        let started = match &self.phase {
+            Phase::Starting { progress, .. } => ready.has(progress) && self.follow_start(),
+            Phase::Running => {
+                self.streams.advance(ready, self.caller.as_mut());
+                false
+            }
+            Phase::Started | Phase::Failed(_) => false,
+        };
+        if self.caller.take_if(|caller| caller.is_closed()).is_some() {
+            self.lose_caller();
+        }
+        started
+    }
+
+    fn lose_caller(&mut self) {
+        match (&self.phase, self.role) {
+            (Phase::Starting { is_ready: false, .. }, _) => {
+                self.fail(Error::new(ErrorKind::Aborted, "the caller hung up"));
+            }
+            // One that unpacks finds its input cut short, and removes the file that it had begun.
+            (_, Role::Copy) if self.has_input => {}
+            (_, Role::Copy) => self.signal(Signal::KILL),
+            (_, Role::Command) => self.streams.hang_up_terminal(),
+            (_, Role::First { .. }) => {}
+        }
+    }
+
+    fn fail(&mut self, error: Error) {
+        self.signal(Signal::KILL);
+        self.phase = Phase::Failed(error);
+    }
+
+    /// Reads what the child has said. Returns true if its program has just started.
+    pub(super) fn follow_start(&mut self) -> bool {
+        self.read_progress().unwrap_or_else(|error| {
+            self.fail(error);
+            false
+        })
+    }
+
+    fn read_progress(&mut self) -> Result<bool> {
+        let Phase::Starting { progress, inbox, is_ready } = &mut self.phase else {
+            return Ok(false);
+        };
+        loop {
+            match inbox.receive(&*progress)? {
+                Received::Message(Progress::Built) => {
+                    if let Ok([mount, pid, cgroup]) = <[OwnedFd; 3]>::try_from(inbox.take_fds()) {
+                        self.namespaces = Some(Rc::new(Namespaces { mount, pid, cgroup }));
+                    }
+                }
+                Received::Message(Progress::Ready) => {
+                    (self.streams.adopt(inbox.take_fds(), self.has_input))
+                        .step(|| "cannot take over the standard streams")?;
+                    *is_ready = true;
+                }
+                Received::Message(Progress::Failed(error)) => return Err(error),
+                Received::NotYet => return Ok(false),
+                Received::Closed if *is_ready => {
+                    self.phase = Phase::Started;
+                    return Ok(true);
+                }
+                Received::Closed => return Err(killed_early()),
+            }
+        }
+    }
+
+    /// Tells the caller that the program runs.
+    pub(super) fn announce(&mut self) {
+        self.phase = Phase::Running;
+        let Some(mut caller) = self.caller.take() else { return self.lose_caller() };
+        if self.role == (Role::First { attach: false }) {
+            return caller.finish(&Reply::Started(self.id), &[]);
+        }
+        match self.streams.connect_input(!self.is_first()).step(|| "cannot attach to the process") {
+            Ok(input) => {
+                caller.reply(&Reply::Started(self.id), input.as_ref().map(AsFd::as_fd).as_slice());
+                self.caller = Some(caller);
+            }
+            Err(error) => {
+                self.signal(Signal::KILL);
+                caller.finish(&Reply::Failed(error), &[]);
+            }
+        }
+    }
+
+    /// After it was reaped: delivers the rest of its output. Returns the pipes that others hold.
+    pub(super) fn drain(&mut self) -> Vec<OwnedFd> {
+        let reader = self.caller.as_mut().filter(|_| matches!(self.phase, Phase::Running));
+        std::mem::take(&mut self.streams).drain(reader)
+    }
+
+    /// After it was reaped: tells the caller how it ended.
+    pub(super) fn conclude(&mut self, code: i32) {
+        let reply = match &self.phase {
+            Phase::Running | Phase::Started => Reply::Exit(code),
+            Phase::Failed(error) => Reply::Failed(error.clone()),
+            Phase::Starting { .. } => Reply::Failed(killed_early()),
+        };
+        if let Some(caller) = self.caller.take() {
+            caller.finish(&reply, &[]);
+        }
+    }
+}
+
+fn killed_early() -> Error {
+    Error::new(
+        ErrorKind::ResourceExhausted,
+        "the process was killed before its program started: unless the container was being \
+         stopped, raise its memory limit",
+    )
+}

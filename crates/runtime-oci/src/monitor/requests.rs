@@ -1,0 +1,255 @@
+//! How a monitor answers each request.
+
+use std::fmt::Display;
+
+use cubelet_sandbox_core::{
+    Error, ErrorKind, Result, Signal,
+    adapter::{Attempt, Command, ContainerConfig, ProcessId},
+};
+
+use super::{
+    Monitor,
+    connection::Connection,
+    process::{Process, Role},
+    run::{Live, Run},
+    sandbox::{mount_memory_volumes, require_label},
+    streams::Log,
+};
+use crate::{
+    cgroup::{Cgroup, OomWatch},
+    container::{self, Files, Job},
+    protocol::{CopyRequest, Direction, Reply, Request},
+};
+
+/// The most commands and copies that run in one sandbox at once.
+const MAX_COMMANDS: usize = 256;
+
+impl Monitor {
+    pub(super) fn answer(&mut self, request: Request, mut caller: Connection) {
+        let spawned = match request {
+            Request::Start(config) => self.start(&config),
+            Request::Exec(container, command) => self.exec(&container, command),
+            Request::Copy(request) => self.copy(&request),
+            Request::Inspect => return caller.finish(&self.report(), &[]),
+            Request::Subscribe => {
+                caller.reply(&self.report(), &[]);
+                return self.subscribers.push(caller);
+            }
+            Request::Shutdown => {
+                let stoppers = self.stoppers.get_or_insert_default();
+                stoppers.retain_mut(|stopper| !stopper.has_hung_up());
+                stoppers.push(caller);
+                return self
+                    .processes
+                    .iter()
+                    .for_each(|process| self.signal(process, Signal::KILL));
+            }
+            Request::SignalContainer(container, signal) => {
+                if let Some(first) = self.first_process(&container) {
+                    self.signal(first, signal);
+                }
+                return caller.finish(&Reply::Done, &[]);
+            }
+            Request::Signal(id, signal) => {
+                if let Some(process) = self.processes.iter().find(|process| process.id == id) {
+                    self.signal(process, signal);
+                }
+                return caller.finish(&Reply::Done, &[]);
+            }
+            Request::Resize(id, size) => {
+                if let Some(terminal) = self.process(id).and_then(|p| p.streams.terminal.as_ref()) {
+                    let _ = cubelet_guest::resize_terminal(terminal, size.rows, size.columns);
+                }
+                return caller.finish(&Reply::Done, &[]);
+            }
+            Request::EndInput(id) => {
+                if let Some(process) = self.process(id) {
+                    process.streams.end_input();
+                }
+                return caller.finish(&Reply::Done, &[]);
+            }
+        };
+        match spawned {
+            Ok(mut process) => {
+                self.last_process_id += 1;
+                process.assign(ProcessId(self.last_process_id), caller);
+                self.processes.push(process);
+            }
+            Err(error) => caller.finish(&Reply::Failed(error), &[]),
+        }
+    }
+
+    fn report(&self) -> Reply {
+        Reply::Report(self.runs.values().map(|run| run.report.clone()).collect())
+    }
+
+    fn process(&mut self, id: ProcessId) -> Option<&mut Process> {
+        self.processes.iter_mut().find(|process| process.id == id)
+    }
+
+    fn processes_of(&self, container: &Attempt) -> impl Iterator<Item = &Process> {
+        let key = key(container);
+        self.processes.iter().filter(move |process| process.container == key)
+    }
+
+    fn first_process(&self, container: &Attempt) -> Option<&Process> {
+        self.processes_of(container).find(|process| process.is_first())
+    }
+
+    fn run(&self, container: &Attempt) -> Option<&Run> {
+        self.runs.get(&container.container).filter(|run| run.report.attempt == container.number)
+    }
+
+    fn signal(&self, process: &Process, signal: Signal) {
+        process.signal(signal);
+        // At a shutdown a copy can be all that is left in a frozen cgroup.
+        if let Some(cgroup) = &self.cgroup
+            && signal == Signal::KILL
+            && (process.is_first() || self.stoppers.is_some())
+        {
+            container_cgroup(cgroup, &process.container).kill_frozen_container();
+        }
+    }
+
+    fn is_paused(&self) -> bool {
+        self.cgroup.as_ref().is_some_and(Cgroup::is_frozen)
+    }
+
+    fn require_not_stopping(&self) -> Result<()> {
+        match self.stoppers {
+            Some(_) => Err(refusal("the sandbox is being stopped")),
+            None => Ok(()),
+        }
+    }
+
+    fn require_awake(&self) -> Result<()> {
+        self.require_not_stopping()?;
+        if self.is_paused() {
+            Err(refusal("the sandbox is paused: resume it first"))
+        } else {
+            Ok(())
+        }
+    }
+
+    fn require_room(&self) -> Result<()> {
+        if self.processes.iter().filter(|process| !process.is_first()).count() < MAX_COMMANDS {
+            return Ok(());
+        }
+        Err(Error::new(
+            ErrorKind::ResourceExhausted,
+            format_args!("the sandbox already runs {MAX_COMMANDS} commands: wait for one to end"),
+        ))
+    }
+
+    fn start(&mut self, config: &ContainerConfig) -> Result<Process> {
+        let Attempt { container: name, number, .. } = &config.attempt;
+        self.require_awake()?;
+        require_label("container", name)?;
+        require_valid(&config.command)?;
+        let known = self.starting.get(name).or(self.runs.get(name));
+        if let Some(run) = known.filter(|run| run.live.is_some() || run.report.attempt >= *number) {
+            return Err(Error::new(
+                ErrorKind::AlreadyExists,
+                format_args!(
+                    "run {} of the container {name} was started already",
+                    run.report.attempt
+                ),
+            ));
+        }
+        let parent = self.cgroup.as_ref().ok_or_else(|| refusal("the sandbox is stopped"))?;
+        mount_memory_volumes(&self.sandbox, &config.mounts)?;
+
+        let cgroup = container_cgroup(parent, &key(&config.attempt));
+        let launch = || {
+            cgroup.create(&config.limits)?;
+            let (oom, log) = (OomWatch::new(&cgroup)?, Log::open(&config.log_path)?);
+            Ok((oom, log, container::spawn(&self.sandbox, &Job::Container(config), Some(&cgroup))?))
+        };
+        let (oom, log, child) = launch().inspect_err(|_: &Error| {
+            cgroup.remove_if_unused();
+        })?;
+        self.starting.insert(name.clone(), Run::new(config, cgroup, oom));
+        let role = Role::First { attach: config.attach };
+        let mut process = Process::new(child, role, key(&config.attempt), config.command.stdin);
+        process.streams.log = Some(log);
+        Ok(process)
+    }
+
+    fn live(&self, container: &Attempt) -> Option<&Live> {
+        self.run(container)?.live.as_ref()
+    }
+
+    fn exec(&self, container: &Attempt, command: Command) -> Result<Process> {
+        self.require_awake()?;
+        self.require_room()?;
+        require_valid(&command)?;
+        let namespaces =
+            self.first_process(container).and_then(|first| first.namespaces.as_deref());
+        let Some((live, namespaces)) = self.live(container).zip(namespaces) else {
+            return Err(refusal(format_args!(
+                "the container {} is not running",
+                container.container
+            )));
+        };
+        let command = live.complete(command);
+        let no_new_privileges = live.no_new_privileges;
+        let job = Job::Exec { container: namespaces, command: &command, no_new_privileges };
+        let child = container::spawn(&self.sandbox, &job, Some(&live.cgroup))?;
+        Ok(Process::new(child, Role::Command, key(container), command.stdin))
+    }
+
+    fn copy(&self, request: &CopyRequest) -> Result<Process> {
+        let CopyRequest { container, direction, path, recorded } = request;
+        self.require_not_stopping()?;
+        self.require_room()?;
+        let filesystem = self.run(container).map(|run| &run.filesystem).or(recorded.as_ref());
+        let filesystem = filesystem.ok_or_else(|| {
+            let name = &container.container;
+            Error::new(ErrorKind::NotFound, format_args!("the container {name} has not started"))
+        })?;
+
+        // Overlayfs must not have one writable layer in two mounts, so all share the first.
+        let shared = self.processes_of(container).find_map(|process| process.namespaces.clone());
+        let is_mounting =
+            |process: &Process| process.role != Role::Command && !process.is_running();
+        if shared.is_none() && self.processes_of(container).any(is_mounting) {
+            return Err(Error::new(
+                ErrorKind::Unavailable,
+                "the files are being mounted: try again",
+            ));
+        }
+        let files = shared.as_deref().map_or(Files::Unmounted(filesystem), Files::Mounted);
+        let job = Job::Copy { files, direction: *direction, path, user: &filesystem.user };
+        let cgroup = self.live(container).filter(|_| !self.is_paused()).map(|live| &live.cgroup);
+        let child = container::spawn(&self.sandbox, &job, cgroup)?;
+        let mut process =
+            Process::new(child, Role::Copy, key(container), *direction == Direction::In);
+        process.namespaces = shared;
+        Ok(process)
+    }
+}
+
+fn key(container: &Attempt) -> (String, u32) {
+    (container.container.clone(), container.number)
+}
+
+fn container_cgroup(sandbox: &Cgroup, (name, number): &(String, u32)) -> Cgroup {
+    sandbox.child(&format!("{name}.{number}"))
+}
+
+fn refusal(why: impl Display) -> Error {
+    Error::new(ErrorKind::FailedPrecondition, why)
+}
+
+fn require_valid(command: &Command) -> Result<()> {
+    if command.argv.is_empty() {
+        return Err(Error::invalid("there is no program to run: give a command"));
+    }
+    if command.working_dir.len() >= libc::PATH_MAX as usize {
+        return Err(Error::invalid("the working directory's path is too long"));
+    }
+    match command.env.iter().find(|(name, _)| name.is_empty() || name.contains('=')) {
+        Some((name, _)) => Err(Error::invalid(format_args!("{name:?} cannot name a variable"))),
+        None => Ok(()),
+    }
+}

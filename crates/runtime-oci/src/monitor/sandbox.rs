@@ -1,0 +1,94 @@
+//! What a monitor sets up once: the namespaces and mounts that containers share.
+
+use std::{fs, io, path::Path};
+
+use cubelet_sandbox_core::{
+    Error, Result,
+    adapter::{Mount, MountSource},
+};
+use nix::sched::CloneFlags;
+use rustix::{
+    fs::CWD,
+    mount::{MountAttrFlags, MountPropagationFlags, mount_change},
+    process::{DumpableBehavior, set_dumpable_behavior},
+};
+
+use crate::{
+    container::{
+        SHM, Sandbox, memory_volume_path,
+        mounts::{DATA_ONLY, Detached, NO_DEVICES, NO_SET_ID, make_dir},
+    },
+    namespaces::Users,
+    protocol::MonitorConfig,
+    seccomp::Filter,
+    step::Step,
+    sys,
+    user_ids::BLOCK,
+};
+
+/// Moves the monitor, which has a new mount namespace, into the sandbox's other shared ones.
+pub(super) fn create(config: &MonitorConfig, filter: &'static Filter) -> Result<Sandbox> {
+    mount_change("/", MountPropagationFlags::DOWNSTREAM | MountPropagationFlags::REC)
+        .step(|| "cannot set up a mount namespace")?;
+    let shared = CloneFlags::CLONE_NEWNET | CloneFlags::CLONE_NEWIPC | CloneFlags::CLONE_NEWUTS;
+    let users = Users::create(config.first_id, shared)?;
+    set_dumpable_behavior(DumpableBehavior::NotDumpable).step(|| "cannot protect the monitor")?;
+
+    let hostname = &config.sandbox.hostname;
+    nix::unistd::sethostname(hostname).step(|| format!("cannot set the host name {hostname:?}"))?;
+    sys::raise_loopback().step(|| "cannot bring up loopback")?;
+    let groups = format!("{} {}", users.first_id, users.first_id + BLOCK - 1);
+    for (name, value) in [("ip_unprivileged_port_start", "0"), ("ping_group_range", &groups)] {
+        fs::write(format!("/proc/sys/net/ipv4/{name}"), value)
+            .step(|| format!("cannot set net.ipv4.{name}"))?;
+    }
+
+    (Detached::new("tmpfs", &[("mode", "700")], DATA_ONLY))
+        .and_then(|stage| stage.attach(CWD, &config.stage))
+        .step(|| format!("cannot mount {}", config.stage.display()))?;
+    // To tmpfs, a size of 0 means no limit.
+    let shm_bytes = config.sandbox.shm_bytes.max(1);
+    mount_tmpfs(&config.stage.join(SHM), Some(shm_bytes), DATA_ONLY, &users)
+        .step(|| "cannot mount /dev/shm")?;
+    Ok(Sandbox { users, filter, stage: config.stage.clone() })
+}
+
+/// Mounts those of a container's volumes in memory that no container has used yet.
+pub(super) fn mount_memory_volumes(sandbox: &Sandbox, mounts: &[Mount]) -> Result<()> {
+    for mount in mounts {
+        let MountSource::Memory { name, bytes } = &mount.source else { continue };
+        require_label("volume", name)?;
+        let path = memory_volume_path(&sandbox.stage, name);
+        if !path.exists() {
+            let bytes = bytes.map(|bytes| bytes.max(1));
+            mount_tmpfs(&path, bytes, NO_DEVICES | NO_SET_ID, &sandbox.users)
+                .step(|| format!("cannot mount the volume {name}"))?;
+        }
+    }
+    Ok(())
+}
+
+fn mount_tmpfs(
+    path: &Path,
+    bytes: Option<u64>,
+    flags: MountAttrFlags,
+    users: &Users,
+) -> io::Result<()> {
+    let (root, size) = (users.first_id.to_string(), bytes.map(|bytes| bytes.to_string()));
+    let mut options = vec![("mode", "1777"), ("uid", &root), ("gid", &root)];
+    options.extend(size.as_deref().map(|size| ("size", size)));
+    let tmpfs = Detached::new("tmpfs", &options, flags)?;
+    make_dir(CWD, path)?;
+    tmpfs.attach(CWD, path).map(drop)
+}
+
+/// Names become parts of paths.
+pub(super) fn require_label(what: &str, name: &str) -> Result<()> {
+    let is_allowed = |byte: u8| byte.is_ascii_lowercase() || byte.is_ascii_digit() || byte == b'-';
+    if (1..=63).contains(&name.len()) && name.bytes().all(is_allowed) {
+        return Ok(());
+    }
+    Err(Error::invalid(format_args!(
+        "the {what} name {name:?} must be 1 to 63 lower-case letters, digits and dashes"
+    )))
+}

@@ -1,0 +1,219 @@
+//! Moving a running process's input and output.
+
+use std::{
+    fs::File,
+    io::{self, Write},
+    os::{
+        fd::{AsFd, OwnedFd},
+        unix::{fs::OpenOptionsExt, net::UnixStream},
+    },
+    path::Path,
+    time::SystemTime,
+};
+
+use cubelet_sandbox_core::{
+    Result,
+    log::{self, Channel},
+};
+use rustix::{buffer::spare_capacity, event::PollFlags, io::Errno};
+
+use super::{
+    connection::Connection,
+    poller::{Poller, Ready},
+};
+use crate::step::Step;
+
+const CHUNK_BYTES: usize = 32 * 1024;
+/// The most that is taken from one stream after its process has ended: a pipe of the largest size.
+const MAX_DRAIN_BYTES: usize = 1 << 20;
+
+pub(super) enum Chunk {
+    Data(Vec<u8>),
+    NotYet,
+    End,
+}
+
+pub(super) fn read_chunk(fd: impl AsFd) -> Chunk {
+    let mut data = Vec::with_capacity(CHUNK_BYTES);
+    match rustix::io::read(fd, spare_capacity(&mut data)) {
+        Err(Errno::AGAIN | Errno::INTR) => Chunk::NotYet,
+        // A terminal that nobody has open gives an error.
+        Ok(0) | Err(_) => Chunk::End,
+        Ok(_) => Chunk::Data(data),
+    }
+}
+
+/// A container's log. What a full disk does not take is lost; the container goes on.
+pub(super) struct Log {
+    file: File,
+    is_torn: bool,
+}
+
+impl Log {
+    pub(super) fn open(path: &Path) -> Result<Self> {
+        let file = File::options().append(true).create(true).mode(0o600).open(path);
+        Ok(Self {
+            file: file.step(|| format!("cannot open the log {}", path.display()))?,
+            is_torn: false,
+        })
+    }
+
+    fn append(&mut self, channel: Channel, data: &[u8]) {
+        let mut entries = if self.is_torn { vec![b'\n'] } else { Vec::new() };
+        log::encode(SystemTime::now().into(), channel, data, &mut entries);
+        if let Ok(written @ 1..) = self.file.write(&entries) {
+            self.is_torn = entries[written - 1] != b'\n';
+        }
+    }
+}
+
+/// Carries bytes from a socket of the daemon's to standard input.
+struct Input {
+    /// `None` once the daemon has closed it.
+    source: Option<UnixStream>,
+    sink: OwnedFd,
+    unwritten: Vec<u8>,
+    /// Whether the end of `source` is the end of input, or may be only the end of a daemon.
+    ends_with_source: bool,
+}
+
+impl Input {
+    /// Returns false once standard input is to be closed.
+    fn advance(&mut self) -> bool {
+        if let Some(source) = self.source.as_ref().filter(|_| self.unwritten.is_empty()) {
+            match read_chunk(source) {
+                Chunk::Data(data) => self.unwritten = data,
+                Chunk::NotYet => {}
+                Chunk::End => self.source = None,
+            }
+        }
+        if !self.unwritten.is_empty() {
+            match rustix::io::write(&self.sink, &self.unwritten) {
+                Ok(written) => drop(self.unwritten.drain(..written)),
+                Err(Errno::AGAIN | Errno::INTR) if !is_hung_up(&self.sink) => {}
+                Err(_) => return false,
+            }
+        }
+        self.source.is_some() || !self.ends_with_source
+    }
+}
+
+/// A full terminal that nobody has open is always ready, and never takes more.
+fn is_hung_up(fd: &OwnedFd) -> bool {
+    let mut poller = Poller::default();
+    poller.watch(fd.as_fd(), PollFlags::empty());
+    poller.wait(Some(std::time::Duration::ZERO)).is_ok_and(|ready| ready.has(fd))
+}
+
+#[derive(Default)]
+pub(super) struct Streams {
+    outputs: Vec<(Channel, OwnedFd)>,
+    input: Option<Input>,
+    /// Held apart from `outputs`, since closing it hangs the terminal up.
+    pub(super) terminal: Option<OwnedFd>,
+    pub(super) log: Option<Log>,
+}
+
+impl Streams {
+    /// Takes the ends that a child sent: a terminal's master, or pipes of output, errors and input.
+    pub(super) fn adopt(&mut self, ends: Vec<OwnedFd>, has_input: bool) -> io::Result<()> {
+        ends.iter().try_for_each(|end| rustix::io::ioctl_fionbio(end, true))?;
+        let sink = if let [master] = &ends[..] {
+            self.terminal = Some(master.try_clone()?);
+            has_input.then(|| master.try_clone()).transpose()?
+        } else {
+            None
+        };
+        let mut ends = ends.into_iter();
+        self.outputs = [Channel::Stdout, Channel::Stderr].into_iter().zip(&mut ends).collect();
+        self.input = sink.or(ends.next()).map(|sink| Input {
+            source: None,
+            sink,
+            unwritten: Vec::new(),
+            ends_with_source: false,
+        });
+        Ok(())
+    }
+
+    /// Makes the socket that the daemon writes input to, if the process takes any.
+    pub(super) fn connect_input(&mut self, ends_with_it: bool) -> io::Result<Option<UnixStream>> {
+        let Some(input) = &mut self.input else { return Ok(None) };
+        let (ours, theirs) = UnixStream::pair()?;
+        ours.set_nonblocking(true)?;
+        input.source = Some(ours);
+        input.ends_with_source = ends_with_it;
+        Ok(Some(theirs))
+    }
+
+    /// Closes standard input once all that the daemon wrote has reached it.
+    pub(super) fn end_input(&mut self) {
+        self.input.take_if(|input| {
+            input.ends_with_source = true;
+            !input.advance()
+        });
+    }
+
+    pub(super) fn hang_up_terminal(&mut self) {
+        if self.terminal.is_some() {
+            *self = Self::default();
+        }
+    }
+
+    pub(super) fn watch<'a>(&'a self, poller: &mut Poller<'a>, reader: Option<&Connection>) {
+        if !reader.is_some_and(Connection::is_backed_up) {
+            self.outputs.iter().for_each(|(_, fd)| poller.watch(fd.as_fd(), PollFlags::IN));
+        }
+        match &self.input {
+            Some(input) if !input.unwritten.is_empty() => {
+                poller.watch(input.sink.as_fd(), PollFlags::OUT)
+            }
+            Some(Input { source: Some(source), .. }) => poller.watch(source.as_fd(), PollFlags::IN),
+            _ => {}
+        }
+    }
+
+    pub(super) fn advance(&mut self, ready: &Ready, mut reader: Option<&mut Connection>) {
+        self.input.take_if(|input| {
+            let is_due =
+                ready.has(&input.sink) || input.source.as_ref().is_some_and(|s| ready.has(s));
+            is_due && !input.advance()
+        });
+        self.outputs.retain(|(channel, fd)| match ready.has(fd).then(|| read_chunk(fd)) {
+            Some(Chunk::Data(data)) => {
+                deliver(*channel, &data, self.log.as_mut(), reader.as_deref_mut());
+                true
+            }
+            Some(Chunk::End) => false,
+            Some(Chunk::NotYet) | None => true,
+        });
+    }
+
+    /// Delivers what an ended process left behind. Returns the pipes that others still write to.
+    pub(super) fn drain(mut self, mut reader: Option<&mut Connection>) -> Vec<OwnedFd> {
+        let mut held = Vec::new();
+        'outputs: for (channel, fd) in self.outputs {
+            let mut taken = 0;
+            while taken < MAX_DRAIN_BYTES {
+                match read_chunk(&fd) {
+                    Chunk::Data(data) => {
+                        taken += data.len();
+                        deliver(channel, &data, self.log.as_mut(), reader.as_deref_mut());
+                    }
+                    Chunk::NotYet => break,
+                    Chunk::End => continue 'outputs,
+                }
+            }
+            held.extend(self.terminal.is_none().then_some(fd));
+        }
+        held
+    }
+}
+
+fn deliver(channel: Channel, data: &[u8], log: Option<&mut Log>, reader: Option<&mut Connection>) {
+    if let Some(log) = log {
+        log.append(channel, data);
+    }
+    if let Some(reader) = reader {
+        reader.output(channel, data);
+    }
+}

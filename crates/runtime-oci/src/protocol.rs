@@ -1,0 +1,87 @@
+//! What the daemon, the launcher and the monitors say to each other.
+
+use std::path::PathBuf;
+
+use cubelet_sandbox_core::{
+    Error, InstanceId, Signal,
+    adapter::{
+        Attempt, Command, ContainerConfig, ContainerReport, ProcessId, SandboxConfig, TerminalSize,
+    },
+};
+use serde::{Deserialize, Serialize};
+
+use crate::{cgroup::Cgroup, container::Filesystem};
+
+/// The first message to the launcher. It answers with a `Result` of the parent [`Cgroup`].
+#[derive(Serialize, Deserialize)]
+pub(crate) struct LauncherConfig {
+    pub(crate) instance: InstanceId,
+    pub(crate) cgroup_parent: Option<PathBuf>,
+}
+
+/// Every later message to the launcher. It comes with a monitor's listening socket, and with a
+/// connection on which a [`MonitorConfig`] waits.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Launch;
+
+/// The first message to a monitor. It answers [`Reply::Done`] with the network namespace, and the
+/// connection goes on as after [`Request::Subscribe`].
+#[derive(Serialize, Deserialize)]
+pub(crate) struct MonitorConfig {
+    pub(crate) sandbox: SandboxConfig,
+    /// The sandbox's directory.
+    pub(crate) dir: PathBuf,
+    /// An empty directory, over which the monitor keeps its own mounts.
+    pub(crate) stage: PathBuf,
+    /// The host ID of the sandbox's root.
+    pub(crate) first_id: u32,
+    /// A monitor without a cgroup only serves copies for a stopped sandbox, and ends when idle.
+    pub(crate) cgroup: Option<Cgroup>,
+}
+
+/// The one message that the daemon sends on a connection to a monitor.
+#[derive(Serialize, Deserialize)]
+pub(crate) enum Request {
+    /// Answered by [`Reply::Report`].
+    Inspect,
+    /// Like `Inspect`; then come events, and [`Reply::Done`] if the monitor is shut down.
+    Subscribe,
+    /// Answered by [`Reply::Started`]. So are `Exec` and `Copy`.
+    Start(Box<ContainerConfig>),
+    Exec(Attempt, Command),
+    Copy(Box<CopyRequest>),
+    SignalContainer(Attempt, Signal),
+    Signal(ProcessId, Signal),
+    Resize(ProcessId, TerminalSize),
+    /// A container's input has ended, rather than merely lost its daemon.
+    EndInput(ProcessId),
+    /// Answered, once every process is reaped, by [`Reply::Done`] with the monitor's pidfd.
+    Shutdown,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct CopyRequest {
+    pub(crate) container: Attempt,
+    pub(crate) direction: Direction,
+    pub(crate) path: String,
+    /// From the container's record, for when the monitor did not start the container itself.
+    pub(crate) recorded: Option<Filesystem>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum Direction {
+    In,
+    Out,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) enum Reply {
+    Done,
+    Failed(Error),
+    Report(Vec<ContainerReport>),
+    /// A socket for the process's input comes with it, if it has any. Output and `Exit` follow.
+    Started(ProcessId),
+    Exit(i32),
+    ContainerExited(Attempt),
+    OutOfMemory(Attempt),
+}

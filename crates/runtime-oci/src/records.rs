@@ -1,0 +1,152 @@
+//! A sandbox's directory, and what is recorded in it.
+//!
+//! | file | content |
+//! | --- | --- |
+//! | `cgroup.json` | where its cgroup is, written before that is made |
+//! | `user-ids` | a symbolic link to the claim on its user IDs, made before the claim |
+//! | `monitor.sock`, `copies.sock` | the sockets of its monitor, and of the one that serves copies after a stop |
+//! | `NAME.NUMBER.run` | JSON lines: a container's filesystem, then its reports, of which the last counts |
+
+use std::{
+    collections::BTreeMap,
+    fs::{self, DirBuilder, File},
+    io::{self, Write},
+    os::{fd::AsRawFd, unix::fs::DirBuilderExt},
+    path::{Path, PathBuf},
+};
+
+use cubelet_sandbox_core::{Error, Result, adapter::ContainerReport};
+use serde::Serialize;
+
+use crate::{
+    cgroup::Cgroup,
+    container::Filesystem,
+    step::{Step, unless_missing},
+};
+
+/// Which of a sandbox's two sockets.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Socket {
+    Monitor,
+    Copies,
+}
+
+#[derive(Clone)]
+pub(crate) struct SandboxDir(PathBuf);
+
+impl SandboxDir {
+    pub(crate) fn new(path: PathBuf) -> Self {
+        Self(path)
+    }
+
+    pub(crate) fn path(&self) -> &Path {
+        &self.0
+    }
+
+    pub(crate) fn create(&self) -> Result<()> {
+        (DirBuilder::new().recursive(true).mode(0o700).create(&self.0))
+            .step(|| format!("cannot make {}", self.0.display()))
+    }
+
+    pub(crate) fn remove(&self) -> Result<()> {
+        unless_missing(fs::remove_dir_all(&self.0))
+            .step(|| format!("cannot remove {}", self.0.display()))
+    }
+
+    /// A name for a socket that fits in an address, however long the directory's own is. It is
+    /// good while the file is open.
+    pub(crate) fn socket_path(&self, socket: Socket) -> io::Result<(File, PathBuf)> {
+        let dir = File::open(&self.0)?;
+        let name = if socket == Socket::Monitor { "monitor.sock" } else { "copies.sock" };
+        let path = format!("/proc/self/fd/{}/{name}", dir.as_raw_fd());
+        Ok((dir, path.into()))
+    }
+
+    pub(crate) fn user_ids_link(&self) -> PathBuf {
+        self.0.join("user-ids")
+    }
+
+    pub(crate) fn record_cgroup(&self, cgroup: &Cgroup) -> Result<()> {
+        let (draft, path) = (self.0.join("cgroup.new"), self.0.join("cgroup.json"));
+        let json = serde_json::to_vec(cgroup).map_err(Error::invalid)?;
+        (fs::write(&draft, json).and_then(|()| fs::rename(&draft, &path)))
+            .step(|| format!("cannot write {}", path.display()))
+    }
+
+    /// Only a power cut damages the record, and that takes the cgroup too.
+    pub(crate) fn cgroup(&self) -> Result<Option<Cgroup>> {
+        let path = self.0.join("cgroup.json");
+        match fs::read(&path) {
+            Ok(json) => Ok(serde_json::from_slice(&json).ok()),
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+            Err(error) => Err(error).step(|| format!("cannot read {}", path.display())),
+        }
+    }
+
+    pub(crate) fn forget_cgroup(&self) -> Result<()> {
+        let path = self.0.join("cgroup.json");
+        unless_missing(fs::remove_file(&path)).step(|| format!("cannot remove {}", path.display()))
+    }
+
+    fn run_path(&self, report: &ContainerReport) -> PathBuf {
+        self.0.join(format!("{}.{}.run", report.name, report.attempt))
+    }
+
+    /// Records are best effort: on a full disk the monitor still knows, and containers go on.
+    pub(crate) fn record_start(&self, filesystem: &Filesystem, report: &ContainerReport) {
+        let _ = fs::write(self.run_path(report), [line(filesystem), line(report)].concat());
+    }
+
+    /// An append mostly fits in the file's last block, so it works on a full disk too.
+    pub(crate) fn record_change(&self, report: &ContainerReport) {
+        let file = File::options().append(true).create(true).open(self.run_path(report));
+        let _ = file.and_then(|mut file| file.write_all(&line(report)));
+    }
+
+    pub(crate) fn forget_run(&self, report: &ContainerReport) {
+        let _ = fs::remove_file(self.run_path(report));
+    }
+
+    /// The latest recorded run of each container, by name.
+    pub(crate) fn runs(&self) -> Result<BTreeMap<String, Run>> {
+        let mut latest = BTreeMap::<String, Run>::new();
+        let mut read = || {
+            for entry in fs::read_dir(&self.0)? {
+                let path = entry?.path();
+                if path.extension().is_some_and(|extension| extension == "run") {
+                    unless_missing(fs::read(path).map(|text| {
+                        let Some(run) = Run::parse(&text) else { return };
+                        let known = latest.get(&run.report.name);
+                        if known.is_none_or(|known| known.report.attempt < run.report.attempt) {
+                            latest.insert(run.report.name.clone(), run);
+                        }
+                    }))?;
+                }
+            }
+            Ok(())
+        };
+        unless_missing(read()).step(|| format!("cannot read {}", self.0.display()))?;
+        Ok(latest)
+    }
+}
+
+/// The newline comes first, so that a torn line does not spoil the next.
+fn line(record: &impl Serialize) -> Vec<u8> {
+    [b"\n".to_vec(), serde_json::to_vec(record).unwrap_or_default()].concat()
+}
+
+pub(crate) struct Run {
+    pub(crate) filesystem: Option<Filesystem>,
+    pub(crate) report: ContainerReport,
+}
+
+impl Run {
+    fn parse(text: &[u8]) -> Option<Self> {
+        let lines = || text.split(|byte| *byte == b'\n');
+        let mut reports = lines().filter_map(|line| serde_json::from_slice(line).ok());
+        Some(Self {
+            filesystem: lines().find_map(|line| serde_json::from_slice(line).ok()),
+            report: reports.rfind(|report: &ContainerReport| !report.name.is_empty())?,
+        })
+    }
+}

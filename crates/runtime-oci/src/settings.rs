@@ -1,0 +1,33 @@
+//! What can be configured.
+
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+/// How the built-in runtime uses the machine.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct Settings {
+    /// A program that calls [`run_helper_if_requested`](crate::run_helper_if_requested), such as
+    /// `cubelet-helper`. By default it is the running program, which must have called it.
+    pub helper: Option<PathBuf>,
+    /// The cgroup that sandboxes live below, as `/proc/self/cgroup` would write it. By default it
+    /// is a delegated scope under systemd, and elsewhere the running program's own cgroup.
+    pub cgroup_parent: Option<PathBuf>,
+    /// The first of the host's user and group IDs that sandboxes may have.
+    pub first_user_id: u32,
+    /// How many IDs sandboxes may have, from the first on. Each takes 65,536.
+    pub user_id_count: u32,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            helper: None,
+            cgroup_parent: None,
+            first_user_id: 0x7000_0000,
+            user_id_count: 0x0FFE_0000,
+        }
+    }
+}
