@@ -2,7 +2,7 @@
 
 use std::{
     fs::{self, DirBuilder, File, Permissions},
-    io::{self, Write},
+    io::Write,
     os::unix::fs::{DirBuilderExt, PermissionsExt},
     path::{Path, PathBuf},
 };
@@ -64,11 +64,4 @@ pub(crate) fn write_durably(path: &Path, content: &[u8]) -> Result<()> {
         path.parent().map_or(Ok(()), |directory| File::open(directory)?.sync_all())
     };
     publish().context(|| format!("cannot write {}", path.display()))
-}
-
-pub(crate) fn remove(path: &Path) -> Result<()> {
-    match fs::remove_dir_all(path).or_else(|_| fs::remove_file(path)) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
-        removed => removed.context(|| format!("cannot remove {}", path.display())),
-    }
 }

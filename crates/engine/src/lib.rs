@@ -14,12 +14,14 @@ mod journal;
 mod layout;
 mod logs;
 mod node;
+mod objects;
 mod owner;
 mod registry;
 mod request;
 mod root;
 mod settings;
 mod store;
+mod volumes;
 mod workflow;
 
 use std::{
@@ -28,15 +30,15 @@ use std::{
     time::SystemTime,
 };
 
-use cubelet_sandbox_core::{Error, ErrorKind, Result, Timestamp};
+use cubelet_sandbox_core::{Error, ErrorKind, Result, SandboxId, Timestamp};
 
 #[doc(hidden)]
 pub use self::workflow::{FaultInjector, Moment, Step};
 pub use self::{
     engine::Engine,
     request::{
-        Change, CreateRequest, Created, Destroyed, EventsRequest, Filter, ListRequest, LogsRequest,
-        Page, SandboxRef, Timing, WaitFor,
+        Action, Applied, Change, CreateRequest, Created, Destroyed, EventsRequest, Filter,
+        ListRequest, LogsRequest, Page, SandboxRef, Timing, WaitFor,
     },
     root::Root,
     settings::{Adapters, RuntimeEvent, Settings},
@@ -49,6 +51,10 @@ fn now() -> Timestamp {
 /// The standard hasher is keyed by the kernel's random numbers.
 fn random_bits() -> u64 {
     RandomState::new().hash_one(SystemTime::now())
+}
+
+fn new_id() -> SandboxId {
+    SandboxId::from_bits(random_bits())
 }
 
 /// No critical section leaves its data half-changed, so one task's panic need not spread.

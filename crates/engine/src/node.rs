@@ -1,5 +1,7 @@
 //! What the machine has, and what it gives every container.
 
+use std::net::{IpAddr, Ipv4Addr, UdpSocket};
+
 use cubelet_sandbox_core::{Context, Error, Result, launch::Node, spec::SandboxSpec};
 use nix::{
     sys::sysinfo::sysinfo,
@@ -34,6 +36,12 @@ pub(crate) fn describe(settings: &Settings) -> Result<Node> {
     }
     node.environment.extend(settings.environment.iter().cloned());
     Ok(node)
+}
+
+/// The address that the machine has on its way to a sandbox. No packet is sent.
+pub(crate) fn address_towards(sandbox: IpAddr) -> Option<IpAddr> {
+    let socket = UdpSocket::bind((Ipv4Addr::UNSPECIFIED, 0)).ok()?;
+    socket.connect((sandbox, 9)).and_then(|()| socket.local_addr()).ok().map(|own| own.ip())
 }
 
 /// Refuses a limit above what the whole machine has: it is a typo, or a promise that is not kept.

@@ -4,7 +4,7 @@ use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use cubelet_events::EventKind;
 use cubelet_sandbox_core::{
-    Error, ErrorKind, Result, Sandbox, SandboxId, State,
+    Error, ErrorKind, Origin, Result, Sandbox, SandboxId, State,
     adapter::Process,
     machine::{Effect, Input, Machine, Outcome, Record, Task},
 };
@@ -285,6 +285,9 @@ impl Owner {
             let stuck = record.sandbox().status.reason == "CleanupFailed";
             self.shared.registry.publish(record.sandbox().clone(), !gone, !gone || stuck)
         });
+        if sandbox.is_some() && matches!(record.sandbox().metadata.origin, Origin::Set(_)) {
+            self.shared.objects.sets_changed.notify_one();
+        }
         let settling = self.shown.is_none() || self.machine.is_settling();
         if self.shown.as_ref() != Some(record) {
             self.shown = Some(record.clone());

@@ -8,7 +8,8 @@ use std::{
 };
 
 use cubelet_sandbox_core::{
-    DEFAULT_NAMESPACE, Error, ErrorKind, Metadata, Result, Sandbox, SandboxId, adapter::BoxStream,
+    DEFAULT_NAMESPACE, Error, ErrorKind, Metadata, Origin, Result, Sandbox, SandboxId,
+    adapter::BoxStream,
 };
 use futures_util::{StreamExt, TryStreamExt, stream};
 
@@ -113,6 +114,34 @@ impl Registry {
 
     pub(crate) fn owner(&self, id: SandboxId) -> Option<Handle> {
         lock(&self.index).owners.get(&id).cloned()
+    }
+
+    pub(crate) fn named(&self, namespace: &str, name: &str) -> Option<Handle> {
+        let index = lock(&self.index);
+        index.owners.get(index.names.get(&(namespace.to_owned(), name.to_owned()))?).cloned()
+    }
+
+    /// The sandboxes of a namespace that are not gone.
+    pub(crate) fn in_namespace(&self, namespace: &str) -> Vec<Arc<Sandbox>> {
+        self.starting_with(namespace, "")
+    }
+
+    /// The members of a set that are not gone.
+    pub(crate) fn members(&self, set: &Metadata) -> Vec<Arc<Sandbox>> {
+        let mut members = self.starting_with(&set.namespace, &set.name);
+        members
+            .retain(|each| matches!(&each.metadata.origin, Origin::Set(name) if *name == set.name));
+        members
+    }
+
+    fn starting_with(&self, namespace: &str, prefix: &str) -> Vec<Arc<Sandbox>> {
+        let index = lock(&self.index);
+        let from =
+            index.listed.range((namespace.to_owned(), prefix.to_owned(), SandboxId::default())..);
+        from.take_while(|((own, name, _), _)| own == namespace && name.starts_with(prefix))
+            .map(|(_, sandbox)| sandbox.clone())
+            .filter(|each| index.names.get(&name_key(&each.metadata)) == Some(&each.metadata.uid))
+            .collect()
     }
 
     pub(crate) fn owners(&self) -> Vec<Handle> {

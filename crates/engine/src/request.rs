@@ -5,6 +5,7 @@ use std::{fmt, sync::Arc, time::Duration};
 use cubelet_sandbox_core::{
     Metadata, Sandbox, SandboxId, Selector, State, Timestamp,
     adapter::{Progress, TerminalSize},
+    object::ObjectKey,
     spec::SandboxSpec,
 };
 
@@ -196,4 +197,37 @@ pub struct EventsRequest {
     pub sandbox: Option<SandboxId>,
     /// After the recent ones, go on with new ones.
     pub follow: bool,
+}
+
+/// What became of one object.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Applied {
+    /// The object.
+    pub key: ObjectKey,
+    /// What was done or, in a dry run, would be.
+    pub action: Action,
+}
+
+impl Applied {
+    /// Makes a result.
+    pub fn new(key: ObjectKey, action: Action) -> Self {
+        Self { key, action }
+    }
+}
+
+/// What is done to an object.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Action {
+    /// It is new.
+    Created,
+    /// It is changed.
+    Configured,
+    /// It was as declared already.
+    Unchanged,
+    /// It is gone.
+    Deleted,
+    /// There was none to delete.
+    NotFound,
 }

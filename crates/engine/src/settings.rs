@@ -59,6 +59,8 @@ pub struct Settings {
     pub max_concurrent_workflows: usize,
     /// How many processes and threads a sandbox can have, unless its containers ask for more.
     pub pids_limit: u64,
+    /// The directories in which manifests can mount host paths. There are none by default.
+    pub allowed_host_paths: Vec<PathBuf>,
     /// Variables that every container gets, unless its spec sets them.
     #[serde(skip)]
     pub environment: Vec<(String, String)>,
@@ -74,6 +76,7 @@ impl Default for Settings {
             max_sandboxes: 10_000,
             max_concurrent_workflows: 100,
             pids_limit: 2048,
+            allowed_host_paths: Vec::new(),
             environment: Vec::new(),
             ca_bundle: None,
         }
@@ -82,6 +85,12 @@ impl Default for Settings {
 
 impl Settings {
     pub(crate) fn validate(&self) -> Result<()> {
+        if let Some(path) = self.allowed_host_paths.iter().find(|path| !path.is_absolute()) {
+            let path = path.display();
+            return Err(Error::invalid(format_args!(
+                "allowedHostPaths: {path} is not an absolute path"
+            )));
+        }
         let ranges = [
             ("maxSandboxes", self.max_sandboxes as u64, 1_000_000),
             ("maxConcurrentWorkflows", self.max_concurrent_workflows as u64, 10_000),

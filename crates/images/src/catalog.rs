@@ -17,7 +17,6 @@ use crate::{
     lock,
     records::{ImageRecord, LayerRecord, NameRecord, Records},
     reference::Target,
-    tree,
 };
 
 /// An image whose layers are unpacked, and that the catalog may not have yet.
@@ -188,7 +187,7 @@ impl Catalog {
         }
         layers.reverse();
         // One flush of the filesystem costs far less than one for each file.
-        tree::open(self.layers.dir())
+        cubelet_tree::open(self.layers.dir())
             .and_then(|dir| Ok(rustix::fs::syncfs(dir)?))
             .context(|| format!("cannot flush {}", self.layers.dir().display()))?;
         let (added_at, config) = (entry.added_at, entry.config.clone());

@@ -16,7 +16,7 @@ use tokio::{runtime::Handle, sync::watch};
 
 use crate::{
     digest::{Digest, to_hex},
-    lock, tree,
+    lock,
 };
 
 /// Removes directories in the background. What it misses, the next start removes.
@@ -35,7 +35,7 @@ impl Janitor {
         let busy = self.busy.clone();
         busy.send_modify(|count| *count += 1);
         self.runtime.spawn_blocking(move || {
-            if let Err(error) = tree::remove(&path) {
+            if let Err(error) = cubelet_tree::remove(&path) {
                 tracing::warn!(%error, "an unused directory stays until the next start");
             }
             busy.send_modify(|count| *count -= 1);

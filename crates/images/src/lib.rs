@@ -21,7 +21,6 @@ mod rootfs;
 mod settings;
 mod store;
 mod tarball;
-mod tree;
 mod unpack;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};

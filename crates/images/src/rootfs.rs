@@ -15,7 +15,7 @@ use cubelet_sandbox_core::{
 };
 use rustix::fs::{CWD, FileType, Mode, mknodat};
 
-use crate::{excerpt, tree};
+use crate::excerpt;
 
 const BASE_LINK: &str = "image";
 
@@ -95,28 +95,30 @@ impl RootFilesystems {
         let dir = self.sandbox_dir(sandbox).join(name);
         let making = || format!("cannot make the root filesystem {}", dir.display());
         match fs::create_dir(self.sandbox_dir(sandbox)) {
-            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => tree::remove(&dir)?,
+            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
+                cubelet_tree::remove(&dir)?
+            }
             made => made.context(making)?,
         }
         populate(&dir, base, lowers).context(making).inspect_err(|_| {
             // The caller's undo tries again, and reports.
-            let _ = tree::remove(&dir);
+            let _ = cubelet_tree::remove(&dir);
         })
     }
 
     pub(crate) fn remove(&self, sandbox: SandboxId, name: &str) -> Result<()> {
-        tree::remove(&self.sandbox_dir(sandbox).join(name))
+        cubelet_tree::remove(&self.sandbox_dir(sandbox).join(name))
     }
 
     /// Makes a sandbox's directories hold nothing at the next start.
     pub(crate) fn release(&self, sandbox: SandboxId) -> Result<()> {
         children(&self.sandbox_dir(sandbox))?
             .iter()
-            .try_for_each(|(_, dir)| tree::remove(&dir.join(BASE_LINK)))
+            .try_for_each(|(_, dir)| cubelet_tree::remove(&dir.join(BASE_LINK)))
     }
 
     pub(crate) fn purge(&self, sandbox: SandboxId) -> Result<()> {
-        tree::remove(&self.sandbox_dir(sandbox))
+        cubelet_tree::remove(&self.sandbox_dir(sandbox))
     }
 }
 

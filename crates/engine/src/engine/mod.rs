@@ -1,5 +1,6 @@
 //! The engine's start and end, and what its parts share.
 
+mod declared;
 mod images;
 mod processes;
 mod sandboxes;
@@ -17,6 +18,7 @@ use cubelet_sandbox_core::{
     adapter::BoxStream,
     launch::{Node, Scope},
     machine::{Machine, Record},
+    object::Kind,
 };
 use tokio::sync::Semaphore;
 use tokio_util::{
@@ -29,9 +31,11 @@ use crate::{
     hints::{self, Hints},
     journal::Journal,
     lock, logs, node, now,
+    objects::{Objects, keep_sets},
     owner::{self, Owner},
     registry::Registry,
     store::Store,
+    volumes::host_path,
     workflow::{Wishes, network_request},
 };
 
@@ -47,6 +51,7 @@ pub(crate) struct Shared {
     pub(crate) node: Node,
     pub(crate) store: Store,
     pub(crate) registry: Registry,
+    pub(crate) objects: Objects,
     pub(crate) journal: Journal,
     pub(crate) hints: Hints,
     pub(crate) log_watcher: logs::Watcher,
@@ -59,7 +64,10 @@ pub(crate) struct Shared {
 impl Shared {
     /// Resolves what a sandbox's spec refers to.
     pub(crate) fn in_scope<T>(&self, sandbox: &Sandbox, resolve: impl FnOnce(Scope<'_>) -> T) -> T {
-        resolve(Scope::new(sandbox, &self.node, &|_, _| None))
+        let lookup = |kind, name: &str| self.objects.data(kind, &sandbox.metadata.namespace, name);
+        let mut node = self.node.clone();
+        node.ip = sandbox.status.ip.and_then(node::address_towards);
+        resolve(Scope::new(sandbox, &node, &lookup))
     }
 
     async fn settle(&self, patience: Duration) {
@@ -110,11 +118,14 @@ impl Engine {
         }
     }
 
-    async fn open(root: Root, adapters: Adapters, settings: Settings) -> Result<Self> {
+    async fn open(root: Root, adapters: Adapters, mut settings: Settings) -> Result<Self> {
         settings.validate()?;
+        settings.ca_bundle =
+            settings.ca_bundle.map(|path| host_path::resolve(&path, None)).transpose()?;
         let directory = root.path().join("store");
         let (store, contents) = blocking(move || Store::open(&directory)).await?;
         let records: Vec<Record> = contents.read(owner::KEY_PREFIX)?;
+        let objects = Objects::load(&contents)?;
 
         let attached = records.iter().filter_map(|record| {
             let Sandbox { metadata, spec, .. } = record.sandbox();
@@ -131,6 +142,7 @@ impl Engine {
             adapters,
             store,
             registry: Registry::new(contents.epoch),
+            objects,
             journal: Journal::new(),
             hints: Hints::new(),
             log_watcher: logs::Watcher::default(),
@@ -150,6 +162,13 @@ impl Engine {
             shared.registry.adopt(&metadata, handle, holds_name);
             owner.spawn(ready(Ok(())), None);
         }
+        shared.tracker.spawn(keep_sets(shared.clone()));
+        let reclaimer = shared.clone();
+        shared.tracker.spawn(async move {
+            if let Err(error) = reclaimer.reclaim_volumes().await {
+                tracing::warn!(%error, "a deleted volume is left; delete it again");
+            }
+        });
         tokio::spawn(async move {
             shared.stopping.cancelled().await;
             shared.wind_up().await;
@@ -171,9 +190,9 @@ impl Engine {
         network.and(runtime)
     }
 
-    /// Whether there is no sandbox, and nothing is left to clean up.
+    /// Whether there is no sandbox and no set, and nothing is left to clean up.
     pub fn is_empty(&self) -> bool {
-        self.shared.registry.is_empty()
+        self.shared.registry.is_empty() && self.shared.objects.of_kind(Kind::Set).is_empty()
     }
 
     /// Recent events, oldest first. They are kept in memory only.

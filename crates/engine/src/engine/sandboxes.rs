@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use cubelet_sandbox_core::{
-    Context, DEFAULT_NAMESPACE, Error, ErrorKind, Metadata, Result, Sandbox, SandboxId,
+    Context, DEFAULT_NAMESPACE, Error, ErrorKind, Metadata, Result, Sandbox,
     adapter::{BoxStream, Process},
     machine::{Admission, Input, Machine},
     spec::SandboxSpec,
@@ -13,26 +13,27 @@ use tokio::sync::oneshot;
 use super::{Engine, Shared};
 use crate::{
     Change, CreateRequest, Created, Destroyed, Filter, ListRequest, Page, SandboxRef, WaitFor,
-    node, now,
+    new_id, node, now,
     owner::{Owner, View},
-    random_bits, stopped,
+    stopped,
     workflow::Wishes,
 };
 
 const MAX_SPEC_BYTES: usize = 1 << 20;
 
 impl Shared {
-    /// Fills a spec's defaults, and refuses what cannot work on any machine.
-    pub(crate) fn complete_spec(&self, spec: &mut SandboxSpec) -> Result<()> {
-        spec.fill_defaults();
-        spec.validate()?;
+    /// Refuses a valid spec that is too large, or that names an image in a way the store cannot read.
+    pub(crate) fn check_spec(&self, spec: &SandboxSpec) -> Result<()> {
         let bytes = serde_json::to_vec(spec).map_err(Error::invalid).context(|| "spec")?.len();
         if bytes > MAX_SPEC_BYTES {
             return Err(Error::invalid(
                 "spec: it exceeds 1 MiB as JSON; put large values in files",
             ));
         }
-        spec.all_containers().try_for_each(|each| self.adapters.images.check_reference(&each.image))
+        spec.all_containers().try_for_each(|container| {
+            let checked = self.adapters.images.check_reference(&container.image);
+            checked.context(|| format!("the image of container {}", container.name))
+        })
     }
 
     /// Refuses new work that could not be looked after.
@@ -53,7 +54,7 @@ impl Shared {
 /// Gives a new sandbox its ID, and a name and a namespace if it lacks them.
 fn identify(asked: Metadata) -> Result<Metadata> {
     let mut metadata = Metadata::default();
-    metadata.uid = SandboxId::from_bits(random_bits());
+    metadata.uid = new_id();
     let or = |given: String, default: String| if given.is_empty() { default } else { given };
     metadata.name = or(asked.name, format!("sandbox-{:.10}", metadata.uid.to_string()));
     metadata.namespace = or(asked.namespace, DEFAULT_NAMESPACE.to_owned());
@@ -87,7 +88,9 @@ impl Engine {
         let shared = &self.shared;
         let CreateRequest { metadata, mut spec, terminal_size, ready_within, progress } = request;
         let metadata = identify(metadata)?;
-        shared.complete_spec(&mut spec)?;
+        spec.fill_defaults();
+        spec.validate()?;
+        shared.check_spec(&spec)?;
         node::check_limits(&shared.node, &spec)?;
         shared.check_room()?;
 

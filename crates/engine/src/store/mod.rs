@@ -36,6 +36,14 @@ impl Transaction {
         self.0.insert(key, Some(json.into()));
     }
 
+    pub(crate) fn extend(&mut self, other: Self) {
+        self.0.extend(other.0);
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
     pub(crate) fn delete(&mut self, key: String) {
         self.0.insert(key, None);
     }

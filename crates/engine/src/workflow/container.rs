@@ -13,7 +13,7 @@ use cubelet_sandbox_core::{
 use super::{Step, Workflows};
 use crate::{
     blocking,
-    layout::{self, make_private_dir, write_file},
+    layout::{make_private_dir, write_file},
     lock, logs,
     node::CA_BUNDLE,
     stopped,
@@ -151,7 +151,7 @@ impl Workflows {
         blocking(move || {
             make_private_dir(&paths.logs.join(&name))?;
             if let Some(old) = number.checked_sub(2) {
-                layout::remove(&paths.log(&name, old))?;
+                cubelet_tree::remove(&paths.log(&name, old))?;
             }
             match has_message {
                 true => write_file(&paths.termination_message(&name), b"", 0o666),

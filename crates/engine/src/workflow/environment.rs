@@ -13,7 +13,7 @@ use cubelet_sandbox_core::{
 use super::{Step, Workflows};
 use crate::{
     blocking,
-    layout::{self, make_private_dir, write_file},
+    layout::{make_private_dir, write_file},
     lock, stopped,
 };
 
@@ -30,10 +30,11 @@ impl Workflows {
         let _turn = self.shared.workflow_turns.acquire().await.map_err(|_| stopped())?;
         // Neither half is dropped when the other fails: an undo must not race with what it undoes.
         let (volumes, attachment) = tokio::join!(
-            self.step(Step::Volumes, self.make_volumes(sandbox)),
+            self.step(Step::Volumes, self.make_disk_volumes(sandbox)),
             self.isolate(sandbox)
         );
         let attachment = volumes.and(attachment)?;
+        self.step(Step::Volumes, self.fill_memory_volumes(sandbox)).await?;
         self.write_identity(sandbox, attachment.as_ref()).await?;
         Ok(Outcome::Prepared(attachment))
     }
@@ -110,8 +111,8 @@ impl Workflows {
             // One that is stuck should not keep the space of the others.
             let (rootfs, files, logs) = tokio::join!(
                 adapters.images.purge(self.id),
-                blocking(move || layout::remove(&paths.files)),
-                blocking(move || layout::remove(&paths.logs)),
+                blocking(move || cubelet_tree::remove(&paths.files)),
+                blocking(move || cubelet_tree::remove(&paths.logs)),
             );
             rootfs.and(files).and(logs)
         };

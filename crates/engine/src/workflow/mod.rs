@@ -131,7 +131,7 @@ impl Workflows {
                 runtime.signal_container(&self.attempt(&sandbox, container, attempt), signal).await
             }
             Task::SetPaused(paused) => runtime.set_paused(self.id, paused).await,
-            Task::Refresh => self.make_volumes(&sandbox).await,
+            Task::Refresh => self.fill_memory_volumes(&sandbox).await,
             Task::Vacate => self.vacate().await,
             Task::Sweep => self.sweep().await,
             Task::Purge => self.purge().await,

@@ -1,74 +1,157 @@
-//! What backs a sandbox's volumes.
+//! Makes a sandbox's volumes, and says how a container mounts them.
 
-use std::{
-    fs::{self, Permissions},
-    io,
-    os::unix::fs::PermissionsExt,
-    sync::Arc,
-};
+use std::{os::fd::AsRawFd, path::PathBuf, sync::Arc};
 
 use cubelet_sandbox_core::{
-    Context, Error, Quantity, Result, Sandbox,
+    Context, Error, ErrorKind, Origin, Quantity, Result, Sandbox,
     adapter::{Mount, MountSource},
     machine::Outcome,
-    spec::{Container, Medium, VolumeSource},
+    spec::{Container, Medium, Volume, VolumeSource},
 };
 
 use super::Workflows;
-use crate::{blocking, layout::make_private_dir};
+use crate::{
+    blocking,
+    volumes::{
+        generated::{self, Ownership},
+        give_to_group, host_path, make_shared_dir,
+    },
+};
+
+/// The size of a volume that is kept in memory, if it is one. Secrets so never touch a disk.
+fn in_memory(volume: &Volume) -> Option<Option<u64>> {
+    match &volume.source {
+        VolumeSource::EmptyDir(dir) if dir.medium == Medium::Memory => {
+            Some(dir.size_limit.as_ref().map(Quantity::units).filter(|bytes| *bytes > 0))
+        }
+        source => source.is_generated().then_some(None),
+    }
+}
+
+fn about(volume: &Volume) -> impl FnOnce() -> String {
+    || format!("volume {}", volume.name)
+}
 
 impl Workflows {
-    pub(super) async fn make_volumes(&self, sandbox: &Arc<Sandbox>) -> Result<()> {
-        let (sandbox, layout) = (sandbox.clone(), self.layout.clone());
-        blocking(move || {
-            for volume in &sandbox.spec.volumes {
-                match &volume.source {
-                    VolumeSource::HostPath(host) => match fs::metadata(&host.path) {
-                        Err(error) if error.kind() == io::ErrorKind::NotFound => {
-                            let path = host.path.display();
-                            return Err(Error::invalid(format_args!(
-                                "cannot mount {path}: it does not exist; make it first"
-                            )));
-                        }
-                        found => drop(
-                            found.context(|| format!("cannot mount {}", host.path.display()))?,
-                        ),
-                    },
-                    _ => {
-                        let path = layout.volume(&volume.name);
-                        make_private_dir(&path)?;
-                        fs::set_permissions(&path, Permissions::from_mode(0o777))?;
-                    }
-                }
+    /// Makes the volumes that are on a disk, and checks that the others can be made.
+    pub(super) async fn make_disk_volumes(&self, sandbox: &Sandbox) -> Result<()> {
+        for volume in &sandbox.spec.volumes {
+            self.source(sandbox, volume).await?;
+        }
+        Ok(())
+    }
+
+    /// Writes the volumes that are in the sandbox's own memory.
+    pub(super) async fn fill_memory_volumes(&self, sandbox: &Sandbox) -> Result<()> {
+        let group = sandbox.spec.security_context.fs_group;
+        for volume in &sandbox.spec.volumes {
+            let Some(bytes) = in_memory(volume) else { continue };
+            let files = self
+                .shared
+                .in_scope(sandbox, |scope| scope.files(&volume.source))
+                .context(about(volume))?;
+            if files.is_none() && group.is_none() {
+                continue;
             }
-            Ok(())
-        })
-        .await
+            let opened = self
+                .shared
+                .adapters
+                .runtime
+                .open_memory_volume(self.id, &volume.name, bytes)
+                .await?;
+            blocking(move || {
+                let path = PathBuf::from(format!("/proc/self/fd/{}", opened.directory.as_raw_fd()));
+                let owner = Ownership {
+                    user: opened.first_id,
+                    group: opened.first_id + group.unwrap_or_default(),
+                    group_reads: group.is_some(),
+                };
+                let filled = match files {
+                    Some(files) => generated::write(&path, &files, owner).map_err(Error::from),
+                    None => give_to_group(&path, owner.group),
+                };
+                drop(opened);
+                filled
+            })
+            .await
+            .context(about(volume))?;
+        }
+        Ok(())
+    }
+
+    /// What backs a volume, made if it is on a disk and missing. A host path is checked each time,
+    /// since a symlink in it can change.
+    async fn source(&self, sandbox: &Sandbox, volume: &Volume) -> Result<MountSource> {
+        if let Some(bytes) = in_memory(volume) {
+            return Ok(MountSource::Memory { name: volume.name.clone(), bytes });
+        }
+        let group = sandbox.spec.security_context.fs_group;
+        let (path, is_ours) = match &volume.source {
+            VolumeSource::HostPath(host) => {
+                let (host, shared) = (host.clone(), self.shared.clone());
+                let is_confined = sandbox.metadata.origin != Origin::Create;
+                let provide = move || {
+                    let allowed = is_confined.then_some(&shared.settings.allowed_host_paths[..]);
+                    let path = host_path::resolve(&host.path, allowed)?;
+                    host_path::provide(&path, host.kind, 0o755).map(|()| (path, false))
+                };
+                blocking(provide).await?
+            }
+            VolumeSource::PersistentVolumeClaim(claim) => {
+                let found =
+                    self.shared.claimed_directory(&sandbox.metadata.namespace, &claim.claim_name);
+                found.await.context(about(volume))?
+            }
+            _ => {
+                let path = self.layout.volume(&volume.name);
+                blocking(move || make_shared_dir(&path).map(|()| (path, true))).await?
+            }
+        };
+        if let Some(group) = group.filter(|_| is_ours) {
+            give_to_group(&path, group)?;
+        }
+        Ok(MountSource::Host(path))
     }
 
     pub(super) async fn volume_mounts(
         &self,
-        sandbox: &Arc<Sandbox>,
+        sandbox: &Sandbox,
         container: &Container,
     ) -> Result<Vec<Mount>> {
-        let mounts = container.volume_mounts.iter().filter_map(|mount| {
-            let volume = sandbox.spec.volumes.iter().find(|volume| volume.name == mount.name)?;
-            let source = match &volume.source {
-                VolumeSource::HostPath(host) => MountSource::Host(host.path.clone()),
-                VolumeSource::EmptyDir(dir) if dir.medium == Medium::Memory => {
-                    MountSource::Memory {
-                        name: volume.name.clone(),
-                        bytes: dir.size_limit.as_ref().map(Quantity::units),
-                    }
-                }
-                _ => MountSource::Host(self.layout.volume(&volume.name)),
+        let mut mounts = Vec::new();
+        for wanted in &container.volume_mounts {
+            let Some(volume) =
+                sandbox.spec.volumes.iter().find(|volume| volume.name == wanted.name)
+            else {
+                continue;
             };
-            Some(Mount::new(source, &mount.mount_path, mount.read_only))
-        });
-        Ok(mounts.collect())
+            let read_only = wanted.read_only
+                || volume.source.is_generated()
+                || matches!(&volume.source, VolumeSource::PersistentVolumeClaim(claim) if claim.read_only);
+            let mut mount =
+                Mount::new(self.source(sandbox, volume).await?, &wanted.mount_path, read_only);
+            mount.sub_path.clone_from(&wanted.sub_path);
+            mounts.push(mount);
+        }
+        Ok(mounts)
     }
 
-    pub(super) async fn measure(&self, _: &Sandbox) -> Result<Outcome> {
-        Ok(Outcome::Done)
+    pub(super) async fn measure(&self, sandbox: &Arc<Sandbox>) -> Result<Outcome> {
+        let (sandbox, layout) = (sandbox.clone(), self.layout.clone());
+        blocking(move || {
+            let overfull = sandbox.spec.volumes.iter().find_map(|volume| {
+                let VolumeSource::EmptyDir(dir) = &volume.source else { return None };
+                let limit = dir
+                    .size_limit
+                    .as_ref()
+                    .filter(|limit| dir.medium == Medium::Disk && limit.units() > 0)?;
+                let message =
+                    format_args!("volume {} holds more than its sizeLimit, {limit}", volume.name);
+                let exceeds = cubelet_tree::exceeds(&layout.volume(&volume.name), limit.units());
+                exceeds.then(|| Error::new(ErrorKind::ResourceExhausted, message))
+            });
+            Ok(overfull.map_or(Outcome::Done, Outcome::Unmet))
+        })
+        .await
     }
 }

@@ -166,7 +166,7 @@ impl Host {
     fn generate(&self, survey: &Survey, fingerprint: &str) -> Result<Arc<LayerDir>> {
         let skeleton = self.layers.create_dir(SKELETON_PREFIX)?;
         let link = self.layers.dir().with_file_name(CURRENT_LINK);
-        crate::tree::remove(&link)?;
+        cubelet_tree::remove(&link)?;
         survey
             .write(skeleton.path())
             .and_then(|()| {

@@ -7,7 +7,7 @@ use rustix::{
     io::Errno,
 };
 
-use crate::{layers::Layer, tree};
+use crate::layers::Layer;
 
 pub(super) const OPAQUE: &str = "trusted.overlay.opaque";
 
@@ -26,14 +26,14 @@ pub(super) fn kind(stat: &Stat) -> FileType {
 impl Below {
     pub(super) fn open(top: Option<&Layer>) -> io::Result<Self> {
         let layers = top.into_iter().flat_map(Layer::stack);
-        layers.map(|layer| tree::open(layer.dir.path())).collect::<Result<_, _>>().map(Self)
+        layers.map(|layer| cubelet_tree::open(layer.dir.path())).collect::<Result<_, _>>().map(Self)
     }
 
     /// Every name that any layer has at its root.
     pub(super) fn top_level_names(&self) -> io::Result<Vec<OsString>> {
         let mut names = Vec::new();
         for root in &self.0 {
-            names.extend(tree::names(root)?);
+            names.extend(cubelet_tree::names(root)?);
         }
         names.into_iter().collect()
     }
@@ -45,7 +45,7 @@ impl Below {
             let mut parent = root.try_clone()?;
             let mut opaque = false;
             for part in path.parent().into_iter().flatten() {
-                parent = match tree::open_below(&parent, part) {
+                parent = match cubelet_tree::open_below(&parent, part) {
                     Ok(dir) => dir,
                     Err(Errno::NOENT) if !opaque => continue 'layers,
                     Err(Errno::NOENT | Errno::NOTDIR | Errno::LOOP) => return Ok(None),

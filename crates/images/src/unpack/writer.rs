@@ -27,7 +27,6 @@ use crate::{
     excerpt,
     layers::Layer,
     tarball::{Pax, clean_path},
-    tree,
 };
 
 const MAX_SYMLINKS: usize = 40;
@@ -55,7 +54,7 @@ pub(super) struct Writer {
 
 impl Writer {
     pub(super) fn new(root: &Path, parent: Option<&Layer>, budget: Budget) -> io::Result<Self> {
-        let root = Dir { fd: tree::open(root)?.into(), path: PathBuf::new() };
+        let root = Dir { fd: cubelet_tree::open(root)?.into(), path: PathBuf::new() };
         Ok(Self {
             last_parent: root.clone(),
             root,
@@ -149,7 +148,7 @@ impl Writer {
 
     /// Leaves nothing at a name, of this layer or of those below.
     fn clear(&mut self, dir: &Dir, name: &OsStr) -> io::Result<()> {
-        tree::remove_at(&dir.fd, name)?;
+        cubelet_tree::remove_at(&dir.fd, name)?;
         let path = dir.path.join(name);
         let from_here = self.directories.range(path.clone()..).map(|(inner, _)| inner);
         let gone: Vec<_> = from_here.take_while(|it| it.starts_with(&path)).cloned().collect();
@@ -214,7 +213,7 @@ impl Writer {
     }
 
     fn open(&self, path: &Path) -> io::Result<Dir> {
-        Ok(Dir { fd: tree::open_below(&self.root.fd, path)?.into(), path: path.to_owned() })
+        Ok(Dir { fd: cubelet_tree::open_below(&self.root.fd, path)?.into(), path: path.to_owned() })
     }
 
     fn walk(&mut self, path: &Path) -> io::Result<Dir> {
@@ -240,7 +239,7 @@ impl Writer {
                             fs::mkdirat(&dir.fd, &part, Mode::RWXU)?;
                             self.directories.insert(dir.path.clone(), None);
                         }
-                        dir.fd = tree::open_below(&dir.fd, &part)?.into();
+                        dir.fd = cubelet_tree::open_below(&dir.fd, &part)?.into();
                     }
                 },
             }

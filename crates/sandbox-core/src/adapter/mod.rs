@@ -18,7 +18,7 @@ pub use self::{
     images::{Image, ImageConfig, Images, Overlay, Progress, PullProgress, PullStage, RootFs},
     network::{Attachment, Network, NetworkNamespace, NetworkRequest, Resolver},
     runtime::{
-        Attempt, ContainerConfig, ContainerReport, Exit, Limits, Mount, MountSource, Runtime,
+        Attempt, ContainerConfig, ContainerReport, Exit, Limits, MemoryVolume, Mount, MountSource, Runtime,
         SandboxConfig, SandboxReport,
     },
 };

@@ -1,6 +1,6 @@
 //! Sandboxes and their containers, as processes.
 
-use std::path::PathBuf;
+use std::{os::fd::OwnedFd, path::PathBuf};
 
 use async_trait::async_trait;
 use serde::{Deserialize, Serialize};
@@ -28,6 +28,16 @@ pub trait Runtime: Send + Sync + 'static {
     ///
     /// After [`Runtime::stop_sandbox`] and [`Runtime::remove_cgroup`], an ID can be made again.
     async fn create_sandbox(&self, config: &SandboxConfig) -> Result<NetworkNamespace>;
+
+    /// Opens the tmpfs that [`MountSource::Memory`] of this name shows, and makes it if need be.
+    async fn open_memory_volume(
+        &self,
+        _sandbox: SandboxId,
+        _name: &str,
+        _bytes: Option<u64>,
+    ) -> Result<MemoryVolume> {
+        Err(crate::Error::internal("this runtime cannot fill volumes"))
+    }
 
     /// Starts a container, and returns once its program runs. The result is `Some` if
     /// [`ContainerConfig::attach`] is set. A failure leaves no process, and no report.
@@ -159,6 +169,7 @@ impl Mount {
 #[non_exhaustive]
 pub enum MountSource {
     /// A file or directory of the host, ID-mapped: its owners read the same inside and outside.
+    /// A path with a symlink in it is refused.
     Host(PathBuf),
     /// A tmpfs that lasts as long as the sandbox runs. Mounts of one name share it.
     Memory {
@@ -167,6 +178,23 @@ pub enum MountSource {
         /// Its size.
         bytes: Option<u64>,
     },
+}
+
+/// A sandbox's tmpfs, opened from outside.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct MemoryVolume {
+    /// Its top directory.
+    pub directory: OwnedFd,
+    /// The user and group ID that reads as 0 inside the sandbox.
+    pub first_id: u32,
+}
+
+impl MemoryVolume {
+    /// Describes an open tmpfs.
+    pub fn new(directory: OwnedFd, first_id: u32) -> Self {
+        Self { directory, first_id }
+    }
 }
 
 /// What a runtime knows of a sandbox.

@@ -1,0 +1,374 @@
+//! Applying, finding and deleting objects.
+
+use std::{collections::BTreeSet, future::ready, sync::Arc, time::Duration};
+
+use cubelet_sandbox_core::{
+    Context, Error, ErrorKind, Metadata, Origin, Result, Selector,
+    machine::{Admission, Input, Machine},
+    object::{Body, Kind, Object, ObjectKey},
+    spec::{SandboxSpec, VolumeSource},
+};
+use futures_util::future::{join_all, try_join_all};
+
+use super::{Engine, Shared};
+use crate::{
+    Action, Applied, new_id, now,
+    objects::Edit,
+    owner::{Handle, Owner},
+    stopped,
+    store::Transaction,
+    volumes::host_path,
+    workflow::Wishes,
+};
+
+const MAX_OBJECTS: usize = 10_000;
+
+/// What an apply does to sandboxes, once all of it is known to be valid.
+#[derive(Default)]
+struct SandboxChanges {
+    new: Vec<Machine>,
+    updated: Vec<(Handle, Input)>,
+}
+
+fn unfit(message: impl std::fmt::Display) -> Error {
+    Error::new(ErrorKind::FailedPrecondition, message)
+}
+
+/// A declared object as it is at birth, whatever state its author claimed for it.
+fn newborn(mut declared: Object) -> Object {
+    let mut metadata = Metadata::default();
+    let Metadata { name, namespace, labels, annotations, .. } = declared.metadata;
+    (metadata.name, metadata.namespace) = (name, namespace);
+    (metadata.labels, metadata.annotations) = (labels, annotations);
+    (metadata.uid, metadata.origin, metadata.creation_timestamp) = (new_id(), Origin::Apply, now());
+    match &mut declared.body {
+        Body::Set(set) => set.status = Default::default(),
+        Body::Volume(volume) => (volume.bound, volume.provisioned) = (false, false),
+        Body::Claim(claim) => claim.bound = false,
+        _ => {}
+    }
+    Object::new(metadata, declared.body)
+}
+
+/// A Secret's values never leave the engine but into a sandbox.
+fn shown(object: Arc<Object>) -> Arc<Object> {
+    match &object.body {
+        Body::Secret(values) => {
+            Arc::new(Object::new(object.metadata.clone(), Body::Secret(values.redacted())))
+        }
+        _ => object,
+    }
+}
+
+impl Shared {
+    /// Stores an edit and new sandboxes in one transaction, and then starts the sandboxes.
+    pub(crate) async fn commit_with_sandboxes(
+        self: &Arc<Self>,
+        edit: &mut Edit<'_>,
+        machines: Vec<Machine>,
+    ) -> Result<()> {
+        let (mut owners, mut records) = (Vec::new(), Transaction::default());
+        let mut outcome = machines.into_iter().try_for_each(|machine| {
+            let metadata = machine.sandbox().metadata.clone();
+            let (owner, handle) = Owner::new(self.clone(), machine, Wishes::default());
+            self.registry.admit(&metadata, handle, self.settings.max_sandboxes)?;
+            records.extend(owner.record());
+            owners.push((owner, metadata));
+            Ok(())
+        });
+        if outcome.is_ok() {
+            outcome = edit.commit(&self.store, records).await;
+        }
+        for (owner, metadata) in owners {
+            match outcome {
+                Ok(()) => owner.spawn(ready(Ok(())), None),
+                Err(_) => self.registry.forget(&metadata),
+            }
+        }
+        outcome
+    }
+
+    /// Refuses what this machine does not allow.
+    fn check_declared(&self, object: &Object) -> Result<()> {
+        let allowed = Some(&self.settings.allowed_host_paths[..]);
+        let check_spec = |spec: &SandboxSpec, field: &str| {
+            self.check_spec(spec)?;
+            spec.volumes.iter().enumerate().try_for_each(|(index, volume)| match &volume.source {
+                VolumeSource::HostPath(host) => host_path::resolve(&host.path, allowed)
+                    .map(drop)
+                    .context(|| format!("{field}.volumes[{index}].hostPath.path")),
+                _ => Ok(()),
+            })
+        };
+        match &object.body {
+            Body::Sandbox(spec) => check_spec(spec, "spec"),
+            Body::Set(set) => check_spec(&set.spec.template.spec, "spec.template.spec"),
+            Body::Volume(volume) => volume.host_path.iter().try_for_each(|path| {
+                host_path::resolve(path, allowed).map(drop).context(|| "spec.hostPath.path")
+            }),
+            _ => Ok(()),
+        }
+    }
+
+    fn stage(
+        &self,
+        edit: &mut Edit<'_>,
+        sandboxes: &mut SandboxChanges,
+        declared: Object,
+    ) -> Result<Action> {
+        let key = declared.key();
+        let owner = (key.kind == Kind::Sandbox)
+            .then(|| self.registry.named(&key.namespace, &key.name))
+            .flatten();
+        let existing = match owner.as_ref().map(Handle::sandbox) {
+            Some(sandbox) => Some(Object::new(
+                sandbox.metadata.clone(),
+                Body::Sandbox(Box::new(sandbox.spec.clone())),
+            )),
+            None => edit.get(&key).map(Arc::unwrap_or_clone),
+        };
+        let (object, action) = match existing {
+            None => (newborn(declared), Action::Created),
+            Some(existing) if existing.metadata.deletion_timestamp.is_some() => {
+                return Err(unfit(format_args!(
+                    "{key} is being deleted; apply it again once it is gone"
+                )));
+            }
+            Some(existing) => match (existing.updated(&declared)?, &existing.metadata.origin) {
+                (updated, _) if updated == existing => return Ok(Action::Unchanged),
+                (_, Origin::Set(set)) => {
+                    return Err(unfit(format_args!("{key} is a member of set {set}; change that")));
+                }
+                (updated, _) => (updated, Action::Configured),
+            },
+        };
+        match (object.body, owner) {
+            (Body::Sandbox(spec), Some(owner)) => {
+                sandboxes.updated.push((owner, Input::Update(Box::new((object.metadata, *spec)))));
+            }
+            (Body::Sandbox(spec), None) => {
+                sandboxes.new.push(Machine::new(
+                    object.metadata,
+                    *spec,
+                    Admission::Persistent,
+                    now(),
+                ));
+            }
+            (body, _) => edit.put(Object::new(object.metadata, body)),
+        }
+        Ok(action)
+    }
+
+    async fn apply(
+        self: Arc<Self>,
+        objects: Vec<(String, Object)>,
+        dry_run: bool,
+    ) -> Result<Vec<Applied>> {
+        let mut edit = self.objects.edit().await;
+        let (mut sandboxes, mut applied, mut seen) =
+            (SandboxChanges::default(), Vec::new(), BTreeSet::new());
+        for (place, mut object) in objects {
+            object.complete().and_then(|()| self.check_declared(&object)).context(|| &place)?;
+            let key = object.key();
+            if !seen.insert(key.clone()) {
+                return Err(Error::invalid(format_args!("{place}: {key} is given twice")));
+            }
+            let action = self.stage(&mut edit, &mut sandboxes, object).context(|| &place)?;
+            applied.push(Applied::new(key, action));
+        }
+        if edit.len() > MAX_OBJECTS {
+            let message =
+                format_args!("there would be more than {MAX_OBJECTS} objects; delete some");
+            return Err(Error::new(ErrorKind::ResourceExhausted, message));
+        }
+        if dry_run {
+            return Ok(applied);
+        }
+        self.check_room()?;
+        edit.bind_claims();
+        self.commit_with_sandboxes(&mut edit, sandboxes.new).await?;
+        self.objects.sets_changed.notify_one();
+        try_join_all(
+            sandboxes
+                .updated
+                .into_iter()
+                .map(|(owner, update)| async move { owner.submit(update).await }),
+        )
+        .await?;
+        drop(edit);
+        self.reconsider(&applied).await;
+        Ok(applied)
+    }
+
+    /// Tells the sandboxes that may refer to what has changed.
+    async fn reconsider(&self, changes: &[Applied]) {
+        let is_referable = |change: &&Applied| {
+            !matches!(change.action, Action::Unchanged | Action::NotFound)
+                && change.key.kind < Kind::Sandbox
+        };
+        let namespaces: BTreeSet<_> =
+            changes.iter().filter(is_referable).map(|each| each.key.namespace.as_str()).collect();
+        for owner in self.registry.owners().into_iter().filter(|_| !namespaces.is_empty()) {
+            // A volume has no namespace, so any sandbox may be waiting for it.
+            if namespaces.contains("")
+                || namespaces.contains(owner.sandbox().metadata.namespace.as_str())
+            {
+                owner.send(Input::Reconsider).await;
+            }
+        }
+    }
+
+    async fn delete(
+        self: Arc<Self>,
+        keys: Vec<ObjectKey>,
+        grace: Option<Duration>,
+        dry_run: bool,
+    ) -> Result<Vec<Applied>> {
+        let mut edit = self.objects.edit().await;
+        let (mut applied, mut ending, mut sets) = (Vec::new(), Vec::new(), Vec::new());
+        for key in keys {
+            let owner = (key.kind == Kind::Sandbox)
+                .then(|| self.registry.named(&key.namespace, &key.name))
+                .flatten();
+            let object = edit.get(&key);
+            let action = if owner.is_some() || object.is_some() {
+                Action::Deleted
+            } else {
+                Action::NotFound
+            };
+            ending.extend(owner);
+            if let Some(mut set) =
+                object.filter(|_| key.kind == Kind::Set).map(Arc::unwrap_or_clone)
+            {
+                let members = self.registry.members(&set.metadata);
+                ending.extend(
+                    members.iter().filter_map(|member| self.registry.owner(member.metadata.uid)),
+                );
+                set.metadata.deletion_timestamp.get_or_insert(now());
+                sets.push((key.clone(), set.metadata.uid));
+                edit.put(set);
+            }
+            applied.push(Applied::new(key, action));
+        }
+        if dry_run {
+            return Ok(applied);
+        }
+        edit.commit(&self.store, Transaction::default()).await?;
+        join_all(ending.iter().map(|owner| owner.submit(Input::Delete { grace }))).await;
+        drop(edit);
+        self.objects.sets_changed.notify_one();
+
+        try_join_all(ending.iter().map(|owner| owner.until(|view| view.gone))).await?;
+        let mut table = self.objects.subscribe();
+        let sets_gone = table.wait_for(|table| {
+            sets.iter().all(|(key, id)| table.get(key).is_none_or(|set| set.metadata.uid != *id))
+        });
+        self.stopping
+            .run_until_cancelled(async { drop(sets_gone.await) })
+            .await
+            .ok_or_else(stopped)?;
+        self.delete_what_they_used(&applied).await?;
+        self.reconsider(&applied).await;
+        Ok(applied)
+    }
+
+    async fn delete_what_they_used(&self, deleted: &[Applied]) -> Result<()> {
+        let found = deleted
+            .iter()
+            .filter(|each| each.action == Action::Deleted && each.key.kind < Kind::Sandbox);
+        let keys: BTreeSet<_> = found.map(|each| &each.key).collect();
+        let mut edit = self.objects.edit().await;
+        for key in keys.into_iter().rev() {
+            match key.kind {
+                Kind::Claim => edit.remove_claim(self, key)?,
+                Kind::Volume => edit.remove_volume(key)?,
+                _ => edit.remove(key),
+            }
+        }
+        edit.bind_claims();
+        edit.commit(&self.store, Transaction::default()).await?;
+        drop(edit);
+        self.reclaim_volumes().await
+    }
+}
+
+impl Engine {
+    /// Makes objects as they are declared: all of them or, after an error, none. It answers once
+    /// that is durable, and does not wait for sandboxes to start.
+    ///
+    /// The text beside each object says where it came from, and starts any error about it.
+    pub async fn apply(
+        &self,
+        objects: Vec<(String, Object)>,
+        dry_run: bool,
+    ) -> Result<Vec<Applied>> {
+        self.to_its_end(self.shared.clone().apply(objects, dry_run)).await
+    }
+
+    /// Deletes objects, users before what they use, and returns once they are gone. `grace` is as for
+    /// [`Engine::destroy`]. A claim that another sandbox uses, or a volume that is bound, is refused.
+    pub async fn delete_objects(
+        &self,
+        keys: Vec<ObjectKey>,
+        grace: Option<Duration>,
+        dry_run: bool,
+    ) -> Result<Vec<Applied>> {
+        self.to_its_end(self.shared.clone().delete(keys, grace, dry_run)).await
+    }
+
+    /// An object other than a sandbox. A Secret's values are empty.
+    pub fn object(&self, key: &ObjectKey) -> Result<Arc<Object>> {
+        self.shared.objects.get(key).map(shown).ok_or_else(|| {
+            let place = if key.kind == Kind::Volume {
+                String::new()
+            } else {
+                format!(" in namespace {:.64}", key.namespace)
+            };
+            Error::new(
+                ErrorKind::NotFound,
+                format_args!("there is no {} {:.128}{place}", key.kind, key.name),
+            )
+        })
+    }
+
+    /// The objects of a kind other than sandboxes, in one namespace or, if that is empty, in all. A
+    /// Secret's values are empty.
+    pub fn objects(&self, kind: Kind, namespace: &str, selector: &Selector) -> Vec<Arc<Object>> {
+        let matches = |object: &Arc<Object>| {
+            let Metadata { namespace: own, labels, .. } = &object.metadata;
+            (namespace.is_empty() || own.is_empty() || own == namespace) && selector.matches(labels)
+        };
+        self.shared.objects.of_kind(kind).into_iter().filter(matches).map(shown).collect()
+    }
+
+    /// Waits until a set has rolled out, with every member available. It is an error if its progress
+    /// deadline passes first.
+    pub async fn wait_for_set(&self, key: &ObjectKey) -> Result<Arc<Object>> {
+        let mut changes = self.shared.objects.subscribe();
+        loop {
+            let object = self.object(key)?;
+            let Body::Set(set) = &object.body else {
+                return Err(Error::invalid(format_args!("{key} is not a set")));
+            };
+            if let Some(stall) =
+                set.status.conditions.iter().find(|each| each.kind == "Progressing" && !each.status)
+            {
+                return Err(Error::new(
+                    ErrorKind::DeadlineExceeded,
+                    format_args!("{key}: {}", stall.message),
+                ));
+            }
+            let (status, wanted) = (&set.status, set.spec.replicas);
+            if [status.replicas, status.updated_replicas, status.available_replicas] == [wanted; 3]
+            {
+                return Ok(object);
+            }
+            self.shared
+                .stopping
+                .run_until_cancelled(changes.changed())
+                .await
+                .ok_or_else(stopped)?
+                .map_err(Error::internal)?;
+        }
+    }
+}

@@ -1,0 +1,153 @@
+//! Removes and measures directory trees whose content is hostile.
+//!
+//! Nothing here follows a symlink or crosses a mount point. However deep a tree is, a walk needs
+//! three descriptors, no recursion, no long path and no space on the disk.
+
+#![forbid(unsafe_code)]
+
+mod walk;
+
+use std::{
+    collections::HashSet,
+    ffi::{OsStr, OsString},
+    io,
+    os::{
+        fd::{AsFd, OwnedFd},
+        unix::ffi::OsStrExt,
+    },
+    path::Path,
+};
+
+use cubelet_sandbox_core::{Context, Error, ErrorKind, Result};
+use rustix::{
+    fs::{self, AtFlags, Dir, FileType, Mode, OFlags, ResolveFlags},
+    io::Errno,
+};
+
+use self::walk::walk;
+
+const DIRECTORY: OFlags = OFlags::RDONLY.union(OFlags::DIRECTORY).union(OFlags::CLOEXEC);
+
+/// Opens a directory by a path that is trusted.
+pub fn open(path: &Path) -> io::Result<OwnedFd> {
+    Ok(fs::open(path, DIRECTORY, Mode::empty())?)
+}
+
+/// Opens a directory by a path with no symlink in it.
+pub fn open_exactly(path: &Path) -> io::Result<OwnedFd> {
+    Ok(fs::openat2(fs::CWD, path, DIRECTORY, Mode::empty(), ResolveFlags::NO_SYMLINKS)?)
+}
+
+/// Opens a directory below `root`, through no symlink and no mount point.
+pub fn open_below(root: impl AsFd, path: impl AsRef<Path>) -> Result<OwnedFd, Errno> {
+    let path = Some(path.as_ref()).filter(|path| !path.as_os_str().is_empty());
+    let confined = ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS | ResolveFlags::NO_XDEV;
+    fs::openat2(root, path.unwrap_or(Path::new(".")), DIRECTORY, Mode::empty(), confined)
+}
+
+/// The names in a directory.
+pub fn names(dir: impl AsFd) -> io::Result<impl Iterator<Item = io::Result<OsString>>> {
+    Ok(Dir::read_from(dir)?.filter_map(|entry| match entry {
+        Ok(entry) => match entry.file_name().to_bytes() {
+            b"." | b".." => None,
+            name => Some(Ok(OsStr::from_bytes(name).to_owned())),
+        },
+        Err(error) => Some(Err(error.into())),
+    }))
+}
+
+fn split(path: &Path) -> io::Result<(&Path, &OsStr)> {
+    path.parent().zip(path.file_name()).ok_or_else(|| io::ErrorKind::InvalidInput.into())
+}
+
+/// Removes whatever is at `path`, if anything.
+pub fn remove(path: &Path) -> Result<()> {
+    remove_from(path, open)
+}
+
+/// Like [`remove`], for a path whose parents are not trusted: none of them may be a symlink.
+pub fn remove_exactly(path: &Path) -> Result<()> {
+    remove_from(path, open_exactly)
+}
+
+fn remove_from(path: &Path, open: fn(&Path) -> io::Result<OwnedFd>) -> Result<()> {
+    match split(path).and_then(|(parent, name)| remove_at(&open(parent)?, name)) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+        Err(error) if matches!(Errno::from_io_error(&error), Some(Errno::XDEV | Errno::BUSY)) => {
+            Err(Error::new(
+                ErrorKind::FailedPrecondition,
+                format_args!(
+                    "cannot remove {}: something is mounted in it; unmount that first",
+                    path.display()
+                ),
+            ))
+        }
+        outcome => outcome.context(|| format!("cannot remove {}", path.display())),
+    }
+}
+
+/// Removes `name` in `parent`.
+pub fn remove_at(parent: &OwnedFd, name: &OsStr) -> io::Result<()> {
+    let unlink = |dir: &OwnedFd, name: &OsStr| match fs::unlinkat(dir, name, AtFlags::empty()) {
+        Err(Errno::ISDIR) => Ok(true),
+        unlinked => unlinked.map(|()| false),
+    };
+    walk(parent, name, unlink, |dir, name| fs::unlinkat(dir, name, AtFlags::REMOVEDIR))
+}
+
+/// Whether the tree at `path` takes up more than `bytes` of the disk. What cannot be read, because
+/// the tree changes meanwhile, counts as nothing.
+pub fn exceeds(path: &Path, bytes: u64) -> bool {
+    let (mut used, mut linked) = (0, HashSet::new());
+    let count = |dir: &OwnedFd, name: &OsStr| {
+        let stat = fs::statat(dir, name, AtFlags::SYMLINK_NOFOLLOW)?;
+        let is_directory = FileType::from_raw_mode(stat.st_mode) == FileType::Directory;
+        if is_directory || stat.st_nlink == 1 || linked.insert(stat.st_ino) {
+            used += stat.st_blocks.unsigned_abs() * 512;
+        }
+        if used > bytes { Err(Errno::DQUOT) } else { Ok(is_directory) }
+    };
+    let _ = split(path).and_then(|(parent, name)| walk(&open(parent)?, name, count, |_, _| Ok(())));
+    used > bytes
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::symlink;
+
+    use super::*;
+
+    #[test]
+    fn a_tree_deeper_than_any_path_goes_and_what_it_links_to_stays() {
+        let scratch = tempfile::tempdir().unwrap();
+        let (tree, kept) = (scratch.path().join("tree"), scratch.path().join("kept"));
+        std::fs::create_dir_all(kept.join("inner")).unwrap();
+        std::fs::create_dir(&tree).unwrap();
+        symlink(&kept, tree.join("link")).unwrap();
+        let mut level = open(&tree).unwrap();
+        for _ in 0..3000 {
+            fs::mkdirat(&level, "deeper", Mode::RWXU).unwrap();
+            level = open_below(&level, "deeper").unwrap();
+        }
+        assert!(remove_exactly(&tree.join("link/inner")).is_err());
+        remove(&tree).unwrap();
+        remove(&tree).unwrap();
+        assert!(!tree.exists() && kept.join("inner").exists());
+    }
+
+    #[test]
+    fn a_file_counts_once_and_a_link_to_one_not_at_all() {
+        let scratch = tempfile::tempdir().unwrap();
+        let tree = scratch.path().join("tree");
+        std::fs::create_dir_all(tree.join("below")).unwrap();
+        let noise: Vec<u8> =
+            (0..1_u32 << 18).flat_map(|n| n.wrapping_mul(2_654_435_761).to_le_bytes()).collect();
+        for file in [tree.join("below/file"), scratch.path().join("outside")] {
+            std::fs::write(file, &noise).unwrap();
+        }
+        std::fs::hard_link(tree.join("below/file"), tree.join("twin")).unwrap();
+        symlink("../outside", tree.join("link")).unwrap();
+        assert!(exceeds(&tree, 1 << 19));
+        assert!(!exceeds(&tree, 3 << 19));
+    }
+}
