@@ -54,6 +54,27 @@ impl Tier {
     pub(crate) const ALL: [Self; 3] = [Self::Allow, Self::Deny, Self::NodeAllow];
 }
 
+/// Which destinations a rule is consulted for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Scope {
+    /// To allow, those that are neither guarded nor the host. To deny, all.
+    Ranges,
+    Guarded,
+    Host,
+    /// As `Ranges`, for addresses that came from a lookup.
+    Names,
+}
+
+impl Scope {
+    /// The scopes that a tier has.
+    pub(crate) fn of(tier: Tier) -> &'static [Self] {
+        match tier {
+            Tier::Deny => &[Self::Ranges, Self::Names],
+            _ => &[Self::Ranges, Self::Guarded, Self::Host, Self::Names],
+        }
+    }
+}
+
 /// The addresses from `first` to `last`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Span {
@@ -64,16 +85,6 @@ pub(crate) struct Span {
 impl From<Ipv4Net> for Span {
     fn from(range: Ipv4Net) -> Self {
         Self { first: range.network().to_bits(), last: range.broadcast().to_bits() }
-    }
-}
-
-impl Span {
-    fn without(self, hole: Self) -> impl Iterator<Item = Self> {
-        let below = (self.first < hole.first)
-            .then(|| Self { first: self.first, last: self.last.min(hole.first - 1) });
-        let above = (self.last > hole.last)
-            .then(|| Self { first: self.first.max(hole.last + 1), last: self.last });
-        below.into_iter().chain(above)
     }
 }
 
@@ -107,29 +118,28 @@ pub(crate) fn cover_everything(rules: &[Destination], wanted: fn(Option<u16>) ->
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Clause {
     pub(crate) tier: Tier,
-    /// Whether it applies when the destination is the host, or when it is not.
-    pub(crate) for_host: bool,
+    pub(crate) scope: Scope,
     pub(crate) port: Option<u16>,
     pub(crate) to: Span,
 }
 
 /// Flattens one tier's rules. Rules about names are left to the DNS forwarder.
 pub(crate) fn clauses(tier: Tier, rules: &[Destination], subnet: Ipv4Net) -> Vec<Clause> {
-    let mut groups = BTreeMap::<(bool, Option<u16>), Vec<Span>>::new();
+    let mut groups = BTreeMap::<(Scope, Option<u16>), Vec<Span>>::new();
     for (range, port) in ranges(rules) {
-        let mut spans = vec![Span::from(range)];
-        if tier == Tier::Deny || range.prefix_len() == 32 {
-            groups.entry((true, port)).or_default().push(range.into());
+        // Ranges stay whole. One with holes cut out costs the kernel a hundred times as much.
+        let scopes = Scope::of(tier).iter().filter(|scope| match scope {
+            Scope::Ranges => true,
+            Scope::Guarded => guarded(subnet).iter().any(|guarded| guarded.contains(&range)),
+            Scope::Host => range.prefix_len() == 32,
+            Scope::Names => false,
+        });
+        for scope in scopes {
+            groups.entry((*scope, port)).or_default().push(range.into());
         }
-        if tier != Tier::Deny {
-            for guarded in guarded(subnet).into_iter().filter(|guarded| !guarded.contains(&range)) {
-                spans = spans.into_iter().flat_map(|span| span.without(guarded.into())).collect();
-            }
-        }
-        groups.entry((false, port)).or_default().extend(spans);
     }
-    let flatten = |((for_host, port), spans)| {
-        merge(spans).into_iter().map(move |to| Clause { tier, for_host, port, to })
+    let flatten = |((scope, port), spans)| {
+        merge(spans).into_iter().map(move |to| Clause { tier, scope, port, to })
     };
     groups.into_iter().flat_map(flatten).collect()
 }
@@ -180,20 +190,24 @@ mod tests {
         #[test]
         fn exactly_one_clause_matches_where_some_rule_applies(
             rules in rules(),
-            tier in select(&Tier::ALL[..]),
-            probes in prop::collection::vec((address(), any::<bool>(), select(&[None, Some(1)][..])), 30),
+            scope in select(&[Scope::Ranges, Scope::Guarded, Scope::Host][..]),
+            probes in prop::collection::vec((address(), select(&[None, Some(1)][..])), 30),
         ) {
-            let clauses = clauses(tier, &rules, SUBNET);
-            for (address, is_host, port) in probes {
-                let narrow_enough = |range: Ipv4Net| match is_host {
-                    true => range.prefix_len() == 32,
-                    false => guarded(SUBNET).iter().all(|one| !one.contains(&address) || one.contains(&range)),
+            let clauses = clauses(Tier::Allow, &rules, SUBNET);
+            prop_assert!(clauses.len() <= 3 * rules.len());
+            for (address, port) in probes {
+                let narrow_enough = |range: Ipv4Net| match scope {
+                    Scope::Host => range == address.into(),
+                    Scope::Guarded => guarded(SUBNET).iter().any(|guarded| {
+                        guarded.contains(&address) && guarded.prefix_len() <= range.prefix_len()
+                    }),
+                    _ => true,
                 };
                 let applies = ranges(&rules).any(|(range, rule_port)| {
-                    rule_port == port && range.contains(&address) && (tier == Tier::Deny || narrow_enough(range))
+                    rule_port == port && range.contains(&address) && narrow_enough(range)
                 });
                 let matching = clauses.iter().filter(|clause| {
-                    (clause.for_host, clause.port) == (is_host, port)
+                    (clause.scope, clause.port) == (scope, port)
                         && (clause.to.first..=clause.to.last).contains(&address.to_bits())
                 });
                 prop_assert_eq!(matching.count(), usize::from(applies), "{}", address);

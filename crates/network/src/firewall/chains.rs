@@ -5,7 +5,7 @@ use std::net::{Ipv4Addr, SocketAddrV4};
 use cubelet_sandbox_core::spec::Protocol;
 use ipnet::Ipv4Net;
 
-use super::sets::{self, Scope};
+use super::sets;
 use crate::{
     dns,
     host::{MARK, forwarding::Before},
@@ -13,7 +13,7 @@ use crate::{
         expression::{DESTINATION_TRANSLATED, ESTABLISHED_OR_RELATED, Field::*, NEW, Rule},
         nftables::{Entry, Hook, Set},
     },
-    policy::{self, LOOPBACK, Tier},
+    policy::{self, LOOPBACK, Scope, Tier},
     subnet,
 };
 
@@ -28,6 +28,7 @@ const BEFORE_ROUTING: i32 = 200;
 
 const REFUSE: &str = "refuse";
 const TO_HOST: &str = "to_host";
+const TO_GUARDED: &str = "to_guarded";
 const TO_WORLD: &str = "to_world";
 
 pub(super) type Chain = (&'static str, Entry, Vec<Rule>);
@@ -59,11 +60,11 @@ fn over(protocol: Protocol) -> Rule {
     Rule::new().is(Protocol, [sets::protocol_number(protocol)])
 }
 
-/// Lookups in the egress sets, strongest first.
-fn tiers(scopes: &[Scope]) -> Vec<Rule> {
+/// Lookups in the egress sets, strongest first. Every deny rule counts everywhere.
+fn tiers(allowing: &[Scope]) -> Vec<Rule> {
     let mut rules = Vec::new();
     for tier in Tier::ALL {
-        for scope in scopes {
+        for scope in if tier == Tier::Deny { Scope::of(tier) } else { allowing } {
             for (start, port) in [(Rule::new(), false), (with_port(Rule::new()), true)] {
                 let rule = member_of(start, sets::egress(tier, *scope, port));
                 rules.push(if tier == Tier::Deny { rule.goto(REFUSE) } else { rule.accept() });
@@ -99,11 +100,7 @@ impl Layout {
     pub(super) fn ipv4(&self) -> Vec<Chain> {
         let filter = Entry::Filter;
         let refuse = vec![over(Protocol::Tcp).reset(), Rule::new().prohibit()];
-        // A rule about a name never opens the host, but may close it.
-        let mut host = tiers(&[Scope::Host]);
-        let names = member_of(with_port(Rule::new()), sets::egress(Tier::Deny, Scope::Names, true));
-        host.insert(2, names.goto(REFUSE));
-        host.push(Rule::new().goto(REFUSE));
+        let closed_but_for = |scope| [tiers(&[scope]), vec![Rule::new().goto(REFUSE)]].concat();
         // With no forwarder and no fallback, a lookup must not reach a server on the host.
         let input = vec![self.lookup(with_port(Rule::new())).goto(REFUSE)];
         let mark_loopback = (Rule::new().within(Source, LOOPBACK))
@@ -112,7 +109,8 @@ impl Layout {
         let publish_locally = port_maps().map(|rule| rule.add_mark(MARK).redirect_to_mapped());
         vec![
             (REFUSE, Entry::FromOtherChains, refuse),
-            (TO_HOST, Entry::FromOtherChains, host),
+            (TO_HOST, Entry::FromOtherChains, closed_but_for(Scope::Host)),
+            (TO_GUARDED, Entry::FromOtherChains, closed_but_for(Scope::Guarded)),
             (TO_WORLD, Entry::FromOtherChains, self.world()),
             ("sources", filter(Hook::Prerouting, BEFORE_TRACKING), self.sources()),
             ("egress", filter(Hook::Prerouting, BEFORE_TRANSLATION), self.egress()),
@@ -151,7 +149,7 @@ impl Layout {
 
     fn sources(&self) -> Vec<Rule> {
         let elsewhere =
-            Rule::new().is_not(InLink, &self.link_prefix).is_not(InLink, sets::padded_name("lo"));
+            Rule::new().differs(InLink, &self.link_prefix).differs(InLink, sets::padded_name("lo"));
         vec![
             self.inbound().not_in_set(sets::SANDBOXES.key, sets::SANDBOXES.name).discard(),
             self.inbound().within(Destination, LOOPBACK).discard(),
@@ -165,7 +163,7 @@ impl Layout {
     /// packet as checked is the one that does every check, even if `sources` did it before.
     fn egress(&self) -> Vec<Rule> {
         vec![
-            Rule::new().is_not(InLink, &self.link_prefix).accept(),
+            Rule::new().differs(InLink, &self.link_prefix).accept(),
             Rule::new().not_in_set(sets::SANDBOXES.key, sets::SANDBOXES.name).discard(),
             Rule::new().add_mark(MARK),
             Rule::new().has_any(ConnectionState, ESTABLISHED_OR_RELATED).accept(),
@@ -179,10 +177,11 @@ impl Layout {
     fn world(&self) -> Vec<Rule> {
         let refuse = |range| Rule::new().within(Destination, range).goto(REFUSE);
         let unicast = u32::from(libc::RTN_UNICAST).to_ne_bytes();
-        let mut rules = vec![Rule::new().is_not(DestinationType, unicast).goto(REFUSE)];
+        let mut rules = vec![Rule::new().differs(DestinationType, unicast).goto(REFUSE)];
         rules.extend(policy::UNROUTABLE.map(refuse));
+        let guard = |range| Rule::new().within(Destination, range).goto(TO_GUARDED);
+        rules.extend(policy::guarded(self.subnet).map(guard));
         rules.extend(tiers(&[Scope::Ranges, Scope::Names]));
-        rules.extend(policy::guarded(self.subnet).map(refuse));
         rules.extend(policy::PRIVATE.map(refuse));
         rules
     }
@@ -242,8 +241,8 @@ impl Layout {
         vec![
             self.outbound().within(Source, LOOPBACK).send_as(self.gateway()),
             hairpin.send_as(self.gateway()),
-            (from_sandbox(Rule::new().is_not(OutLink, &self.link_prefix)))
-                .is_not(Source, self.gateway().octets())
+            (from_sandbox(Rule::new().differs(OutLink, &self.link_prefix)))
+                .differs(Source, self.gateway().octets())
                 .masquerade(),
         ]
     }

@@ -10,7 +10,7 @@ use std::{io, net::Ipv4Addr};
 use cubelet_sandbox_core::spec::Protocol;
 
 pub(crate) use self::chains::Layout;
-use self::sets::{Member, Scope};
+use self::sets::Member;
 use crate::{
     dns,
     names::{Names, TABLE_PREFIX},
@@ -18,7 +18,7 @@ use crate::{
         Socket,
         nftables::{self, IPV4, IPV6, Table, Transaction},
     },
-    policy::{Learned, Tier},
+    policy::{Learned, Scope, Tier},
     ports::Mapping,
 };
 

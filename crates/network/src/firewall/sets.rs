@@ -10,7 +10,7 @@ use crate::{
         expression::Field::{self, Destination, InLink, Port, Source},
         nftables::{Element, Set},
     },
-    policy::{Clause, Learned, Span, Tier},
+    policy::{Clause, Learned, Scope, Span, Tier},
     ports::{HostPort, Mapping},
 };
 
@@ -36,23 +36,16 @@ pub(super) const OLDER_LINKS: Set = set("older_links", &[InLink]);
 pub(super) const PORTS: Set = map("ports", &[Field::Protocol, Port]);
 pub(super) const BOUND_PORTS: Set = map("bound_ports", &[Destination, Field::Protocol, Port]);
 
-/// Which destinations a set of egress rules is about.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Scope {
-    Ranges,
-    Host,
-    Names,
-}
-
 pub(super) fn egress(tier: Tier, scope: Scope, with_port: bool) -> Set {
     let [any_port, one_port] = match (tier, scope) {
         (Tier::Allow, Scope::Ranges) => ["allow", "allow_port"],
         (Tier::Allow, Scope::Host) => ["allow_host", "allow_host_port"],
         (Tier::Allow, Scope::Names) => ["allow_name", "allow_name_port"],
-        (Tier::Deny, Scope::Ranges) => ["deny", "deny_port"],
-        (Tier::Deny, Scope::Host) => ["deny_host", "deny_host_port"],
+        (Tier::Allow, Scope::Guarded) => ["allow_guarded", "allow_guarded_port"],
         (Tier::Deny, Scope::Names) => ["deny_name", "deny_name_port"],
+        (Tier::Deny, _) => ["deny", "deny_port"],
         (Tier::NodeAllow, Scope::Ranges) => ["node", "node_port"],
+        (Tier::NodeAllow, Scope::Guarded) => ["node_guarded", "node_guarded_port"],
         (Tier::NodeAllow, Scope::Host) => ["node_host", "node_host_port"],
         (Tier::NodeAllow, Scope::Names) => ["node_name", "node_name_port"],
     };
@@ -66,7 +59,7 @@ pub(super) fn egress(tier: Tier, scope: Scope, with_port: bool) -> Set {
 pub(super) fn all() -> Vec<Set> {
     let mut sets = vec![SANDBOXES, FILTERED_DNS, TRANSPORTS, OLDER_LINKS, PORTS, BOUND_PORTS];
     for tier in Tier::ALL {
-        for scope in [Scope::Ranges, Scope::Host, Scope::Names] {
+        for &scope in Scope::of(tier) {
             sets.extend([false, true].map(|with_port| egress(tier, scope, with_port)));
         }
     }
@@ -115,13 +108,12 @@ pub(crate) fn filtered_dns(address: Ipv4Addr) -> Member {
 }
 
 pub(crate) fn clause(from: Span, clause: &Clause) -> Member {
-    let scope = if clause.for_host { Scope::Host } else { Scope::Ranges };
     let element = Element {
         key: egress_key(from.first, clause.to.first, clause.port),
         last: Some(egress_key(from.last, clause.to.last, clause.port)),
         mapped: None,
     };
-    (egress(clause.tier, scope, clause.port.is_some()).name, element)
+    (egress(clause.tier, clause.scope, clause.port.is_some()).name, element)
 }
 
 pub(crate) fn learned(from: Ipv4Addr, learned: &Learned) -> Member {

@@ -120,7 +120,7 @@ impl Rule {
         self.load(field, KEY).compare(true, bytes.as_ref())
     }
 
-    pub(crate) fn is_not(self, field: Field, bytes: impl AsRef<[u8]>) -> Self {
+    pub(crate) fn differs(self, field: Field, bytes: impl AsRef<[u8]>) -> Self {
         self.load(field, KEY).compare(false, bytes.as_ref())
     }
 

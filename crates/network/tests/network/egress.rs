@@ -68,23 +68,30 @@ fn only_a_narrow_rule_opens_the_host_a_sandbox_or_link_local() {
         wide.is_refused(&at_server);
 
         // Nothing is sent to the metadata address: the rules are read.
-        let opens = |address: &str| {
-            let get =
-                format!("nft get element ip cubelet-000001 allow {{ {} . {address} }}", wide.ip());
-            sh(&format!("{get} >/dev/null 2>&1 && echo yes || echo no")) == "yes"
-        };
-        assert!(opens("169.253.255.255") && opens("169.255.0.0"));
-        assert!(!opens("169.254.169.254") && !opens("100.100.100.200"));
-        let chain = sh("nft list chain ip cubelet-000001 to_world");
-        for range in ["169.254.0.0/16", "100.100.100.200", "224.0.0.0/3", "10.0.0.0/8"] {
-            assert!(chain.contains(&format!("ip daddr {range} goto refuse")), "{chain}");
+        let list =
+            |what: &str, name: &str| sh(&format!("nft list {what} ip cubelet-000001 {name}"));
+        let to_world = list("chain", "to_world");
+        let (before_any_allow, _) = to_world.split_once("accept").unwrap();
+        for range in ["169.254.0.0/16", "100.100.100.200", "168.63.129.16"] {
+            let rule = format!("ip daddr {range} goto to_guarded");
+            assert!(before_any_allow.contains(&rule), "{to_world}");
         }
+        let to_guarded = list("chain", "to_guarded");
+        let rules_there: Vec<_> = to_guarded.lines().map(str::trim).collect();
+        assert!(rules_there.ends_with(&["goto refuse", "}", "}"]), "{to_guarded}");
+        let mut accepts = rules_there.iter().filter(|rule| rule.contains("accept"));
+        assert!(accepts.all(|rule| rule.contains("_guarded")), "{to_guarded}");
+        assert!(!list("set", "allow_guarded").contains("elements"));
+        let named = cubelet.attach(rules(&["169.254.169.254"], &[]));
+        assert!(
+            list("set", "allow_guarded").contains(&format!("{} . 169.254.169.254", named.ip()))
+        );
 
         let narrow = cubelet.attach(rules(&[HOST_IP, &at_server], &[]));
         assert_eq!(narrow.reaches(ON_HOST), narrow.ip());
         assert_eq!(narrow.reaches(&at_server), narrow.ip());
         server.is_refused(&narrow.serve_80());
-        cubelet.finish(&[&server, &wide, &narrow]);
+        cubelet.finish(&[&server, &wide, &named, &narrow]);
     });
 }
 
