@@ -32,6 +32,7 @@ use crate::{
 
 /// The first version with overlayfs on ID-mapped layers.
 const OLDEST_KERNEL: (u32, u32) = (5, 19);
+const OVERLAY: &str = "overlayfs";
 
 /// Tries each feature that the runtime needs, with `dir` as its directory, and leaves nothing
 /// behind. It needs no helper, and `dir` need not exist. This blocks for some milliseconds.
@@ -63,8 +64,6 @@ fn check(name: &str, outcome: Result<impl Into<String>>) -> Check {
         Err(error) => Check::new(name, Verdict::Failed, error.message()),
     }
 }
-
-const OVERLAY: &str = "overlayfs";
 
 fn kernel() -> Result<String> {
     let release = rustix::system::uname().release().to_string_lossy().into_owned();
@@ -131,7 +130,12 @@ fn try_overlay(scratch: &Path, users: &Users) -> Result<&'static str> {
     (overlay.target, overlay.lower, overlay.upper, overlay.work) =
         ("/".into(), vec![lower], upper, work);
     users.create_files_as_root()?;
-    let root = Stage::new(stage.as_fd()).mount(&overlay, users)?;
+    let root = Stage::new(stage.as_fd()).mount(&overlay, users).map_err(|error| {
+        // The trial's own paths would mean nothing to the reader.
+        let shown = scratch.parent().unwrap_or(scratch).display().to_string();
+        let lower = overlay.lower[0].display().to_string();
+        Error::new(error.kind(), error.message().replace(&lower, &shown))
+    })?;
     make_dir(root, "trial").step(|| "cannot write in an overlay")?;
     Ok("it works on ID-mapped layers")
 }

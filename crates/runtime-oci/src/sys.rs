@@ -65,9 +65,22 @@ pub(crate) fn fork(
         ..CloneArgs::default()
     };
     // SAFETY: the caller has one thread.
-    if let Some(pid) = unsafe { clone3(&args) }? {
-        return Ok(pid);
+    match unsafe { clone3(&args) }? {
+        Some(pid) => Ok(pid),
+        None => be_child(keep, child),
     }
+}
+
+/// Like [`fork`] with nothing new, for a caller under the seccomp filter, which has no `clone3`.
+pub(crate) fn fork_filtered(keep: &[RawFd], child: impl FnOnce() -> i32) -> io::Result<Pid> {
+    // SAFETY: the caller has one thread.
+    match Pid::from_raw(Errno::result(unsafe { libc::fork() })?) {
+        Some(pid) => Ok(pid),
+        None => be_child(keep, child),
+    }
+}
+
+fn be_child(keep: &[RawFd], child: impl FnOnce() -> i32) -> ! {
     // The frames above, whose values own the closed descriptors, are never returned to.
     let run = AssertUnwindSafe(|| close_all_but(keep).map_or(125, |()| child()));
     exit(catch_unwind(run).unwrap_or(125))

@@ -12,7 +12,7 @@ use cubelet_sandbox_core::{
     Error, ErrorKind, Result,
     adapter::{Command, ContainerConfig},
 };
-use nix::{sched::CloneFlags, sys::signal::SigSet};
+use nix::sys::signal::SigSet;
 use rustix::{fs::CWD, process};
 
 use super::{
@@ -34,7 +34,7 @@ pub(super) fn run_first(config: &ContainerConfig, monitor: &UnixStream) -> Resul
     }
 
     SigSet::all().thread_set_mask().step(|| "cannot block signals")?;
-    let child = sys::fork(CloneFlags::empty(), None, &[monitor.as_raw_fd()], || {
+    let child = sys::fork_filtered(&[monitor.as_raw_fd()], || {
         // In a group of its own, it gets a terminal's signals once, and not again from the init.
         let _ = process::setpgid(None, None);
         if command.terminal.is_some() {

@@ -213,7 +213,12 @@ mod tests {
     }
 
     fn argument() -> impl Strategy<Value = u32> {
-        prop_oneof![0..20_u32, 0x5410..0x5420_u32, (0..32).prop_map(|bit| 1 << bit), Just(u32::MAX)]
+        prop_oneof![
+            0..20_u32,
+            0x5410..0x5420_u32,
+            (0..32).prop_map(|bit| 1_u32 << bit),
+            Just(u32::MAX)
+        ]
     }
 
     proptest! {

@@ -1,0 +1,132 @@
+//! Limits that the kernel enforces.
+
+use std::fs;
+
+use cubelet_events::EventKind;
+use cubelet_sandbox_core::{
+    ErrorKind,
+    adapter::{Guest, Limits, Runtime},
+};
+
+use crate::rig::*;
+
+const GREEDY: &str = "exec dd if=/dev/zero of=/dev/null bs=200M count=1";
+
+fn limits(set: impl FnOnce(&mut Limits)) -> Limits {
+    let mut limits = Limits::default();
+    set(&mut limits);
+    limits
+}
+
+#[test]
+fn going_over_either_memory_limit_is_reported_with_137() {
+    with_rig(async |rig| {
+        let small = limits(|limits| limits.memory_bytes = Some(16 << 20));
+        for (outer, inner) in [(&small, &Limits::default()), (&Limits::default(), &small)] {
+            let mut config =
+                rig.container(rig.create(rig.new_id(), outer).await, "main", 0, GREEDY);
+            config.limits = inner.clone();
+            assert_eq!(rig.run(&config).await.code, 137);
+            assert!(rig.report(&config.attempt).await.oom_kills >= 1);
+            rig.runtime.stop_sandbox(config.attempt.sandbox).await.unwrap();
+            assert!(rig.report(&config.attempt).await.oom_kills >= 1);
+        }
+    });
+}
+
+#[test]
+fn a_command_is_held_to_the_memory_limit_which_the_container_can_read() {
+    with_rig(async |rig| {
+        let mut events = rig.runtime.events();
+        let mut config = rig.script(FOREVER).await;
+        config.limits.memory_bytes = Some(16 << 20);
+        let container = rig.detach(config).await;
+        let read =
+            "cd /sys/fs/cgroup; cat memory.max 2>/dev/null || cat memory/memory.limit_in_bytes";
+        assert_eq!(rig.sh(&container, read).await, "16777216\n");
+
+        // The victim is no child of the monitor, and its parent stays.
+        let script = format!("({GREEDY}); echo code $?; {FOREVER}");
+        let mut parent = rig.runtime.exec(&container, &shell(&script)).await.unwrap();
+        read_until(&mut parent, "code 137").await;
+        let event = EventKind::OutOfMemory { container: "main".into(), attempt: 0 };
+        await_event(&mut events, container.sandbox, event).await;
+        let report = rig.report(&container).await;
+        assert!(report.oom_kills >= 1 && report.exit.is_none(), "{report:?}");
+    });
+}
+
+#[test]
+fn forks_stop_at_the_process_limit() {
+    with_rig(async |rig| {
+        let sandbox = rig.create(rig.new_id(), &limits(|limits| limits.pids = Some(10))).await;
+        let script = "for n in 1 2 3 4 5 6 7 8 9 10 11 12; do sleep 100000 & echo $n; done";
+        let ended = rig.run(&rig.container(sandbox, "main", 0, script)).await;
+        assert!(
+            ended.stdout.ends_with("\n9\n") && ended.stderr.contains("can't fork"),
+            "{ended:?}"
+        );
+    });
+}
+
+#[test]
+fn a_busy_container_is_throttled() {
+    with_rig(async |rig| {
+        let script = "cd /sys/fs/cgroup; [ -d cpu ] && cd cpu
+                      until grep -q '^nr_throttled [1-9]' cpu.stat; do :; done
+                      cat cpu.max 2>/dev/null || echo $(cat cpu.cfs_quota_us cpu.cfs_period_us)";
+        let mut config = rig.script(script).await;
+        config.limits.cpu_millis = Some(100);
+        assert_eq!(rig.run(&config).await.success(), "10000 100000\n");
+    });
+}
+
+#[test]
+fn shared_memory_has_its_size() {
+    with_rig(async |rig| {
+        let script = "head -c 2000000 /dev/zero >/dev/shm/big; wc -c </dev/shm/big";
+        assert_eq!(rig.run(&rig.script(script).await).await.success(), "1048576\n");
+    });
+}
+
+#[test]
+fn an_impossible_limit_is_named() {
+    with_rig(async |rig| {
+        for (limits, word) in [
+            (limits(|limits| limits.memory_bytes = Some(4096)), "memory"),
+            (limits(|limits| limits.cpu_millis = Some(0)), "CPU"),
+            (limits(|limits| limits.cpu_millis = Some(u64::MAX)), "CPU"),
+            (limits(|limits| limits.pids = Some(0)), "process"),
+        ] {
+            let error = rig.runtime.create_cgroup(rig.new_id(), &limits).await.unwrap_err();
+            assert!(
+                error.kind() == ErrorKind::InvalidArgument && error.message().contains(word),
+                "{error}"
+            );
+        }
+        let extreme = limits(|limits| {
+            (limits.cpu_millis, limits.memory_bytes, limits.pids) =
+                (Some(1), Some(1 << 62), Some(u64::MAX));
+        });
+        rig.runtime.create_cgroup(rig.new_id(), &extreme).await.unwrap();
+    });
+}
+
+#[test]
+fn cgroups_below_a_container_are_emptied_and_removed_with_it() {
+    with_rig(async |rig| {
+        let sandbox = rig.idle().await.sandbox;
+        let mut stray = std::process::Command::new("sleep").arg("100000").spawn().unwrap();
+        let dirs = cgroup_dirs(sandbox);
+        assert!(!dirs.is_empty());
+        for dir in dirs {
+            let inner = dir.join("main.0/a/b");
+            fs::create_dir_all(&inner).unwrap();
+            fs::write(inner.join("cgroup.procs"), stray.id().to_string()).unwrap();
+        }
+        rig.runtime.set_paused(sandbox, true).await.unwrap();
+        rig.destroy(sandbox).await;
+        assert!(!stray.wait().unwrap().success());
+        assert_eq!(cgroup_dirs(sandbox), [] as [std::path::PathBuf; 0]);
+    });
+}

@@ -1,0 +1,11 @@
+//! The built-in runtime through its traits, with real containers on a throw-away host.
+
+mod commands;
+mod containers;
+mod copies;
+mod faults;
+mod isolation;
+mod limits;
+mod machine;
+mod mounts;
+mod rig;

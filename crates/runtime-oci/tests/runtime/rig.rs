@@ -1,0 +1,320 @@
+//! A runtime on a throw-away host, with an image made of busybox.
+
+use std::{
+    cell::RefCell,
+    fs,
+    os::unix::fs::{PermissionsExt, symlink},
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use cubelet_events::{Event, EventKind};
+use cubelet_runtime_oci::{BuiltinRuntime, Settings};
+use cubelet_sandbox_core::{
+    InstanceId, SandboxId,
+    adapter::{
+        Attempt, BoxStream, Command, ContainerConfig, ContainerReport, Guest, Limits, Output,
+        Overlay, Process, Runtime, SandboxConfig,
+    },
+    log::{Channel, Entry},
+};
+use cubelet_test_host::{Inventory, isolated, require, scaled, sh};
+use futures_util::{StreamExt, TryStreamExt};
+
+pub(crate) const INSTANCE: InstanceId = InstanceId::from_bits(0xc0_ffee);
+pub(crate) const FOREVER: &str = "exec sleep 100000";
+
+pub(crate) struct Rig {
+    pub(crate) runtime: BuiltinRuntime,
+    /// Its name is long, and has all that is special in a mount's options.
+    pub(crate) dir: PathBuf,
+    pub(crate) image: PathBuf,
+    sandboxes: RefCell<Vec<SandboxId>>,
+}
+
+/// Runs a test, removes its sandboxes, and checks that nothing is left.
+pub(crate) fn with_rig(test: impl AsyncFnOnce(&mut Rig)) {
+    isolated(|scratch| {
+        let before = Inventory::take();
+        block_on(async {
+            let dir = scratch.join(format!("a:b,c d\\{}", "e".repeat(100)));
+            let image = make_image(scratch);
+            let runtime = start_runtime(&dir, settings()).await;
+            let mut rig = Rig { runtime, dir, image, sandboxes: RefCell::default() };
+            test(&mut rig).await;
+            for sandbox in rig.sandboxes.take() {
+                rig.destroy(sandbox).await;
+            }
+            rig.runtime.shutdown().await.unwrap();
+            assert_eq!(
+                fs::read_dir(rig.dir.join("runtime/sandboxes")).into_iter().flatten().count(),
+                0
+            );
+        });
+        before.assert_nothing_leaked();
+    });
+}
+
+pub(crate) fn block_on(test: impl Future<Output = ()>) {
+    let tokio = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build();
+    let limited = async { tokio::time::timeout(scaled(Duration::from_secs(180)), test).await };
+    tokio.unwrap().block_on(limited).expect("the test hangs");
+}
+
+pub(crate) fn settings() -> Settings {
+    let mut settings = Settings::default();
+    settings.helper = Some(env!("CARGO_BIN_EXE_cubelet-helper").into());
+    settings
+}
+
+async fn start_runtime(dir: &Path, settings: Settings) -> BuiltinRuntime {
+    BuiltinRuntime::start(&dir.join("runtime"), INSTANCE, settings).await.unwrap()
+}
+
+fn make_image(scratch: &Path) -> PathBuf {
+    let (image, busybox) = (scratch.join("image"), require("busybox", "busybox-static"));
+    for dir in ["bin", "etc", "tmp", "home/ann"] {
+        fs::create_dir_all(image.join(dir)).unwrap();
+    }
+    fs::set_permissions(image.join("tmp"), fs::Permissions::from_mode(0o1777)).unwrap();
+    fs::copy(busybox, image.join("bin/busybox")).unwrap();
+    for applet in sh("busybox --list").lines().filter(|applet| *applet != "busybox") {
+        symlink("busybox", image.join("bin").join(applet)).unwrap();
+    }
+    for dir in ["lib", "lib64"] {
+        symlink(format!("usr/{dir}"), image.join(dir)).unwrap();
+    }
+    let passwd = "root:x:0:0::/root:/bin/sh\nann:x:1000:100::/home/ann:/bin/sh\n";
+    fs::write(image.join("etc/passwd"), passwd).unwrap();
+    fs::write(image.join("etc/group"), "root:x:0:\nusers:x:100:\nwheel:x:10:ann\n").unwrap();
+    image
+}
+
+impl Rig {
+    /// Drops the runtime without a shutdown, as a daemon that dies does, and starts another.
+    pub(crate) async fn restart(&mut self, settings: Settings) {
+        self.runtime = start_runtime(&self.dir, settings).await;
+    }
+
+    pub(crate) fn new_id(&self) -> SandboxId {
+        let mut sandboxes = self.sandboxes.borrow_mut();
+        let id = SandboxId::from_bits(sandboxes.len() as u64 + 1);
+        sandboxes.push(id);
+        id
+    }
+
+    pub(crate) async fn sandbox(&self) -> SandboxId {
+        self.create(self.new_id(), &Limits::default()).await
+    }
+
+    pub(crate) async fn create(&self, id: SandboxId, limits: &Limits) -> SandboxId {
+        self.runtime.create_cgroup(id, limits).await.unwrap();
+        self.runtime.create_sandbox(&sandbox_config(id)).await.unwrap();
+        id
+    }
+
+    /// Each step twice, as an undo may be.
+    pub(crate) async fn destroy(&self, id: SandboxId) {
+        for _ in 0..2 {
+            self.runtime.stop_sandbox(id).await.unwrap();
+            self.runtime.remove_cgroup(id).await.unwrap();
+            self.runtime.remove_sandbox(id).await.unwrap();
+        }
+    }
+
+    /// An attached container of a new sandbox, which runs a shell script.
+    pub(crate) async fn script(&self, script: &str) -> ContainerConfig {
+        self.container(self.sandbox().await, "main", 0, script)
+    }
+
+    pub(crate) fn container(
+        &self,
+        sandbox: SandboxId,
+        name: &str,
+        number: u32,
+        script: &str,
+    ) -> ContainerConfig {
+        let mut config = ContainerConfig::default();
+        config.attempt = Attempt { sandbox, container: name.into(), number };
+        config.rootfs.overlays.push(self.overlay(&config.attempt, "/", &self.image));
+        config.command = shell(script);
+        config.command.env.push(("PATH".into(), "/bin:/usr/bin".into()));
+        config.log_path = self.dir.join(format!("{sandbox}-{name}-{number}.log"));
+        config.attach = true;
+        config
+    }
+
+    /// Gives a container this machine's `/usr`, for its Python.
+    pub(crate) fn add_usr(&self, config: &mut ContainerConfig) {
+        require("python3", "python3");
+        let mut usr = self.overlay(&config.attempt, "/usr", Path::new("/usr"));
+        usr.may_be_unmapped = true;
+        config.rootfs.overlays.push(usr);
+    }
+
+    fn overlay(&self, run: &Attempt, target: &str, lower: &Path) -> Overlay {
+        let dir =
+            self.dir.join(format!("{}-{}-{}{target}", run.sandbox, run.container, run.number));
+        let mut overlay = Overlay::default();
+        (overlay.target, overlay.lower) = (target.into(), vec![lower.into()]);
+        (overlay.upper, overlay.work) = (dir.join("up:per"), dir.join("wo,rk"));
+        [&overlay.upper, &overlay.work].into_iter().try_for_each(fs::create_dir_all).unwrap();
+        overlay
+    }
+
+    pub(crate) async fn start(&self, config: &ContainerConfig) -> Process {
+        self.runtime.start_container(config).await.unwrap().unwrap()
+    }
+
+    /// Starts a container with nobody attached.
+    pub(crate) async fn detach(&self, mut config: ContainerConfig) -> Attempt {
+        config.attach = false;
+        assert!(self.runtime.start_container(&config).await.unwrap().is_none());
+        config.attempt
+    }
+
+    /// A running container that does nothing.
+    pub(crate) async fn idle(&self) -> Attempt {
+        self.detach(self.script(FOREVER).await).await
+    }
+
+    pub(crate) async fn run(&self, config: &ContainerConfig) -> Ended {
+        finish(self.start(config).await).await
+    }
+
+    pub(crate) async fn exec(&self, container: &Attempt, command: &Command) -> Ended {
+        finish(self.runtime.exec(container, command).await.unwrap()).await
+    }
+
+    /// The output of a script that has to succeed.
+    pub(crate) async fn sh(&self, container: &Attempt, script: &str) -> String {
+        self.exec(container, &shell(script)).await.success()
+    }
+
+    /// The output of a container's command, which has to be the same for its first process and for
+    /// an exec.
+    pub(crate) async fn run_both_ways(&self, config: &ContainerConfig) -> String {
+        let first = self.run(config).await.success();
+        let mut idle = config.clone();
+        idle.attempt.number += 1;
+        idle.command.argv = shell(FOREVER).argv;
+        idle.rootfs.overlays = (config.rootfs.overlays.iter())
+            .map(|old| {
+                let mut fresh = self.overlay(&idle.attempt, &old.target, &old.lower[0]);
+                fresh.may_be_unmapped = old.may_be_unmapped;
+                fresh
+            })
+            .collect();
+        let idle = self.detach(idle).await;
+        assert_eq!(self.exec(&idle, &Command::new(&config.command.argv)).await.success(), first);
+        first
+    }
+
+    pub(crate) async fn report(&self, container: &Attempt) -> ContainerReport {
+        let reports = self.runtime.inspect(container.sandbox).await.unwrap().containers;
+        reports.into_iter().find(|report| report.name == container.container).unwrap()
+    }
+
+    pub(crate) async fn exit_code(&self, container: &Attempt) -> i32 {
+        let mut events = self.runtime.events();
+        loop {
+            if let Some(exit) = self.report(container).await.exit {
+                return exit.code;
+            }
+            events.next().await.unwrap();
+        }
+    }
+}
+
+pub(crate) fn sandbox_config(id: SandboxId) -> SandboxConfig {
+    let mut config = SandboxConfig::default();
+    (config.id, config.hostname, config.shm_bytes) = (id, "box".into(), 1 << 20);
+    config
+}
+
+pub(crate) fn shell(script: &str) -> Command {
+    Command::new(["sh", "-c", script])
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Ended {
+    pub(crate) code: i32,
+    pub(crate) stdout: String,
+    pub(crate) stderr: String,
+}
+
+impl Ended {
+    #[track_caller]
+    pub(crate) fn success(self) -> String {
+        assert_eq!(self.code, 0, "{self:?}");
+        self.stdout
+    }
+}
+
+/// Ends a process's input, and reads it to its end.
+pub(crate) async fn finish(Process { input, output, .. }: Process) -> Ended {
+    drop(input);
+    read_all(output).await
+}
+
+pub(crate) async fn read_all(mut output: BoxStream<cubelet_sandbox_core::Result<Output>>) -> Ended {
+    let mut ended = Ended::default();
+    loop {
+        match output.try_next().await.unwrap().expect("the exit code comes last") {
+            Output::Data(Channel::Stdout, data) => ended.stdout += &String::from_utf8_lossy(&data),
+            Output::Data(Channel::Stderr, data) => ended.stderr += &String::from_utf8_lossy(&data),
+            Output::Exit(code) => return Ended { code, ..ended },
+            other => panic!("{other:?}"),
+        }
+    }
+}
+
+/// Reads output until `text` has come, and returns all that did.
+pub(crate) async fn read_until(process: &mut Process, text: &str) -> String {
+    let mut seen = String::new();
+    while !seen.contains(text) {
+        match process.output.try_next().await.unwrap() {
+            Some(Output::Data(_, data)) => seen += &String::from_utf8_lossy(&data),
+            other => panic!("{other:?} came before {text:?}, after {seen:?}"),
+        }
+    }
+    seen
+}
+
+pub(crate) async fn await_event(
+    events: &mut BoxStream<Event<SandboxId>>,
+    sandbox: SandboxId,
+    kind: EventKind,
+) {
+    let wanted = Event::new(sandbox, kind);
+    while events.next().await.unwrap() != wanted {}
+}
+
+pub(crate) fn logged(config: &ContainerConfig, channel: Channel) -> String {
+    let log = fs::read(&config.log_path).unwrap();
+    let entries = log.split(|byte| *byte == b'\n').filter_map(Entry::decode);
+    let data = entries.filter(|entry| entry.channel == channel).flat_map(|entry| entry.data);
+    String::from_utf8(data.collect()).unwrap()
+}
+
+/// The live processes of that name on the throw-away host.
+pub(crate) fn pids_of(name: &str) -> Vec<i32> {
+    let pids =
+        fs::read_dir("/proc").unwrap().filter_map(|e| e.ok()?.file_name().to_str()?.parse().ok());
+    pids.filter(|pid| {
+        let stat = fs::read_to_string(format!("/proc/{pid}/stat")).unwrap_or_default();
+        stat.contains(&format!("({name}) ")) && !stat.contains(") Z ")
+    })
+    .collect()
+}
+
+/// Signals the throw-away host's only process of that name, which the test has started.
+pub(crate) fn signal_only(name: &str, signal: &str) {
+    let [pid] = pids_of(name)[..] else { panic!("there is not exactly one {name}") };
+    sh(&format!("kill -{signal} {pid}"));
+}
+
+/// The directories of a sandbox's cgroup.
+pub(crate) fn cgroup_dirs(sandbox: SandboxId) -> Vec<PathBuf> {
+    sh(&format!("find /sys/fs/cgroup -type d -name {sandbox}")).lines().map(PathBuf::from).collect()
+}
