@@ -1,0 +1,146 @@
+//! The objects of one file, and the place of each.
+
+use std::collections::HashMap;
+
+use cubelet_sandbox_core::{
+    Result,
+    object::{Object, ObjectKey},
+    printable,
+};
+
+use crate::{
+    MAX_OBJECTS,
+    fault::{Fault, shortened},
+    kinds::Kind,
+    schema::{Checker, near_miss, objects},
+    syntax::{self, Content, Node},
+};
+
+const MAX_WARNINGS: usize = 100;
+
+/// What a file declares.
+#[derive(Clone, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct Parsed {
+    /// Complete objects in the order of the file, each with its place for later messages, such as
+    /// `web.yaml: document 2 (Deployment web)`.
+    pub objects: Vec<(String, Object)>,
+    /// One line for each field that was left out. Past 100, the last line counts the rest.
+    pub warnings: Vec<String>,
+}
+
+/// Reads a file of YAML or JSON manifests. A file with no document gives no object.
+///
+/// `file_name` is only for messages. `namespace` is for objects that name none; if it is not empty,
+/// an object that names another is refused.
+///
+/// # Errors
+/// The first fault, as one line with the file, the document, the line, the field and the cause. It
+/// never holds a Secret's value.
+pub fn parse(file_name: &str, content: &[u8], namespace: &str) -> Result<Parsed> {
+    let documents = syntax::documents(content).map_err(|(document, fault)| match document {
+        Some(number) => fault.into_error(&format!("{file_name}: document {number}")),
+        None => fault.into_error(file_name),
+    })?;
+    let mut file = File { name: file_name, namespace, ..File::default() };
+    for (index, document) in documents.iter().enumerate() {
+        file.read(document, &format!("document {}", index + 1), Header::default())?;
+    }
+    if file.unlisted_warnings > 0 {
+        let rest = format!("{file_name}: and {} more warnings", file.unlisted_warnings);
+        file.parsed.warnings.push(printable(&rest));
+    }
+    Ok(file.parsed)
+}
+
+#[derive(Default)]
+struct File<'a> {
+    name: &'a str,
+    namespace: &'a str,
+    parsed: Parsed,
+    positions: HashMap<ObjectKey, String>,
+    unlisted_warnings: usize,
+}
+
+/// What a manifest says it is. The items of a `PodList` and the like need not say.
+#[derive(Clone, Copy, Default)]
+struct Header<'a> {
+    kind: Option<&'a str>,
+    version: Option<&'a str>,
+}
+
+impl File<'_> {
+    fn read(&mut self, node: &Node, position: &str, implied: Header) -> Result<()> {
+        let text = |key| node.get(key).and_then(Node::scalar).filter(|text| !text.is_empty());
+        let (kind, version) =
+            (text("kind").or(implied.kind), text("apiVersion").or(implied.version));
+        let place = printable(&format!("{}: {position}{}", self.name, title(node, kind)));
+        let locate = |fault: Fault| {
+            let line = node.line_of(&fault.path);
+            fault.on_line(line).into_error(&place)
+        };
+        let kind = kind.ok_or_else(|| locate(no_kind(node)))?;
+
+        let listed = kind.strip_suffix("List");
+        if let Some(of) = listed.filter(|of| of.is_empty() || Kind::named(of).is_ok()) {
+            Checker::default().check(node, &objects::LIST).map_err(locate)?;
+            let implied =
+                if of.is_empty() { Header::default() } else { Header { kind: Some(of), version } };
+            for (index, item) in node.get("items").map_or(&[][..], Node::items).iter().enumerate() {
+                self.read(item, &format!("{position}, item {}", index + 1), implied)?;
+            }
+            return Ok(());
+        }
+
+        let kind = Kind::named(kind).map_err(locate)?;
+        if version.is_none() {
+            misspelt(node, "apiVersion").map_or(Ok(()), Err).map_err(locate)?;
+        }
+        kind.check_version(version).map_err(locate)?;
+        let (objects, warnings) = kind.read(node, self.namespace).map_err(locate)?;
+        for object in objects {
+            self.add(object, position, &place).map_err(locate)?;
+        }
+        let room = MAX_WARNINGS - self.parsed.warnings.len();
+        self.unlisted_warnings += warnings.len().saturating_sub(room);
+        self.parsed.warnings.extend(warnings.iter().take(room).map(|it| it.message(&place)));
+        Ok(())
+    }
+
+    fn add(&mut self, object: Object, position: &str, place: &str) -> Result<(), Fault> {
+        if self.parsed.objects.len() == MAX_OBJECTS {
+            return Err(Fault::new(format!("the file has over {MAX_OBJECTS} objects")));
+        }
+        let key = object.key();
+        if let Some(first) = self.positions.insert(key.clone(), position.to_owned()) {
+            return Err(Fault::at("metadata.name", format!("{key} is already in {first}")));
+        }
+        self.parsed.objects.push((place.to_owned(), object));
+        Ok(())
+    }
+}
+
+/// ` (KIND NAME)`, or as much of that as is known.
+fn title(node: &Node, kind: Option<&str>) -> String {
+    let name = node.get("metadata").and_then(|metadata| metadata.get("name")?.scalar());
+    match (kind.map(shortened), name.filter(|name| !name.is_empty()).map(shortened)) {
+        (Some(kind), Some(name)) => format!(" ({kind} {name})"),
+        (Some(kind), None) => format!(" ({kind})"),
+        (None, _) => String::new(),
+    }
+}
+
+fn misspelt(node: &Node, field: &str) -> Option<Fault> {
+    let mut keys = node.entries().iter().map(|entry| &*entry.key);
+    let key = keys.find(|key| *key != field && near_miss(key, [field].into_iter()).is_some())?;
+    Some(Fault::at(key, format!("unknown field; did you mean {field}?")))
+}
+
+fn no_kind(node: &Node) -> Fault {
+    match node.content {
+        Content::Map(_) => {
+            misspelt(node, "kind").unwrap_or_else(|| Fault::at("kind", "it is required"))
+        }
+        _ => Fault::new(format!("expected a map with apiVersion and kind, found {}", node.sort())),
+    }
+}

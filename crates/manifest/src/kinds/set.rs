@@ -1,0 +1,106 @@
+//! Deployments and ReplicaSets.
+
+use std::collections::BTreeMap;
+
+use cubelet_sandbox_core::{
+    Metadata,
+    object::{Amount, Body, Object, Set, SetSpec, Strategy},
+};
+use serde::Deserialize;
+use serde_json::Value;
+
+use super::{complete, metadata, model, pod, set_default, take};
+use crate::fault::{Fault, quoted};
+
+/// Kubernetes' way to say that a rollout has no deadline.
+pub(crate) const NO_DEADLINE: u64 = i32::MAX as u64;
+
+pub(super) fn deployment(metadata: Metadata, mut fields: Value) -> Result<Vec<Object>, Fault> {
+    set_default(&mut fields["spec"], "progressDeadlineSeconds", 600);
+    build(metadata, fields)
+}
+
+pub(super) fn build(own: Metadata, mut fields: Value) -> Result<Vec<Object>, Fault> {
+    let mut fields = take(&mut fields, "spec");
+    set_default(&mut fields, "replicas", 1);
+    let mut template = take(&mut fields, "template");
+    let strategy = strategy(take(&mut fields, "strategy"))?;
+    let selector: Selector = model(take(&mut fields, "selector"))?;
+    let Metadata { labels, annotations, .. } = metadata(&mut template)?;
+    selector.check(&labels).map_err(|fault| fault.within("spec"))?;
+
+    let mut spec: SetSpec = model(fields)?;
+    spec.progress_deadline_seconds.take_if(|seconds| *seconds == NO_DEADLINE);
+    spec.strategy = strategy;
+    spec.template.labels = labels;
+    spec.template.annotations = annotations;
+    spec.template.spec = pod::spec(take(&mut template, "spec"))?;
+    complete(own, Body::Set(Box::new(Set::new(spec))))
+}
+
+fn strategy(mut fields: Value) -> Result<Strategy, Fault> {
+    const PATH: &str = "spec.strategy.rollingUpdate";
+    let mut bounds = take(&mut fields, "rollingUpdate");
+    if fields["type"] == "Recreate" {
+        if !bounds.is_null() {
+            return Err(Fault::at(PATH, "it cannot go with type: Recreate"));
+        }
+        return Ok(Strategy::Recreate);
+    }
+    let mut bound = |name| {
+        model::<Option<Amount>>(take(&mut bounds, name)).map(|it| it.unwrap_or(Amount::Percent(25)))
+    };
+    let (max_unavailable, max_surge) = (bound("maxUnavailable")?, bound("maxSurge")?);
+    if matches!(max_unavailable, Amount::Percent(101..)) {
+        return Err(Fault::at("maxUnavailable", "it cannot be above 100%").within(PATH));
+    }
+    Ok(Strategy::RollingUpdate { max_unavailable, max_surge })
+}
+
+/// A set knows its members without one, so a selector is only checked.
+#[derive(Default, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+struct Selector {
+    match_labels: BTreeMap<String, String>,
+    match_expressions: Vec<Requirement>,
+}
+
+#[derive(Deserialize)]
+struct Requirement {
+    key: String,
+    operator: String,
+    #[serde(default)]
+    values: Vec<String>,
+}
+
+impl Selector {
+    fn check(&self, labels: &BTreeMap<String, String>) -> Result<(), Fault> {
+        const LABELS: &str = "spec.template.metadata.labels";
+        if self.match_labels.is_empty() && self.match_expressions.is_empty() && !labels.is_empty() {
+            return Err(Fault::at(
+                "selector",
+                format!("it is empty; repeat {LABELS} in matchLabels"),
+            ));
+        }
+        let mut wanted = self.match_labels.iter();
+        if let Some((key, value)) = wanted.find(|(key, value)| labels.get(*key) != Some(value)) {
+            let label = quoted(&format!("{key}: {value}"));
+            return Err(Fault::at("selector.matchLabels", format!("{label} is not in {LABELS}")));
+        }
+        for (index, Requirement { key, operator, values }) in
+            self.match_expressions.iter().enumerate()
+        {
+            let path = format!("selector.matchExpressions[{index}]");
+            let takes_values = matches!(&**operator, "In" | "NotIn");
+            if takes_values == values.is_empty() {
+                let needs = if takes_values { "needs" } else { "takes no" };
+                return Err(Fault::at(path, format!("{operator} {needs} values")));
+            }
+            let found = labels.get(key).is_some_and(|it| !takes_values || values.contains(it));
+            if found != matches!(&**operator, "In" | "Exists") {
+                return Err(Fault::at(path, format!("it does not match {LABELS}")));
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,149 @@
+//! Every field of the supported kinds in Kubernetes 1.34, and what becomes of it.
+//!
+//! [`objects`], [`pod`], [`container`] and [`volume`] are the table. [`Checker`] holds a document
+//! to it, and gives the fields that are honoured as JSON.
+
+mod check;
+mod container;
+mod hint;
+pub(crate) mod objects;
+mod pod;
+mod scalar;
+#[cfg(test)]
+mod tests;
+mod volume;
+
+pub(crate) use self::{check::Checker, hint::near_miss};
+
+/// A type of map with fixed fields.
+pub(crate) struct Shape {
+    /// Its name in Kubernetes' API reference.
+    name: &'static str,
+    fields: &'static [Field],
+}
+
+/// Fields that are treated alike.
+struct Field {
+    /// Separated by spaces. `*` stands for any text.
+    names: &'static str,
+    rule: Rule,
+}
+
+#[derive(Clone, Copy)]
+enum Rule {
+    Honoured(Presence, Type),
+    /// It makes no difference here, for this reason.
+    Accepted(&'static str),
+    /// It is dropped with a warning, unless it is empty or one of the harmless values.
+    Warned {
+        harmless: &'static str,
+        why: &'static str,
+    },
+    /// It is an error, unless it is empty or one of the harmless values.
+    Refused {
+        harmless: &'static str,
+        why: &'static str,
+    },
+    /// An alternative that we lack. Even an empty one is an error.
+    Lacking(&'static str),
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Presence {
+    Optional,
+    Required,
+    /// Exactly one of the shape's fields with this presence is given.
+    OneOf,
+    /// At most one of them is given.
+    AtMostOneOf,
+}
+
+#[derive(Clone, Copy)]
+enum Type {
+    Text,
+    Boolean,
+    /// A whole number from zero to this.
+    Count(u64),
+    /// A port's number or name.
+    Port,
+    /// A number or a percentage.
+    Amount,
+    Quantity,
+    /// A quantity for which zero means that it is not set.
+    Bound,
+    /// Text that this function accepts. Its error is the cause.
+    Parsed(fn(&str) -> Result<(), String>),
+    /// One of the first words. The second are Kubernetes' too, but refused.
+    Word(&'static str, &'static str),
+    /// Any keys, with text for values.
+    TextMap,
+    List(&'static Type),
+    Map(&'static Shape),
+    /// Whatever is there is checked later.
+    Deferred,
+}
+
+const INT32: Type = Type::Count(i32::MAX as u64);
+const INT64: Type = Type::Count(i64::MAX as u64);
+const PORT_NUMBER: Type = Type::Count(u16::MAX as u64);
+const TEXTS: Type = Type::List(&Type::Text);
+
+const SCHEDULING: &str = "there is no scheduler";
+const SERVER_SET: &str = "the server sets it";
+
+const fn optional(names: &'static str, of: Type) -> Field {
+    Field { names, rule: Rule::Honoured(Presence::Optional, of) }
+}
+
+const fn required(names: &'static str, of: Type) -> Field {
+    Field { names, rule: Rule::Honoured(Presence::Required, of) }
+}
+
+const fn one_of(names: &'static str, of: Type) -> Field {
+    Field { names, rule: Rule::Honoured(Presence::OneOf, of) }
+}
+
+const fn at_most_one_of(names: &'static str, of: Type) -> Field {
+    Field { names, rule: Rule::Honoured(Presence::AtMostOneOf, of) }
+}
+
+const fn accepted(names: &'static str, why: &'static str) -> Field {
+    Field { names, rule: Rule::Accepted(why) }
+}
+
+const fn warned(names: &'static str, harmless: &'static str, why: &'static str) -> Field {
+    Field { names, rule: Rule::Warned { harmless, why } }
+}
+
+const fn refused(names: &'static str, harmless: &'static str, why: &'static str) -> Field {
+    Field { names, rule: Rule::Refused { harmless, why } }
+}
+
+const fn lacking(names: &'static str, why: &'static str) -> Field {
+    Field { names, rule: Rule::Lacking(why) }
+}
+
+impl Shape {
+    fn rules(&self) -> impl Iterator<Item = (&'static str, Rule)> + use<> {
+        self.fields.iter().flat_map(|field| field.names.split(' ').map(|name| (name, field.rule)))
+    }
+
+    fn rule(&self, key: &str) -> Option<Rule> {
+        let matches = |name: &str| match name.strip_suffix('*') {
+            Some("*/") => key.contains('/'),
+            Some(prefix) => key.starts_with(prefix),
+            None => name == key,
+        };
+        self.rules().find(|(name, _)| matches(name)).map(|(_, rule)| rule)
+    }
+
+    /// The fields that are maps, or lists of maps, with the shapes of those.
+    fn children(&self) -> impl Iterator<Item = (&'static str, &'static Shape)> + use<> {
+        self.rules().filter_map(|(name, rule)| match rule {
+            Rule::Honoured(_, Type::Map(shape) | Type::List(&Type::Map(shape))) => {
+                Some((name, shape))
+            }
+            _ => None,
+        })
+    }
+}

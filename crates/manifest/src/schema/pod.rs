@@ -1,0 +1,104 @@
+//! The fields of a pod's spec.
+
+use cubelet_sandbox_core::{Timestamp, spec::Destination};
+
+use super::{
+    INT32, INT64, SCHEDULING, Shape, TEXTS, Type,
+    Type::*,
+    accepted,
+    container::{APPARMOR, CONTAINER, NO_DEVICES, NO_SELINUX, SECCOMP, WINDOWS_ONLY},
+    optional, refused, required, scalar,
+    volume::VOLUME,
+    warned,
+};
+
+pub(super) const TIME: Type = Parsed(scalar::model::<Timestamp>);
+pub(super) const SHUTDOWN_POLICY: Type = Word("Retain Delete", "");
+const NO_ACCOUNTS: &str = "there are no service accounts";
+const NODE_DNS: &str = "a sandbox uses the machine's name servers";
+const NO_DOMAIN: &str = "there is no cluster domain; use hostname";
+
+pub(super) static SPEC: Shape = Shape {
+    name: "PodSpec",
+    fields: &[
+        required("containers", List(&Map(&CONTAINER))),
+        optional("initContainers", List(&Map(&CONTAINER))),
+        optional("volumes", List(&Map(&VOLUME))),
+        optional("restartPolicy", Word("Always OnFailure Never", "")),
+        optional("terminationGracePeriodSeconds activeDeadlineSeconds", INT64),
+        optional("hostname", Text),
+        optional("hostAliases", List(&Map(&HOST_ALIAS))),
+        optional("securityContext", Map(&SECURITY)),
+        optional("os", Map(&OS)),
+        optional("network", Map(&NETWORK)),
+        optional("shmSize", Quantity),
+        optional("shutdownTime", TIME),
+        optional("shutdownPolicy", SHUTDOWN_POLICY),
+        optional("progressDeadlineSeconds", INT64),
+        optional("autoRemove expandVariables", Boolean),
+        accepted(
+            "affinity nodeName nodeSelector tolerations topologySpreadConstraints",
+            SCHEDULING,
+        ),
+        accepted("priority priorityClassName preemptionPolicy", SCHEDULING),
+        accepted("schedulerName schedulingGates overhead", SCHEDULING),
+        accepted("enableServiceLinks", "there are no Services"),
+        warned("serviceAccountName serviceAccount", "default", NO_ACCOUNTS),
+        warned("automountServiceAccountToken", "false", NO_ACCOUNTS),
+        warned("dnsPolicy", "ClusterFirst ClusterFirstWithHostNet Default", NODE_DNS),
+        warned("dnsConfig", "", NODE_DNS),
+        warned("subdomain hostnameOverride", "", NO_DOMAIN),
+        warned("setHostnameAsFQDN", "false", NO_DOMAIN),
+        warned("hostUsers", "false", "a sandbox has its own user namespace"),
+        warned("imagePullSecrets", "", "pulls use the machine's registry credentials"),
+        warned("readinessGates", "", "readiness depends on the containers alone"),
+        warned("ephemeralContainers", "", "use exec to debug a sandbox"),
+        refused(
+            "hostNetwork hostPID hostIPC",
+            "false",
+            "a sandbox shares no namespace with the host",
+        ),
+        refused("shareProcessNamespace", "false", "each container has its own processes"),
+        refused("runtimeClassName", "", "a manifest cannot choose the runtime"),
+        refused("resources", "", "set resources on each container"),
+        refused("resourceClaims", "", NO_DEVICES),
+    ],
+};
+
+static HOST_ALIAS: Shape = Shape {
+    name: "HostAlias",
+    fields: &[required("ip", Parsed(scalar::address)), optional("hostnames", TEXTS)],
+};
+
+static SECURITY: Shape = Shape {
+    name: "PodSecurityContext",
+    fields: &[
+        optional("runAsUser runAsGroup fsGroup", INT32),
+        optional("runAsNonRoot", Boolean),
+        optional("supplementalGroups", List(&INT32)),
+        optional("seccompProfile", Map(&SECCOMP)),
+        optional("appArmorProfile", Map(&APPARMOR)),
+        accepted(
+            "fsGroupChangePolicy seLinuxChangePolicy",
+            "it only tunes how a volume is prepared",
+        ),
+        accepted("windowsOptions", WINDOWS_ONLY),
+        warned("seLinuxOptions", "", NO_SELINUX),
+        refused(
+            "supplementalGroupsPolicy",
+            "Merge",
+            "a user keeps the groups that the image gives it",
+        ),
+        refused("sysctls", "", "kernel settings cannot be changed"),
+    ],
+};
+
+static OS: Shape = Shape { name: "PodOS", fields: &[required("name", Word("linux", "windows"))] };
+
+pub(super) static NETWORK: Shape = Shape {
+    name: "network",
+    fields: &[
+        optional("mode", Word("Routed None", "")),
+        optional("allow deny", List(&Parsed(scalar::model::<Destination>))),
+    ],
+};

@@ -1,0 +1,191 @@
+//! The fields of volumes, of a pod and persistent.
+
+use super::{
+    INT32, SCHEDULING, Shape,
+    Type::*,
+    accepted, at_most_one_of,
+    container::{FIELD_REF, RESOURCE_REF},
+    lacking, one_of, optional, refused, required, warned,
+};
+use crate::syntax::Node;
+
+/// Storage drivers that both sorts of volume can name.
+const DRIVERS: &str = "awsElasticBlockStore azureDisk azureFile cephfs cinder csi fc flexVolume \
+    flocker gcePersistentDisk glusterfs iscsi nfs photonPersistentDisk portworxVolume quobyte rbd \
+    scaleIO storageos vsphereVolume";
+const NO_DRIVERS: &str = "there are no storage drivers; mount it on the host, and use hostPath";
+const SHARED_ACCESS: &str = "ReadWriteOnce ReadWriteMany ReadOnlyMany";
+const ANY_SANDBOX: &str = "any number of sandboxes can mount a claim";
+const DIRECTORY: &str = "a volume is a directory";
+const NO_CLASSES: &str = "there are no attribute classes";
+
+/// The name of a volume that an API server added for its own token.
+pub(super) fn api_access_name(volume: &Node) -> Option<&str> {
+    let name = volume.get("name")?.text().filter(|name| name.starts_with("kube-api-access"))?;
+    let sources = volume.get("projected")?.get("sources")?.items();
+    sources.iter().any(|source| source.get("serviceAccountToken").is_some()).then_some(name)
+}
+
+pub(super) static VOLUME: Shape = Shape {
+    name: "Volume",
+    fields: &[
+        required("name", Text),
+        at_most_one_of("emptyDir", Map(&EMPTY_DIR)),
+        at_most_one_of("hostPath", Map(&HOST_PATH)),
+        at_most_one_of("configMap", Map(&CONFIG_MAP)),
+        at_most_one_of("secret", Map(&SECRET)),
+        at_most_one_of("downwardAPI", Map(&FACTS)),
+        at_most_one_of("projected", Map(&PROJECTED)),
+        at_most_one_of("persistentVolumeClaim", Map(&CLAIM_REF)),
+        lacking("ephemeral gitRepo image", "use an emptyDir, and an init container to fill it"),
+        lacking(DRIVERS, NO_DRIVERS),
+    ],
+};
+
+static EMPTY_DIR: Shape = Shape {
+    name: "EmptyDirVolumeSource",
+    fields: &[optional("medium", Word("Memory", "HugePages")), optional("sizeLimit", Bound)],
+};
+
+static HOST_PATH: Shape = Shape {
+    name: "HostPathVolumeSource",
+    fields: &[
+        required("path", Text),
+        optional(
+            "type",
+            Word("Directory DirectoryOrCreate File FileOrCreate Socket", "CharDevice BlockDevice"),
+        ),
+    ],
+};
+
+static CONFIG_MAP: Shape = Shape {
+    name: "ConfigMapVolumeSource",
+    fields: &[
+        required("name", Text),
+        optional("items", List(&Map(&KEY_TO_PATH))),
+        optional("defaultMode", INT32),
+        optional("optional", Boolean),
+    ],
+};
+
+static SECRET: Shape = Shape {
+    name: "SecretVolumeSource",
+    fields: &[
+        required("secretName", Text),
+        optional("items", List(&Map(&KEY_TO_PATH))),
+        optional("defaultMode", INT32),
+        optional("optional", Boolean),
+    ],
+};
+
+static KEY_TO_PATH: Shape =
+    Shape { name: "KeyToPath", fields: &[required("key path", Text), optional("mode", INT32)] };
+
+static FACTS: Shape = Shape {
+    name: "DownwardAPIVolumeSource",
+    fields: &[optional("items", List(&Map(&FACT))), optional("defaultMode", INT32)],
+};
+
+static FACT: Shape = Shape {
+    name: "DownwardAPIVolumeFile",
+    fields: &[
+        required("path", Text),
+        one_of("fieldRef", Map(&FIELD_REF)),
+        one_of("resourceFieldRef", Map(&RESOURCE_REF)),
+        optional("mode", INT32),
+    ],
+};
+
+static PROJECTED: Shape = Shape {
+    name: "ProjectedVolumeSource",
+    fields: &[optional("sources", List(&Map(&PROJECTION))), optional("defaultMode", INT32)],
+};
+
+static PROJECTION: Shape = Shape {
+    name: "VolumeProjection",
+    fields: &[
+        one_of("configMap secret", Map(&PROJECTED_KEYS)),
+        one_of("downwardAPI", Map(&PROJECTED_FACTS)),
+        lacking(
+            "serviceAccountToken clusterTrustBundle podCertificate",
+            "there is no API server to issue it",
+        ),
+    ],
+};
+
+static PROJECTED_KEYS: Shape = Shape {
+    name: "ConfigMapProjection",
+    fields: &[
+        required("name", Text),
+        optional("items", List(&Map(&KEY_TO_PATH))),
+        optional("optional", Boolean),
+    ],
+};
+
+static PROJECTED_FACTS: Shape =
+    Shape { name: "DownwardAPIProjection", fields: &[optional("items", List(&Map(&FACT)))] };
+
+static CLAIM_REF: Shape = Shape {
+    name: "PersistentVolumeClaimVolumeSource",
+    fields: &[required("claimName", Text), optional("readOnly", Boolean)],
+};
+
+pub(super) static PERSISTENT_SPEC: Shape = Shape {
+    name: "PersistentVolumeSpec",
+    fields: &[
+        at_most_one_of("hostPath", Map(&PERSISTENT_HOST_PATH)),
+        at_most_one_of("local", Map(&LOCAL)),
+        optional("capacity", Map(&STORAGE)),
+        optional("storageClassName", Text),
+        optional("persistentVolumeReclaimPolicy", Word("Retain Delete", "Recycle")),
+        optional("claimRef", Map(&BINDING)),
+        accepted("nodeAffinity", SCHEDULING),
+        warned("accessModes", SHARED_ACCESS, ANY_SANDBOX),
+        warned("mountOptions", "", DIRECTORY),
+        warned("volumeAttributesClassName", "", NO_CLASSES),
+        refused("volumeMode", "Filesystem", DIRECTORY),
+        lacking(DRIVERS, NO_DRIVERS),
+    ],
+};
+
+static PERSISTENT_HOST_PATH: Shape = Shape {
+    name: "PersistentVolumeSpec.hostPath",
+    fields: &[required("path", Text), refused("type", "Directory DirectoryOrCreate", DIRECTORY)],
+};
+
+static LOCAL: Shape = Shape {
+    name: "LocalVolumeSource",
+    fields: &[required("path", Text), warned("fsType", "", DIRECTORY)],
+};
+
+static STORAGE: Shape = Shape { name: "capacity", fields: &[optional("storage", Quantity)] };
+
+static BINDING: Shape = Shape {
+    name: "ObjectReference",
+    fields: &[
+        required("name", Text),
+        optional("namespace", Text),
+        accepted("apiVersion kind uid resourceVersion fieldPath", "a claim is known by its name"),
+    ],
+};
+
+pub(super) static CLAIM_SPEC: Shape = Shape {
+    name: "PersistentVolumeClaimSpec",
+    fields: &[
+        optional("volumeName storageClassName", Text),
+        optional("resources", Map(&CLAIM_RESOURCES)),
+        warned("accessModes", SHARED_ACCESS, ANY_SANDBOX),
+        warned("volumeAttributesClassName", "", NO_CLASSES),
+        refused("volumeMode", "Filesystem", DIRECTORY),
+        refused("selector", "", "choose a volume by volumeName or storageClassName"),
+        refused("dataSource dataSourceRef", "", "a new volume starts empty"),
+    ],
+};
+
+static CLAIM_RESOURCES: Shape = Shape {
+    name: "VolumeResourceRequirements",
+    fields: &[
+        optional("requests", Map(&STORAGE)),
+        warned("limits", "", "a volume's size is not enforced"),
+    ],
+};

@@ -1,0 +1,166 @@
+//! The model's objects as Kubernetes shows them.
+
+use base64::{Engine, engine::general_purpose::STANDARD};
+use cubelet_sandbox_core::{
+    Metadata, Origin, Sandbox, Timestamp,
+    object::{Amount, Body, Claim, KeyValues, Object, PersistentVolume, Set, Strategy},
+    spec::SandboxSpec,
+};
+use serde_json::{Value, json};
+
+use crate::kinds::{LAST_APPLIED, NO_DEADLINE, REDACTED};
+
+/// A sandbox as a Pod, with its status. That of an applied one can be applied again.
+pub fn sandbox_to_json(sandbox: &Sandbox) -> Value {
+    let fields = json!({ "spec": pod_spec(&sandbox.spec), "status": sandbox.status });
+    manifest("v1", "Pod", &sandbox.metadata, fields)
+}
+
+/// An object as its Kubernetes kind, with its status. A set is a Deployment, and a sandbox a Pod.
+///
+/// It can be applied again, but for a Secret: that has its keys alone, and is refused.
+pub fn to_json(object: &Object) -> Value {
+    let (version, kind, fields) = match &object.body {
+        Body::Sandbox(spec) => ("v1", "Pod", json!({ "spec": pod_spec(spec) })),
+        Body::Set(set) => ("apps/v1", "Deployment", deployment(set)),
+        Body::ConfigMap(values) => ("v1", "ConfigMap", config_map(values)),
+        Body::Secret(values) => ("v1", "Secret", secret(values)),
+        Body::Volume(own) => ("v1", "PersistentVolume", volume(own)),
+        Body::Claim(own) => ("v1", "PersistentVolumeClaim", claim(own)),
+        _ => ("cubelet.dev/v1alpha1", "Unknown", json!({})),
+    };
+    manifest(version, kind, &object.metadata, fields)
+}
+
+fn manifest(version: &str, kind: &str, own: &Metadata, mut fields: Value) -> Value {
+    let mut annotations = own.annotations.clone();
+    annotations.remove(LAST_APPLIED);
+    let is_stored = own.creation_timestamp != Timestamp::default();
+    let owners = match &own.origin {
+        Origin::Set(name) => json!([
+            { "apiVersion": "apps/v1", "kind": "Deployment", "name": name, "controller": true }
+        ]),
+        _ => Value::Null,
+    };
+    fields["apiVersion"] = version.into();
+    fields["kind"] = kind.into();
+    fields["metadata"] = without_blanks(json!({
+        "name": own.name,
+        "namespace": own.namespace,
+        "labels": own.labels,
+        "annotations": annotations,
+        "uid": (own.uid.bits() != 0).then_some(own.uid),
+        "resourceVersion": (own.revision != 0).then(|| own.revision.to_string()),
+        "creationTimestamp": is_stored.then_some(own.creation_timestamp),
+        "deletionTimestamp": own.deletion_timestamp,
+        "ownerReferences": owners,
+    }));
+    fields
+}
+
+/// Leaves out the fields of a map that say nothing.
+fn without_blanks(mut fields: Value) -> Value {
+    if let Some(map) = fields.as_object_mut() {
+        map.retain(|_, value| {
+            !(value.is_null() || *value == "" || *value == false || *value == json!({}))
+        });
+    }
+    fields
+}
+
+fn pod_spec(spec: &SandboxSpec) -> Value {
+    let mut fields = json!(spec);
+    // A manifest's default is the opposite of the model's.
+    if !spec.expand_variables {
+        fields["expandVariables"] = false.into();
+    } else if let Some(map) = fields.as_object_mut() {
+        map.remove("expandVariables");
+    }
+    for volume in fields.get_mut("volumes").and_then(Value::as_array_mut).into_iter().flatten() {
+        if let Some(secret) = volume.get_mut("secret").and_then(Value::as_object_mut)
+            && let Some(name) = secret.remove("name")
+        {
+            secret.insert("secretName".to_owned(), name);
+        }
+    }
+    fields
+}
+
+fn deployment(Set { spec, status, .. }: &Set) -> Value {
+    let amount = |amount| match amount {
+        Amount::Count(count) => json!(count),
+        Amount::Percent(percent) => json!(format!("{percent}%")),
+    };
+    let strategy = match spec.strategy {
+        Strategy::RollingUpdate { max_unavailable, max_surge } => json!({
+            "type": "RollingUpdate",
+            "rollingUpdate": {
+                "maxUnavailable": amount(max_unavailable),
+                "maxSurge": amount(max_surge),
+            },
+        }),
+        _ => json!({ "type": "Recreate" }),
+    };
+    let template = &spec.template;
+    let metadata = json!({ "labels": template.labels, "annotations": template.annotations });
+    json!({
+        "spec": {
+            "replicas": spec.replicas,
+            "selector": { "matchLabels": template.labels },
+            "template": { "metadata": without_blanks(metadata), "spec": pod_spec(&template.spec) },
+            "strategy": strategy,
+            "minReadySeconds": spec.min_ready_seconds,
+            "progressDeadlineSeconds": spec.progress_deadline_seconds.unwrap_or(NO_DEADLINE),
+        },
+        "status": {
+            "replicas": status.replicas,
+            "updatedReplicas": status.updated_replicas,
+            "readyReplicas": status.ready_replicas,
+            "availableReplicas": status.available_replicas,
+            "unavailableReplicas": spec.replicas.saturating_sub(status.available_replicas),
+            "conditions": status.conditions,
+        },
+    })
+}
+
+fn config_map(values: &KeyValues) -> Value {
+    let mut fields = json!({ "immutable": values.immutable });
+    for (key, value) in values.data.iter() {
+        match str::from_utf8(value) {
+            Ok(text) => fields["data"][key] = text.into(),
+            Err(_) => fields["binaryData"][key] = STANDARD.encode(value).into(),
+        }
+    }
+    without_blanks(fields)
+}
+
+fn secret(values: &KeyValues) -> Value {
+    let data: Value = values.data.keys().map(|key| (key, REDACTED)).collect();
+    without_blanks(json!({ "type": "Opaque", "data": data, "immutable": values.immutable }))
+}
+
+fn volume(volume: &PersistentVolume) -> Value {
+    let phase = match volume.claim_ref {
+        _ if volume.bound => "Bound",
+        Some(_) => "Released",
+        None => "Available",
+    };
+    let spec = json!({
+        "hostPath": volume.host_path.as_ref().map(|path| json!({ "path": path.to_string_lossy() })),
+        "capacity": volume.capacity.as_ref().map(|size| json!({ "storage": size })),
+        "storageClassName": volume.storage_class,
+        "persistentVolumeReclaimPolicy": volume.reclaim_policy,
+        "claimRef": volume.claim_ref,
+    });
+    json!({ "spec": without_blanks(spec), "status": { "phase": phase } })
+}
+
+fn claim(claim: &Claim) -> Value {
+    let spec = json!({
+        "volumeName": claim.volume_name,
+        "storageClassName": claim.storage_class,
+        "resources": claim.storage.as_ref().map(|size| json!({ "requests": { "storage": size } })),
+    });
+    let phase = if claim.bound { "Bound" } else { "Pending" };
+    json!({ "spec": without_blanks(spec), "status": { "phase": phase } })
+}

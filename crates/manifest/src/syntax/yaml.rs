@@ -1,0 +1,215 @@
+//! Builds trees from the parser's events, within limits.
+//!
+//! Serde's data model would lose lines, and whether a scalar was quoted.
+
+use std::collections::{HashMap, HashSet};
+
+use serde_saphyr::granit_parser::{ErrorKind, Event, Parser, ScalarStyle, ScanError, Tag, options};
+
+use super::{Content, Entry, Node};
+use crate::{MAX_BYTES, MAX_OBJECTS, fault::Fault};
+
+const MAX_DEPTH: usize = 64;
+const MAX_ALIASES: usize = 1000;
+const MAX_VALUES: usize = 500_000;
+const MAX_EXPANDED_BYTES: usize = 2 * MAX_BYTES;
+
+/// How much there is with every alias written out.
+#[derive(Clone, Copy, Default)]
+struct Size {
+    values: usize,
+    bytes: usize,
+}
+
+/// A list or a map whose end is still to come.
+struct Open {
+    line: usize,
+    anchor: usize,
+    size_before: Size,
+    height: usize,
+    children: Vec<Node>,
+}
+
+#[derive(Clone)]
+struct Built {
+    node: Node,
+    size: Size,
+    height: usize,
+}
+
+/// Reads the streams of one file. The limits are for all of them together.
+#[derive(Default)]
+pub(super) struct Reader {
+    pub(super) documents: Vec<Node>,
+    open: Vec<Open>,
+    anchors: HashMap<usize, Built>,
+    aliases: usize,
+    size: Size,
+}
+
+impl Reader {
+    pub(super) fn read(&mut self, text: &str, lines_before: usize) -> Result<(), Fault> {
+        // kubectl adds the line feed that a file's last line lacks, as the parser's default does.
+        let options = options! { emit_comments: false };
+        for event in Parser::new_from_str_with_options(text, options) {
+            let (event, span) = event.map_err(|error| {
+                let line = error.marker().line();
+                let source = text.lines().nth(line.saturating_sub(1)).unwrap_or_default();
+                syntax_fault(&error, source).on_line(lines_before + line)
+            })?;
+            let line = lines_before + span.start.line();
+            self.take(&event, line).map_err(|fault| fault.on_line(line))?;
+        }
+        Ok(())
+    }
+
+    fn take(&mut self, event: &Event, line: usize) -> Result<(), Fault> {
+        let anchor = event.anchor_id().unwrap_or_default();
+        let is_text = is_tagged_as_text(event.tag())?;
+        match event {
+            Event::DocumentStart { .. } => self.anchors.clear(),
+            Event::Scalar { value, style, .. } => {
+                let is_plain = matches!(style, ScalarStyle::Plain { .. });
+                let content = match &**value {
+                    text if is_text || !is_plain => Content::Text(text.into()),
+                    "" | "~" | "null" | "Null" | "NULL" => Content::Null,
+                    text => Content::Bare(text.into()),
+                };
+                let size = Size { values: 1, bytes: value.len() };
+                self.grow(size, 0)?;
+                self.add(Built { node: Node { line, content }, size, height: 0 }, anchor)?;
+            }
+            Event::Alias { anchor_id, .. } => {
+                self.aliases += 1;
+                if self.aliases > MAX_ALIASES {
+                    return Err(Fault::new(format!("the file has over {MAX_ALIASES} aliases")));
+                }
+                let built = (self.anchors.get(anchor_id).cloned())
+                    .ok_or_else(|| Fault::new("an alias is inside what it stands for"))?;
+                self.grow(built.size, built.height)?;
+                self.add(built, 0)?;
+            }
+            Event::SequenceStart { .. } | Event::MappingStart { .. } => {
+                let size_before = self.size;
+                self.grow(Size { values: 1, bytes: 0 }, 1)?;
+                self.open.push(Open { line, anchor, size_before, height: 1, children: Vec::new() });
+            }
+            Event::SequenceEnd { .. } => self.close(|items| Ok(Content::List(items.into())))?,
+            Event::MappingEnd { .. } => self.close(map)?,
+            _ => {}
+        }
+        Ok(())
+    }
+
+    fn grow(&mut self, by: Size, height: usize) -> Result<(), Fault> {
+        self.size.values += by.values;
+        self.size.bytes += by.bytes;
+        if self.open.len() + height > MAX_DEPTH {
+            Err(too_deep())
+        } else if self.size.values > MAX_VALUES || self.size.bytes > MAX_EXPANDED_BYTES {
+            Err(Fault::new(format!(
+                "with its aliases written out, the file exceeds {MAX_VALUES} values or 8 MiB"
+            )))
+        } else {
+            Ok(())
+        }
+    }
+
+    fn close(&mut self, content: fn(Vec<Node>) -> Result<Content, Fault>) -> Result<(), Fault> {
+        let Some(open) = self.open.pop() else { return Ok(()) };
+        let node = Node { line: open.line, content: content(open.children)? };
+        let size = Size {
+            values: self.size.values - open.size_before.values,
+            bytes: self.size.bytes - open.size_before.bytes,
+        };
+        self.add(Built { node, size, height: open.height }, open.anchor)
+    }
+
+    fn add(&mut self, built: Built, anchor: usize) -> Result<(), Fault> {
+        if anchor != 0 {
+            self.anchors.insert(anchor, built.clone());
+        }
+        if let Some(parent) = self.open.last_mut() {
+            parent.height = parent.height.max(built.height + 1);
+            parent.children.push(built.node);
+        } else if !built.node.is_null() {
+            if self.documents.len() == MAX_OBJECTS {
+                return Err(Fault::new(format!("the file has over {MAX_OBJECTS} documents")));
+            }
+            self.documents.push(built.node);
+        }
+        Ok(())
+    }
+}
+
+fn too_deep() -> Fault {
+    Fault::new(format!("it is nested over {MAX_DEPTH} deep"))
+}
+
+/// The tag is not named: it may be a password that starts with `!`.
+fn is_tagged_as_text(tag: Option<&Tag>) -> Result<bool, Fault> {
+    match tag.map(Tag::core_suffix) {
+        Some(Some("str")) => Ok(true),
+        None | Some(Some("int" | "float" | "bool" | "null" | "map" | "seq")) => Ok(false),
+        _ => Err(Fault::new("this YAML tag is not supported; quote text that starts with '!'")),
+    }
+}
+
+/// Pairs keys with values, and adds what `<<` brings for the keys that the map lacks.
+fn map(children: Vec<Node>) -> Result<Content, Fault> {
+    let mut entries = Vec::with_capacity(children.len() / 2);
+    let mut merged = Vec::new();
+    for [key, value] in children.as_chunks().0 {
+        match (&key.content, &value.content) {
+            (Content::Bare(key), Content::List(maps)) if &**key == "<<" => merged.extend(&**maps),
+            (Content::Bare(key), _) if &**key == "<<" => merged.push(value),
+            (Content::Bare(text) | Content::Text(text), _) => {
+                entries.push(Entry { key: text.clone(), line: key.line, value: value.clone() });
+            }
+            (Content::Map(_), _) => return Err(unrendered().on_line(key.line)),
+            _ => return Err(Fault::new("a key has to be text").on_line(key.line)),
+        }
+    }
+    if !merged.is_empty() {
+        let mut keys: HashSet<_> = entries.iter().map(|entry| entry.key.clone()).collect();
+        for source in merged {
+            let Content::Map(more) = &source.content else {
+                return Err(Fault::new("<< takes a map, or a list of maps").on_line(source.line));
+            };
+            entries.extend(more.iter().filter(|entry| !keys.contains(&entry.key)).cloned());
+            keys.extend(more.iter().map(|entry| entry.key.clone()));
+        }
+    }
+    Ok(Content::Map(entries.into()))
+}
+
+fn unrendered() -> Fault {
+    Fault::new("'{{' starts a template; render the file first, or quote the text")
+}
+
+/// Nothing of the source goes into the message, for it may be a Secret's.
+fn syntax_fault(error: &ScanError, line: &str) -> Fault {
+    let indentation = &line[..line.len() - line.trim_start().len()];
+    let cause = match error.kind() {
+        ErrorKind::RecursionLimitExceeded => return too_deep(),
+        _ if line.contains("{{") => return unrendered(),
+        _ if indentation.contains('\t') => "it is indented with a tab; use spaces".to_owned(),
+        _ if indentation.contains(|c| c != ' ') => {
+            "it is indented with a no-break space or the like; use plain spaces".to_owned()
+        }
+        ErrorKind::UnexpectedCharacter { .. } => {
+            "a character cannot stand here; quote the text".to_owned()
+        }
+        ErrorKind::UnknownAnchor => {
+            "an alias has no anchor; quote text that starts with '*'".to_owned()
+        }
+        ErrorKind::MappingValueNotAllowed | ErrorKind::InvalidColonPlacement => {
+            "a key cannot start here; check the indentation, or quote text that holds ': '".into()
+        }
+        ErrorKind::ExpectedBlockMappingKey | ErrorKind::ExpectedBlockSequenceEntry => {
+            "this lines up with nothing above it; check the indentation".to_owned()
+        }
+        _ => error.info(),
+    };
+    Fault::new(format!("bad syntax: {cause}"))
+}
