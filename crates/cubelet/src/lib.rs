@@ -1,1 +1,18 @@
-//! Runs isolated sandboxes for untrusted code.
+//! Runs sandboxes on one Linux machine. This library gives a program the engine with the built-in
+//! runtime, image store and network, as the `cubelet` daemon has them.
+//!
+//! Call [`run_helper_if_requested`] first in `main`, then [`start`]. See `examples/embed.rs`.
+//! With `default-features = false`, the command line and the gRPC server are left out.
+
+#[cfg(feature = "cli")]
+#[doc(hidden)]
+pub mod cli;
+mod config;
+mod text_file;
+mod wiring;
+
+pub use config::{Config, Log, LogFormat, LogLevel, Proxy};
+pub use cubelet_engine::{self as engine, Engine};
+pub use cubelet_runtime_oci::run_helper_if_requested;
+pub use cubelet_sandbox_core::{self as model, Error, ErrorKind, Result};
+pub use wiring::{checks, start};

@@ -1,0 +1,111 @@
+//! A process's input and output, and uploads, as the client sees them.
+
+use std::future::ready;
+
+use cubelet_sandbox_core::{
+    Error, Result,
+    adapter::{BoxStream, ByteStream, Input, Output},
+};
+use futures_util::{Stream, StreamExt, TryStreamExt, stream};
+use tokio::sync::{mpsc, oneshot};
+use tokio_util::sync::{CancellationToken, DropGuard};
+use tonic::{Response, Status, Streaming};
+
+use crate::{
+    limits::MAX_CHUNK,
+    status::{connection_lost, from_status},
+};
+
+pub(super) struct Stdin(mpsc::Sender<Vec<u8>>);
+
+#[async_trait::async_trait]
+impl Input for Stdin {
+    async fn write(&mut self, data: &[u8]) -> Result<()> {
+        for chunk in data.chunks(MAX_CHUNK) {
+            // If the call is over, the output says why.
+            let _ = self.0.send(chunk.to_vec()).await;
+        }
+        Ok(())
+    }
+}
+
+/// The requests of a call that attaches to a process: `start`, then what is written to the
+/// [`Stdin`]. They end when that is dropped, or the guard is.
+pub(super) fn requests<T: Send + 'static>(
+    start: T,
+    stdin: fn(Vec<u8>) -> T,
+) -> (BoxStream<T>, Stdin, DropGuard) {
+    let (sender, mut receiver) = mpsc::channel(1);
+    let over = CancellationToken::new();
+    let input = stream::poll_fn(move |context| receiver.poll_recv(context))
+        .map(stdin)
+        .take_until(over.clone().cancelled_owned());
+    (Box::pin(stream::once(ready(start)).chain(input)), Stdin(sender), over.drop_guard())
+}
+
+/// A process's output, up to its exit code. Dropping it hangs up.
+pub(super) fn output<T: Send + 'static>(
+    answers: Streaming<T>,
+    call: DropGuard,
+    read: fn(T) -> Option<Output>,
+) -> BoxStream<Result<Output>> {
+    Box::pin(stream::try_unfold(Some((answers, call)), move |state| async move {
+        let Some((mut answers, call)) = state else { return Ok(None) };
+        loop {
+            match read(next(&mut answers).await?) {
+                Some(exit @ Output::Exit(_)) => {
+                    // Read to the end, or the server would see a cancelled call.
+                    let _ = answers.message().await;
+                    return Ok(Some((exit, None)));
+                }
+                Some(data) => return Ok(Some((data, Some((answers, call))))),
+                None => {}
+            }
+        }
+    }))
+}
+
+/// Reads an answer that must come.
+pub(super) async fn next<T>(answers: &mut Streaming<T>) -> Result<T> {
+    answers.message().await.map_err(from_status)?.ok_or_else(connection_lost)
+}
+
+pub(super) fn answer<T>(response: Result<Response<T>, Status>) -> Result<T> {
+    response.map(Response::into_inner).map_err(from_status)
+}
+
+pub(super) fn answers<W: Send + 'static, M>(
+    response: Result<Response<Streaming<W>>, Status>,
+    read: impl Fn(W) -> Result<M> + Send + 'static,
+) -> Result<BoxStream<Result<M>>> {
+    Ok(Box::pin(answer(response)?.map(move |item| read(item.map_err(from_status)?))))
+}
+
+/// Makes a call whose requests carry an archive, as parts with a mark on the last. If the archive
+/// fails, the mark is never sent, and its error is the call's.
+pub(super) async fn upload<T, F: Future<Output = Result<Response<T>, Status>>>(
+    archive: ByteStream,
+    call: impl FnOnce(BoxStream<(Vec<u8>, bool)>) -> F,
+) -> Result<T> {
+    let (fail, mut failure) = oneshot::channel();
+    let called = call(Box::pin(parts(archive, fail))).await;
+    failure.try_recv().map_or_else(|_| answer(called), Err)
+}
+
+fn parts(archive: ByteStream, fail: oneshot::Sender<Error>) -> impl Stream<Item = (Vec<u8>, bool)> {
+    let batches = stream::unfold(Some((archive, fail)), |state| async move {
+        let (mut archive, fail) = state?;
+        match archive.try_next().await {
+            Ok(Some(data)) => {
+                let parts = data.chunks(MAX_CHUNK).map(|part| (part.to_vec(), false)).collect();
+                Some((parts, Some((archive, fail))))
+            }
+            Ok(None) => Some((vec![(Vec::new(), true)], None)),
+            Err(error) => {
+                let _ = fail.send(error);
+                None
+            }
+        }
+    });
+    batches.flat_map(stream::iter)
+}

@@ -1,0 +1,87 @@
+//! What callers ask of the engine, and what it answers.
+
+use cubelet_engine::{
+    Change, CreateRequest, Created, Destroyed, EventsRequest, Filter, ListRequest, Page, Timing,
+    WaitFor,
+};
+use cubelet_sandbox_core::adapter::{Command, TerminalSize};
+
+use super::{Invalid, Wire, field};
+use crate::wire::{self, watch_response::Change as Changed};
+
+message!(CreateRequest, CreateRequest { metadata, spec, terminal_size });
+message!(Destroyed, DestroyResponse { sandbox, timings });
+message!(Filter, Filter { namespace, selector, states });
+message!(ListRequest, ListRequest { filter, page_size, page_token });
+message!(Page, ListResponse { sandboxes, next_page_token, revision });
+enumeration!(WaitFor, WaitFor { Ready, Exited, Deleted });
+message!(EventsRequest, EventsRequest { namespace, sandbox as sandbox_id, follow });
+message!(Command, Command { argv, env, working_dir, user, stdin, terminal });
+
+/// Protobuf cannot tell 0 from unset, so 0 is the default.
+impl Wire<wire::TerminalSize> for TerminalSize {
+    fn to_wire(&self) -> wire::TerminalSize {
+        wire::TerminalSize { rows: self.rows.into(), columns: self.columns.into() }
+    }
+
+    fn from_wire(wire: wire::TerminalSize) -> Result<Self, Invalid> {
+        let or = |given: u16, default: u16| if given == 0 { default } else { given };
+        Ok(Self {
+            rows: or(field("rows", wire.rows)?, Self::default().rows),
+            columns: or(field("columns", wire.columns)?, Self::default().columns),
+        })
+    }
+}
+
+optional!(TerminalSize, wire::TerminalSize);
+
+impl Wire<wire::CreateResponse> for Created {
+    fn to_wire(&self) -> wire::CreateResponse {
+        wire::CreateResponse {
+            id: self.sandbox.metadata.uid.to_wire(),
+            ip: self.sandbox.status.ip.to_wire(),
+            ports: self.sandbox.status.ports.to_wire(),
+            timings: self.timings.to_wire(),
+            sandbox: self.sandbox.to_wire(),
+        }
+    }
+
+    fn from_wire(wire: wire::CreateResponse) -> Result<Self, Invalid> {
+        let mut created = Self::default();
+        created.sandbox = field("sandbox", wire.sandbox)?;
+        created.timings = field("timings", wire.timings)?;
+        Ok(created)
+    }
+}
+
+optional!(Created, wire::CreateResponse);
+
+impl Wire<wire::Timing> for Timing {
+    fn to_wire(&self) -> wire::Timing {
+        wire::Timing { step: self.step.clone(), duration: self.duration.to_wire() }
+    }
+
+    fn from_wire(wire: wire::Timing) -> Result<Self, Invalid> {
+        Ok(Self::new(wire.step, field("duration", wire.duration)?))
+    }
+}
+
+impl Wire<wire::WatchResponse> for Change {
+    fn to_wire(&self) -> wire::WatchResponse {
+        let change = match self {
+            Self::Added(sandbox) => Changed::Added(sandbox.to_wire()),
+            Self::Modified(sandbox) => Changed::Modified(sandbox.to_wire()),
+            Self::Deleted(sandbox) => Changed::Deleted(sandbox.to_wire()),
+        };
+        wire::WatchResponse { change: Some(change) }
+    }
+
+    fn from_wire(wire: wire::WatchResponse) -> Result<Self, Invalid> {
+        match wire.change {
+            Some(Changed::Added(sandbox)) => field("added", sandbox).map(Self::Added),
+            Some(Changed::Modified(sandbox)) => field("modified", sandbox).map(Self::Modified),
+            Some(Changed::Deleted(sandbox)) => field("deleted", sandbox).map(Self::Deleted),
+            None => Err(Invalid::new("a change of an unknown kind")),
+        }
+    }
+}

@@ -1,0 +1,272 @@
+//! The `Sandboxes` service.
+
+use std::future::ready;
+
+use cubelet_engine::{CreateRequest, Created, Engine, ListRequest, LogsRequest, SandboxRef};
+use cubelet_sandbox_core::{
+    Error, Result,
+    adapter::{Output, Process, ProcessId},
+    log::{Channel, Entry},
+};
+use futures_util::{Stream, StreamExt, TryStreamExt, stream};
+use prost::Message;
+use tonic::{Request, Response, Streaming};
+
+use super::{
+    streams::{self, Answers, Closing, Reply, Step},
+    trace::note_sandbox,
+};
+use crate::{
+    convert::{Wire, field},
+    limits::{MAX_CHUNK, MAX_MESSAGE},
+    status::to_status,
+    wire::{
+        self, exec_request, exec_response::Event as ExecEvent, run_request,
+        run_response::Event as RunEvent, sandboxes_server::Sandboxes,
+    },
+};
+
+pub(super) struct SandboxService {
+    pub(super) engine: Engine,
+    pub(super) closing: Closing,
+}
+
+fn target(namespace: String, name: String) -> SandboxRef {
+    note_sandbox(&name);
+    SandboxRef::new(namespace, name)
+}
+
+fn reply<M: Wire<W>, W>(result: Result<M>) -> Reply<W> {
+    result.map(|model| Response::new(model.to_wire())).map_err(to_status)
+}
+
+fn no_start() -> tonic::Status {
+    to_status(Error::invalid("the first message must be `start`"))
+}
+
+/// Run and Exec report output alike, each in its own enum.
+macro_rules! output_event {
+    ($event:ident) => {
+        |output| {
+            ready(Ok(match output {
+                Output::Data(Channel::Stdout, data) => Some($event::Stdout(data)),
+                Output::Data(Channel::Stderr, data) => Some($event::Stderr(data)),
+                Output::Exit(code) => Some($event::ExitCode(code)),
+                _ => None,
+            }))
+        }
+    };
+}
+
+fn run_events(
+    created: &Created,
+    process: Option<Process>,
+    requests: Option<Streaming<wire::RunRequest>>,
+) -> impl Stream<Item = Result<RunEvent>> + use<> {
+    let process_id = process.as_ref().map(|process| process.id.0);
+    let started = RunEvent::Started(wire::RunStarted { created: created.to_wire(), process_id });
+    let output = process.zip(requests).map(|(process, requests)| {
+        let stdin = requests.map_ok(|request| match request.message {
+            Some(run_request::Message::Stdin(data)) => Some(data),
+            _ => None,
+        });
+        streams::attach(process, stdin).try_filter_map(output_event!(RunEvent))
+    });
+    stream::once(ready(Ok(started))).chain(stream::iter(output).flatten())
+}
+
+/// Cuts a batch into messages of about [`MAX_CHUNK`].
+fn log_messages(batch: Vec<Entry>) -> Vec<wire::LogsResponse> {
+    let (mut messages, mut size) = (vec![wire::LogsResponse::default()], 0);
+    for entry in batch {
+        let entry: wire::LogEntry = entry.to_wire();
+        size += entry.encoded_len();
+        match messages.last_mut() {
+            Some(message) if size <= MAX_CHUNK => message.entries.push(entry),
+            _ => {
+                size = entry.encoded_len();
+                messages.push(wire::LogsResponse { entries: vec![entry] });
+            }
+        }
+    }
+    messages
+}
+
+#[async_trait::async_trait]
+impl Sandboxes for SandboxService {
+    type RunStream = Answers<wire::RunResponse>;
+    type WatchStream = Answers<wire::WatchResponse>;
+    type ExecStream = Answers<wire::ExecResponse>;
+    type LogsStream = Answers<wire::LogsResponse>;
+    type CopyOutStream = Answers<wire::CopyOutResponse>;
+    type EventsStream = Answers<wire::Event>;
+
+    async fn create(&self, request: Request<wire::CreateRequest>) -> Reply<wire::CreateResponse> {
+        let request = CreateRequest::from_wire(request.into_inner())?;
+        note_sandbox(&request.metadata.name);
+        reply(self.engine.create(request).await)
+    }
+
+    async fn run(&self, request: Request<Streaming<wire::RunRequest>>) -> Reply<Self::RunStream> {
+        let mut requests = request.into_inner();
+        let Some(run_request::Message::Start(start)) = streams::first(&mut requests).await?.message
+        else {
+            return Err(no_start());
+        };
+        let wire::RunStart { metadata, spec, terminal_size, detach } = start;
+        let mut request =
+            CreateRequest::from_wire(wire::CreateRequest { metadata, spec, terminal_size })?;
+        note_sandbox(&request.metadata.name);
+
+        let engine = self.engine.clone();
+        let steps = streams::with_progress(|progress| async move {
+            request.progress = Some(progress);
+            if detach {
+                Ok((engine.create(request).await?, None))
+            } else {
+                engine.run(request).await.map(|(created, process)| (created, Some(process)))
+            }
+        });
+        let mut requests = Some(requests);
+        let events = steps.map_ok(move |step| match step {
+            Step::Progress(progress) => {
+                stream::once(ready(Ok(RunEvent::Progress(progress.to_wire())))).left_stream()
+            }
+            Step::Done((created, process)) => {
+                run_events(&created, process, requests.take()).right_stream()
+            }
+        });
+        self.closing
+            .reply(events.try_flatten().map_ok(|event| wire::RunResponse { event: Some(event) }))
+    }
+
+    async fn get(&self, request: Request<wire::GetRequest>) -> Reply<wire::Sandbox> {
+        let wire::GetRequest { namespace, name } = request.into_inner();
+        reply(self.engine.get(&target(namespace, name)))
+    }
+
+    async fn list(&self, request: Request<wire::ListRequest>) -> Reply<wire::ListResponse> {
+        let mut request = ListRequest::from_wire(request.into_inner())?;
+        loop {
+            let page: wire::ListResponse = self.engine.list(&request).map_err(to_status)?.to_wire();
+            if page.encoded_len() <= MAX_MESSAGE || page.sandboxes.len() <= 1 {
+                return Ok(Response::new(page));
+            }
+            request.page_size = page.sandboxes.len() / 2;
+        }
+    }
+
+    async fn watch(&self, request: Request<wire::WatchRequest>) -> Reply<Self::WatchStream> {
+        let wire::WatchRequest { filter, from_revision } = request.into_inner();
+        let changes = self.engine.watch(field("filter", filter)?, from_revision);
+        self.closing.reply(changes.map_err(to_status)?.map_ok(|change| change.to_wire()))
+    }
+
+    async fn wait(&self, request: Request<wire::WaitRequest>) -> Reply<wire::WaitResponse> {
+        let wire::WaitRequest { namespace, name, until } = request.into_inner();
+        let (target, until) = (target(namespace, name), field("until", until)?);
+        let sandbox =
+            self.closing.cut(self.engine.wait(&target, until)).await.map_err(to_status)?;
+        Ok(Response::new(wire::WaitResponse { sandbox: sandbox.to_wire() }))
+    }
+
+    async fn destroy(
+        &self,
+        request: Request<wire::DestroyRequest>,
+    ) -> Reply<wire::DestroyResponse> {
+        let wire::DestroyRequest { namespace, name, grace } = request.into_inner();
+        reply(self.engine.destroy(&target(namespace, name), field("grace", grace)?).await)
+    }
+
+    async fn stop(&self, request: Request<wire::StopRequest>) -> Reply<wire::Sandbox> {
+        let wire::StopRequest { namespace, name, grace } = request.into_inner();
+        reply(self.engine.stop(&target(namespace, name), field("grace", grace)?).await)
+    }
+
+    async fn pause(&self, request: Request<wire::PauseRequest>) -> Reply<wire::Sandbox> {
+        let wire::PauseRequest { namespace, name } = request.into_inner();
+        reply(self.engine.pause(&target(namespace, name)).await)
+    }
+
+    async fn resume(&self, request: Request<wire::ResumeRequest>) -> Reply<wire::Sandbox> {
+        let wire::ResumeRequest { namespace, name } = request.into_inner();
+        reply(self.engine.resume(&target(namespace, name)).await)
+    }
+
+    async fn exec(
+        &self,
+        request: Request<Streaming<wire::ExecRequest>>,
+    ) -> Reply<Self::ExecStream> {
+        let mut requests = request.into_inner();
+        let Some(exec_request::Message::Start(start)) =
+            streams::first(&mut requests).await?.message
+        else {
+            return Err(no_start());
+        };
+        let (target, command) =
+            (target(start.namespace, start.name), field("command", start.command)?);
+        let process =
+            self.engine.exec(&target, &start.container, &command).await.map_err(to_status)?;
+
+        let started = ExecEvent::Started(wire::ExecStarted { process_id: process.id.0 });
+        let stdin = requests.map_ok(|request| match request.message {
+            Some(exec_request::Message::Stdin(data)) => Some(data),
+            _ => None,
+        });
+        let output = streams::attach(process, stdin).try_filter_map(output_event!(ExecEvent));
+        let events = stream::once(ready(Ok(started))).chain(output);
+        self.closing.reply(events.map_ok(|event| wire::ExecResponse { event: Some(event) }))
+    }
+
+    async fn signal(&self, request: Request<wire::SignalRequest>) -> Reply<wire::SignalResponse> {
+        let wire::SignalRequest { namespace, name, process_id, signal } = request.into_inner();
+        let (target, signal) = (target(namespace, name), field("signal", signal)?);
+        self.engine.signal(&target, ProcessId(process_id), signal).await.map_err(to_status)?;
+        Ok(Response::new(wire::SignalResponse {}))
+    }
+
+    async fn resize(&self, request: Request<wire::ResizeRequest>) -> Reply<wire::ResizeResponse> {
+        let wire::ResizeRequest { namespace, name, process_id, size } = request.into_inner();
+        let (target, size) = (target(namespace, name), field("size", size)?);
+        self.engine.resize(&target, ProcessId(process_id), size).await.map_err(to_status)?;
+        Ok(Response::new(wire::ResizeResponse {}))
+    }
+
+    async fn logs(&self, request: Request<wire::LogsRequest>) -> Reply<Self::LogsStream> {
+        let wire::LogsRequest { namespace, name, container, follow, previous, tail, since } =
+            request.into_inner();
+        let mut request = LogsRequest::default();
+        (request.container, request.follow, request.previous) = (container, follow, previous);
+        (request.tail, request.since) = (tail, field("since", since)?);
+        let batches =
+            self.engine.logs(&target(namespace, name), &request).await.map_err(to_status)?;
+        let messages = batches.map_ok(|batch| stream::iter(log_messages(batch)).map(Ok));
+        self.closing.reply(messages.try_flatten())
+    }
+
+    async fn copy_out(&self, request: Request<wire::CopyOutRequest>) -> Reply<Self::CopyOutStream> {
+        let wire::CopyOutRequest { namespace, name, container, path } = request.into_inner();
+        let archive = self.engine.copy_out(&target(namespace, name), &container, &path).await;
+        self.closing
+            .reply(archive.map_err(to_status)?.map_ok(|data| wire::CopyOutResponse { data }))
+    }
+
+    async fn copy_in(
+        &self,
+        request: Request<Streaming<wire::CopyInRequest>>,
+    ) -> Reply<wire::CopyInResponse> {
+        let mut requests = request.into_inner();
+        let wire::CopyInRequest { namespace, name, container, path, data, last } =
+            streams::first(&mut requests).await?;
+        let rest = requests.map_ok(|part| (part.data, part.last));
+        let archive = streams::upload(stream::once(ready(Ok((data, last)))).chain(rest));
+        let target = target(namespace, name);
+        self.engine.copy_in(&target, &container, &path, archive).await.map_err(to_status)?;
+        Ok(Response::new(wire::CopyInResponse {}))
+    }
+
+    async fn events(&self, request: Request<wire::EventsRequest>) -> Reply<Self::EventsStream> {
+        let events = self.engine.events(&Wire::from_wire(request.into_inner())?);
+        self.closing.reply(events.map_err(to_status)?.map_ok(|event| event.to_wire()))
+    }
+}

@@ -1,0 +1,211 @@
+//! Joins this process's standard streams, terminal and signals to a process in a sandbox.
+
+use std::{
+    future::poll_fn,
+    io::{self, IsTerminal},
+    os::fd::AsFd,
+    task::Poll,
+    thread,
+    time::Duration,
+};
+
+use cubelet_api::Client;
+use cubelet_engine::SandboxRef;
+use cubelet_sandbox_core::{
+    Context, Error, Result, Signal,
+    adapter::{BoxStream, ByteStream, Input, Output, Process, ProcessId, TerminalSize},
+};
+use futures_util::{StreamExt, TryStreamExt, stream};
+use nix::{
+    errno::Errno,
+    poll::PollFlags,
+    sys::termios::{self, SetArg, Termios},
+};
+use tokio::{
+    signal::unix::{self, SignalKind},
+    sync::{mpsc, watch},
+    task, time,
+};
+use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
+
+use super::{failure::Failure, output, sys};
+
+/// Signals that no longer end this process.
+pub(super) struct Signals(Vec<(Signal, unix::Signal)>);
+
+impl Signals {
+    /// SIGHUP stays ignored under `nohup`.
+    pub(super) fn catch(numbers: &[i32]) -> Result<Self> {
+        let wanted =
+            numbers.iter().filter(|number| **number != libc::SIGHUP || !sys::is_ignored(**number));
+        let caught = wanted.map(|number| {
+            let stream = unix::signal(SignalKind::from_raw(*number));
+            Ok((Signal::from_number(*number)?, stream.context(|| "cannot catch signals")?))
+        });
+        caught.collect::<Result<_>>().map(Self)
+    }
+
+    pub(super) async fn next(&mut self) -> Signal {
+        poll_fn(|context| {
+            let mut streams = self.0.iter_mut();
+            let arrived = streams.find_map(|(signal, stream)| {
+                stream.poll_recv(context).is_ready().then_some(*signal)
+            });
+            arrived.map_or(Poll::Pending, Poll::Ready)
+        })
+        .await
+    }
+}
+
+/// The size of the terminal that we are in, or the default.
+pub(super) fn terminal_size() -> TerminalSize {
+    let (stdout, stdin, stderr) = (io::stdout(), io::stdin(), io::stderr());
+    let streams = [stdout.as_fd(), stdin.as_fd(), stderr.as_fd()];
+    streams.into_iter().find_map(sys::terminal_size).unwrap_or_default()
+}
+
+/// Standard input. A thread reads it, since a terminal or a file cannot be polled safely.
+pub(super) fn stdin() -> ByteStream {
+    let (sender, mut receiver) = mpsc::channel(1);
+    thread::spawn(move || {
+        let (stdin, mut buffer) = (io::stdin(), vec![0; 64 << 10]);
+        loop {
+            let read = match nix::unistd::read(&stdin, &mut buffer) {
+                Ok(0) => return,
+                Ok(length) => Ok(buffer[..length].to_vec()),
+                Err(Errno::EAGAIN | Errno::EINTR) => {
+                    output::wait_until(stdin.as_fd(), PollFlags::POLLIN);
+                    continue;
+                }
+                Err(errno) => Err(io::Error::from(errno)).context(|| "cannot read standard input"),
+            };
+            let failed = read.is_err();
+            if sender.blocking_send(read).is_err() || failed {
+                return;
+            }
+        }
+    });
+    stream::poll_fn(move |context| receiver.poll_recv(context)).boxed()
+}
+
+/// Passes every key on as it is, until it is dropped.
+struct RawMode(Termios);
+
+impl RawMode {
+    fn enter() -> Result<Self> {
+        let enter = || -> io::Result<Self> {
+            let before = termios::tcgetattr(io::stdin())?;
+            let mut raw = before.clone();
+            termios::cfmakeraw(&mut raw);
+            termios::tcsetattr(io::stdin(), SetArg::TCSANOW, &raw)?;
+            Ok(Self(before))
+        };
+        enter().context(|| "cannot put the terminal in raw mode")
+    }
+}
+
+impl Drop for RawMode {
+    fn drop(&mut self) {
+        let _ = termios::tcsetattr(io::stdin(), SetArg::TCSANOW, &self.0);
+    }
+}
+
+/// What `-i` and `-t` ask for.
+#[derive(Clone, Copy, Debug, clap::Args)]
+pub(super) struct Streams {
+    /// Pass standard input on
+    #[arg(short, long)]
+    pub(super) interactive: bool,
+    /// Give the program a terminal
+    #[arg(short, long)]
+    pub(super) tty: bool,
+}
+
+/// Carries a process's input and output.
+#[derive(Default)]
+pub(super) struct Relay {
+    /// Cancelled when our output can no longer be written.
+    pub(super) broken: CancellationToken,
+    /// Once we are asked to end: how long a write may hold that up.
+    impatience: watch::Sender<Option<Duration>>,
+}
+
+impl Relay {
+    /// From now on, a write that takes longer than this drops the rest of the output. A signal must
+    /// end us even when nobody reads it.
+    pub(super) fn abandon_if_stalled(&self, patience: Duration) {
+        self.impatience.send_replace(Some(patience));
+    }
+
+    async fn stalled(&self) {
+        let mut impatience = self.impatience.subscribe();
+        let patience = impatience.wait_for(Option::is_some).await.ok().and_then(|set| *set);
+        time::sleep(patience.unwrap_or_default()).await;
+    }
+
+    /// Runs until the process exits. Its exit code is lost if its output was.
+    pub(super) async fn run(
+        &self,
+        client: &Client,
+        target: &SandboxRef,
+        process: Process,
+        streams: Streams,
+    ) -> Result<i32> {
+        let raw = streams.interactive && streams.tty && io::stdin().is_terminal();
+        let _raw = raw.then(RawMode::enter).transpose()?;
+        let Process { id, input, output, .. } = process;
+        let _feeding =
+            streams.interactive.then(|| AbortOnDropHandle::new(task::spawn(feed(input))));
+        let _resizing = streams.tty.then(|| {
+            AbortOnDropHandle::new(task::spawn(follow_window(client.clone(), target.clone(), id)))
+        });
+        self.print(output).await
+    }
+
+    async fn print(&self, mut output: BoxStream<Result<Output>>) -> Result<i32> {
+        let (mut failure, mut abandoned) = (None, false);
+        while let Some(item) = output.try_next().await? {
+            match item {
+                // The rest is read and dropped, so that the process is free to end.
+                Output::Data(..) if failure.is_some() || abandoned => {}
+                Output::Data(channel, data) => {
+                    // On another thread, so that signals are heard while a pipe is full.
+                    let write = task::spawn_blocking(move || output::write(channel, &data));
+                    tokio::select! {
+                        written = write => failure = written.map_err(Error::internal)?.err(),
+                        () = self.stalled() => abandoned = true,
+                    }
+                    if failure.is_some() {
+                        self.broken.cancel();
+                    }
+                }
+                Output::Exit(code) => {
+                    return match failure {
+                        None => Ok(code),
+                        Some(Failure::ClosedPipe) => Ok(128 + libc::SIGPIPE),
+                        Some(Failure::Error(error)) => Err(error),
+                    };
+                }
+                _ => {}
+            }
+        }
+        Err(Error::internal("the output ended with no exit code"))
+    }
+}
+
+async fn feed(mut input: Box<dyn Input>) -> Result<()> {
+    let mut stdin = stdin();
+    while let Some(data) = stdin.try_next().await.inspect_err(|error| output::note(error))? {
+        input.write(&data).await?;
+    }
+    Ok(())
+}
+
+async fn follow_window(client: Client, target: SandboxRef, process: ProcessId) -> Result<()> {
+    let mut changes = Signals::catch(&[libc::SIGWINCH])?;
+    loop {
+        // At once too: the window may have changed while the process started.
+        let _ = client.resize(&target, process, terminal_size()).await;
+        changes.next().await;
+    }
+}

@@ -1,0 +1,74 @@
+//! Finds the daemon, or starts one.
+
+use std::{
+    env,
+    path::{self, Path, PathBuf},
+};
+
+use clap::Args;
+use cubelet_api::Client;
+use cubelet_sandbox_core::{Context, ErrorKind, Result};
+
+use super::{Globals, daemon};
+use crate::Config;
+
+const DEFAULT_CONFIG: &str = "/etc/cubelet/config.yaml";
+/// A daemon that was just started can be stopped or taken over before it is reached.
+const MAX_STARTS: usize = 3;
+
+/// Where the settings come from: flags, then the environment, then the file.
+#[derive(Debug, Default, Args)]
+pub(super) struct Sources {
+    /// The config file [env: CUBELET_CONFIG] [default: /etc/cubelet/config.yaml]
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// The directory for all state [env: CUBELET_ROOT] [default: /var/lib/cubelet]
+    #[arg(long, value_name = "DIR")]
+    root: Option<PathBuf>,
+}
+
+fn flag_or_variable(flag: Option<&Path>, variable: &str) -> Result<Option<PathBuf>> {
+    let from_environment = || env::var_os(variable).filter(|value| !value.is_empty());
+    let given = flag.map(Path::to_owned).or_else(|| from_environment().map(PathBuf::from));
+    given.map(path::absolute).transpose().context(|| "cannot find the working directory")
+}
+
+fn given_socket(globals: &Globals) -> Result<Option<PathBuf>> {
+    flag_or_variable(globals.socket.as_deref(), "CUBELET_SOCKET")
+}
+
+impl Sources {
+    /// The config file, unless it is the default one and is missing.
+    pub(super) fn file(&self) -> Result<Option<PathBuf>> {
+        let given = flag_or_variable(self.config.as_deref(), "CUBELET_CONFIG")?;
+        Ok(given.or_else(|| Some(DEFAULT_CONFIG.into()).filter(|path: &PathBuf| path.exists())))
+    }
+
+    pub(super) fn load(&self, globals: &Globals) -> Result<Config> {
+        let mut config = self.file()?.map(Config::load).transpose()?.unwrap_or_default();
+        config.root =
+            flag_or_variable(self.root.as_deref(), "CUBELET_ROOT")?.unwrap_or(config.root);
+        config.socket = given_socket(globals)?.unwrap_or(config.socket);
+        Ok(config)
+    }
+}
+
+pub(super) async fn connect(globals: &Globals) -> Result<Client> {
+    let sources = Sources::default();
+    let socket = match given_socket(globals)? {
+        Some(socket) => socket,
+        None => match sources.load(globals) {
+            // A member of the socket's group may not be allowed to read the config.
+            Err(error) if error.kind() == ErrorKind::PermissionDenied => Config::default().socket,
+            config => config?.socket,
+        },
+    };
+    for _ in 0..MAX_STARTS {
+        match Client::connect(&socket).await {
+            Err(error) if error.kind() == ErrorKind::Unavailable => {}
+            connected => return connected,
+        }
+        daemon::start_on_demand(&socket, &sources, globals)?;
+    }
+    Client::connect(&socket).await
+}

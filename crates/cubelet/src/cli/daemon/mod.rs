@@ -1,0 +1,197 @@
+//! `cubelet serve`, and the daemon that a client starts on demand.
+
+mod logging;
+mod on_demand;
+mod ownership;
+
+use std::{process::ExitCode, time::Duration};
+
+use clap::Args;
+use cubelet_api::{Server, Socket};
+use cubelet_engine::{Engine, Root};
+use cubelet_sandbox_core::{Context, Error, ErrorKind, Result};
+use nix::{
+    sys::{
+        resource::{Resource, getrlimit, setrlimit},
+        stat::{Mode, umask},
+    },
+    unistd::{Group, geteuid},
+};
+use tokio::time;
+
+use self::{
+    on_demand::Starter,
+    ownership::{Takeover, Turn},
+};
+pub(super) use self::{on_demand::start as start_on_demand, ownership::refuse_if_served};
+use super::{Globals, attach::Signals, connect::Sources, failure::Outcome};
+use crate::{Config, LogFormat, LogLevel, wiring};
+
+/// How long an empty on-demand daemon stays after its last connection.
+const IDLE: Duration = Duration::from_secs(3);
+
+#[derive(Debug, Args)]
+pub(super) struct Serve {
+    #[command(flatten)]
+    sources: Sources,
+    /// A group that can use the socket; its members are as good as root
+    #[arg(long, value_name = "GROUP")]
+    socket_group: Option<String>,
+    /// The least that is logged [default: info]
+    #[arg(long, value_name = "LEVEL", env = "CUBELET_LOG_LEVEL", ignore_case = true)]
+    log_level: Option<LogLevel>,
+    /// How log lines are written [default: text]
+    #[arg(long, value_name = "FORMAT", env = "CUBELET_LOG_FORMAT", ignore_case = true)]
+    log_format: Option<LogFormat>,
+    /// Be a client's daemon: report to it on standard output, and exit when idle and empty
+    #[arg(long, hide = true)]
+    on_demand: bool,
+}
+
+impl Serve {
+    pub(super) fn run(self, globals: &Globals) -> Outcome {
+        let mut starter = self.on_demand.then(Starter::take).transpose()?;
+        let served = self.serve(globals, &mut starter);
+        if let Some(starter) = starter {
+            starter.report(&served);
+        }
+        served?;
+        Ok(ExitCode::SUCCESS)
+    }
+
+    fn serve(self, globals: &Globals, starter: &mut Option<Starter>) -> Result<()> {
+        if !geteuid().is_root() {
+            return Err(Error::new(ErrorKind::PermissionDenied, "the daemon needs root; use sudo"));
+        }
+        let mut config = self.sources.load(globals)?;
+        config.socket_group = self.socket_group.or(config.socket_group);
+        config.log.level = self.log_level.unwrap_or(config.log.level);
+        config.log.format = self.log_format.unwrap_or(config.log.format);
+        let group = config.socket_group.as_deref().map(group_id).transpose()?;
+
+        umask(Mode::S_IWGRP | Mode::S_IWOTH);
+        raise_file_limit().context(|| "cannot raise the limit on open files")?;
+        let turn = Turn::wait(&config.root)?;
+        if self.on_demand {
+            if ownership::is_listening(&config.socket) {
+                return Ok(());
+            }
+            refuse_if_served(&config)?;
+        }
+        let root = if self.on_demand {
+            Root::open(&config.root)
+        } else {
+            ownership::take_over(&config.root)
+        }?;
+        logging::install(&config.log, self.on_demand.then(|| root.path()))?;
+
+        let runtime = tokio::runtime::Runtime::new().context(|| "cannot start threads")?;
+        let served = runtime.block_on(async {
+            let daemon = Daemon::start(root, &config, group, self.on_demand).await?;
+            drop(turn);
+            if let Some(starter) = starter.take() {
+                starter.report(&Ok(()));
+            }
+            daemon.run(&config).await
+        });
+        runtime.shutdown_timeout(Duration::from_secs(1));
+        served
+    }
+}
+
+fn group_id(group: &str) -> Result<u32> {
+    let named = Group::from_name(group).ok().flatten().map(|group| group.gid.as_raw());
+    named.or_else(|| group.parse().ok().filter(|id| *id != u32::MAX)).ok_or_else(|| {
+        Error::invalid(format_args!(
+            "socketGroup: there is no group {group:?}; make it with groupadd"
+        ))
+    })
+}
+
+/// Each sandbox takes a few descriptors, and the usual soft limit is 1,024.
+fn raise_file_limit() -> std::io::Result<()> {
+    let (_, hard) = getrlimit(Resource::RLIMIT_NOFILE)?;
+    Ok(setrlimit(Resource::RLIMIT_NOFILE, hard, hard)?)
+}
+
+struct Daemon {
+    socket: Socket,
+    engine: Engine,
+    server: Server,
+    signals: Signals,
+    /// Only an on-demand daemon has one.
+    takeover: Option<Takeover>,
+}
+
+impl Daemon {
+    async fn start(
+        root: Root,
+        config: &Config,
+        group: Option<u32>,
+        on_demand: bool,
+    ) -> Result<Self> {
+        let signals = Signals::catch(&[libc::SIGINT, libc::SIGTERM, libc::SIGHUP])?;
+        // First, so that clients wait in its queue while sandboxes are adopted.
+        let socket = Socket::bind(&config.socket, group).await?;
+        let engine = wiring::start_on(root, config).await?;
+        let rest = async {
+            let server = Server::new(engine.clone(), &config.root.join("spool")).await?;
+            if on_demand {
+                Ok((server, Some(Takeover::listen(&config.root)?)))
+            } else {
+                ownership::mark_served(config).map(|()| (server, None))
+            }
+        };
+        match rest.await {
+            Ok((server, takeover)) => Ok(Self { socket, engine, server, signals, takeover }),
+            Err(error) => {
+                let _ = engine.shutdown().await;
+                Err(error)
+            }
+        }
+    }
+
+    async fn run(self, config: &Config) -> Result<()> {
+        let Self { socket, engine, server, mut signals, takeover } = self;
+        let (root, path) = (config.root.display(), config.socket.display());
+        let (version, on_demand) = (env!("CARGO_PKG_VERSION"), takeover.is_some());
+        tracing::info!(version, %root, socket = %path, on_demand, "serving");
+
+        let idle = || async {
+            server.idle().await;
+            time::sleep(IDLE).await;
+        };
+        // Accepting and the choice to exit take turns here. So a client is either served, or sees
+        // its connection close unanswered and starts the next daemon.
+        let (reason, _turn) = loop {
+            tokio::select! {
+                biased;
+                signal = signals.next() => {
+                    break (signal.to_string(), on_demand.then(|| Turn::now(&config.root)).flatten());
+                }
+                Some(()) = async { takeover.as_ref()?.requested().await } => {
+                    break ("takeover".to_owned(), None);
+                }
+                () = server.accept(&socket) => {}
+                () = idle(), if on_demand => {
+                    if engine.is_empty() && let Some(turn) = Turn::now(&config.root) {
+                        break ("idle".to_owned(), Some(turn));
+                    }
+                }
+            }
+        };
+
+        tracing::info!(reason, "stopping; sandboxes go on");
+        drop(socket);
+        let stopped = async {
+            server.shutdown().await;
+            engine.shutdown().await
+        };
+        tokio::select! {
+            stopped = stopped => stopped,
+            signal = signals.next() => {
+                Err(Error::new(ErrorKind::Aborted, format_args!("{signal} cut the shutdown short")))
+            }
+        }
+    }
+}

@@ -1,0 +1,86 @@
+//! `cubelet doctor`.
+
+use std::process::ExitCode;
+
+use clap::Args;
+use cubelet_api::Client;
+use cubelet_sandbox_core::{
+    Error, ErrorKind,
+    adapter::{Check, Verdict},
+};
+
+use super::{
+    Globals,
+    connect::Sources,
+    daemon,
+    failure::Outcome,
+    output::{self, Format, row},
+};
+use crate::Config;
+
+#[derive(Debug, Args)]
+pub(super) struct Doctor {
+    #[command(flatten)]
+    sources: Sources,
+    #[command(flatten)]
+    format: Format,
+}
+
+impl Doctor {
+    pub(super) async fn run(self, globals: &Globals) -> Outcome {
+        let checks = self.checks(globals).await?;
+        if self.format.is_json() {
+            output::json(&checks)?;
+        } else {
+            output::table(checks.iter().map(|check| {
+                row([&format!("{:?}", check.verdict).to_lowercase(), &check.name, &check.detail])
+            }))?;
+        }
+        let failed = checks.iter().filter(|check| check.verdict == Verdict::Failed);
+        match failed.map(|check| &*check.name).collect::<Vec<_>>().join(", ") {
+            names if names.is_empty() => Ok(ExitCode::SUCCESS),
+            names => Err(Error::new(
+                ErrorKind::FailedPrecondition,
+                format_args!("failed checks: {names}"),
+            )
+            .into()),
+        }
+    }
+
+    async fn checks(&self, globals: &Globals) -> Result<Vec<Check>, Error> {
+        let config = match self.sources.load(globals) {
+            Ok(config) => config,
+            Err(error) => return Ok(vec![Check::new("config", Verdict::Failed, error.message())]),
+        };
+        let file = self.sources.file()?.map(|file| file.display().to_string());
+        let mut checks = vec![
+            Check::new("config", Verdict::Ok, file.unwrap_or("no file; the defaults apply".into())),
+            check_daemon(&config).await,
+        ];
+        if nix::unistd::geteuid().is_root() {
+            let machine = tokio::task::spawn_blocking(move || crate::checks(&config));
+            checks.extend(machine.await.map_err(Error::internal)?);
+        } else {
+            checks.push(Check::new(
+                "root",
+                Verdict::Failed,
+                "the other checks need root; use sudo",
+            ));
+        }
+        Ok(checks)
+    }
+}
+
+async fn check_daemon(config: &Config) -> Check {
+    let (verdict, detail) = match Client::connect(&config.socket).await {
+        Ok(_) => (Verdict::Ok, format!("it answers at {}", config.socket.display())),
+        Err(error) if error.kind() != ErrorKind::Unavailable => {
+            (Verdict::Failed, error.to_string())
+        }
+        Err(_) => match daemon::refuse_if_served(config) {
+            Ok(()) => (Verdict::Ok, "none is running; one starts on demand".to_owned()),
+            Err(down) => (Verdict::Warning, down.to_string()),
+        },
+    };
+    Check::new("daemon", verdict, detail)
+}

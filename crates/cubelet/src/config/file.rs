@@ -1,0 +1,144 @@
+//! The config file.
+
+use std::path::{self, Path};
+
+use cubelet_sandbox_core::{Context, Error, Result};
+use serde::Deserialize;
+use serde_saphyr::{Options, UserMessageFormatter};
+
+use super::Config;
+use crate::text_file;
+
+pub(super) fn load(path: &Path) -> Result<Config> {
+    let mut config = parse(&text_file::read(path)?, path)?;
+    let path = path::absolute(path).context(|| format!("cannot find {}", path.display()))?;
+    let directory = path.parent().unwrap_or(&path);
+    for (key, value) in [("root", &config.root), ("socket", &config.socket)] {
+        if value.as_os_str().is_empty() {
+            let file = path.display();
+            return Err(Error::invalid(format_args!(
+                "{file}: {key}: give a path, or leave it out"
+            )));
+        }
+    }
+    let paths = [&mut config.root, &mut config.socket, &mut config.network.resolv_conf];
+    let paths = paths.into_iter().chain(&mut config.extra_cas);
+    for path in paths.chain(&mut config.images.docker_config).chain(&mut config.runtime.helper) {
+        *path = directory.join(&path);
+    }
+    Ok(config)
+}
+
+fn options() -> Options {
+    let mut options = Options::default();
+    options.with_snippet = false;
+    options.alias_limits.max_total_replayed_events = 10_000;
+    if let Some(budget) = &mut options.budget {
+        budget.max_depth = 16;
+        budget.max_nodes = 50_000;
+        budget.max_aliases = 100;
+        budget.max_anchors = 100;
+        budget.max_documents = 100;
+        budget.max_total_scalar_bytes = 2 << 20;
+    }
+    options
+}
+
+fn parse(text: &str, path: &Path) -> Result<Config> {
+    let file = path.display();
+    let parsed = serde_saphyr::from_multiple_with_options::<Config>(text, options());
+    let mut documents = parsed.map_err(|error| {
+        let line = error.location().map(|at| format!(":{}", at.line())).unwrap_or_default();
+        let key = failing_key(text).map(|key| format!(" {key}:")).unwrap_or_default();
+        let problem = error.render_with_formatter(&UserMessageFormatter);
+        let problem = problem.rsplit_once(" at line ").map_or(&*problem, |(problem, _)| problem);
+        Error::invalid(format_args!("{file}{line}:{key} {problem}"))
+    })?;
+    if documents.len() > 1 {
+        let message = "it has several documents; remove the --- between them";
+        return Err(Error::invalid(format_args!("{file}: {message}")));
+    }
+    Ok(documents.pop().unwrap_or_default())
+}
+
+/// Reads the text again, to learn under which key it fails.
+fn failing_key(text: &str) -> Option<String> {
+    let mut track = serde_path_to_error::Track::new();
+    let _ = serde_saphyr::with_deserializer_from_str_with_options(text, options(), |yaml| {
+        Config::deserialize(serde_path_to_error::Deserializer::new(yaml, &mut track))
+    });
+    let key = track.path().to_string();
+    Some(key.trim_end_matches(['.', '?']).to_owned()).filter(|key| !key.is_empty())
+}
+
+#[cfg(test)]
+mod tests {
+    use std::{fs, path::PathBuf};
+
+    use super::*;
+    use crate::LogLevel;
+
+    fn read(text: &str) -> Result<Config> {
+        parse(text, Path::new("c.yaml"))
+    }
+
+    fn summary(text: &str) -> String {
+        format!("{:?}", read(text).unwrap())
+    }
+
+    #[test]
+    fn files_that_say_nothing_give_the_defaults() {
+        let sections =
+            "log:\nproxy:\n  # http: x\nextraCas:\nengine:\nruntime:\nimages:\nnetwork:\n";
+        for text in ["", "\n", "# all off\n", "---\n", "---\n...\n---\n", "{}", sections] {
+            assert_eq!(summary(text), format!("{:?}", Config::default()), "{text:?}");
+        }
+    }
+
+    #[test]
+    fn json_and_empty_documents_read_as_plain_yaml() {
+        let plain = "socketGroup: 27\nlog:\n  level: debug\nproxy:\n  noProxy: [a, .b]\n";
+        let json =
+            r#"{"socketGroup": "27", "log": {"level": "debug"}, "proxy": {"noProxy": "a, .b"}}"#;
+        assert_eq!(read(plain).unwrap().log.level, LogLevel::Debug);
+        assert_eq!(summary(json), summary(plain));
+        assert_eq!(summary(&format!("---\n# none\n---\n{plain}---\n")), summary(plain));
+    }
+
+    #[test]
+    fn a_fault_is_named_with_its_line_and_key() {
+        for (text, start) in [
+            ("root: /x\nsokcet: /y\n", "c.yaml:2: sokcet: "),
+            ("\nlog:\n  levle: info\n", "c.yaml:3: log.levle: "),
+            ("log:\n  level: loud\n", "c.yaml:2: log.level: "),
+            ("engine:\n  pidsLimit: many\n", "c.yaml:2: engine.pidsLimit: "),
+            ("\nproxy:\n  http: a:1\n  https: ftp://u:secret@x\n", "c.yaml:4: proxy.https: "),
+            ("root: /x\nroot: /y\n", "c.yaml:2: "),
+            ("root: /x\n---\nsocket: /y\n", "c.yaml: it has several documents"),
+        ] {
+            let error = read(text).unwrap_err();
+            assert!(error.message().starts_with(start), "{error}");
+            assert!(!error.message().contains("secret"), "{error}");
+        }
+    }
+
+    #[test]
+    fn aliases_cannot_blow_a_file_up() {
+        let mirrors = (0..99).map(|index| format!("    r{index}: *all\n")).collect::<String>();
+        let text = format!("images:\n  mirrors:\n    r: &all [{}]\n{mirrors}", "m,".repeat(1000));
+        assert!(read(&text).unwrap_err().message().contains("alias"));
+    }
+
+    #[test]
+    fn relative_paths_start_from_the_file() {
+        let directory = tempfile::tempdir().unwrap();
+        let file = directory.path().join("config.yaml");
+        fs::write(&file, "\u{feff}root: state\r\nextraCas: [ca.pem, /etc/ca.pem]\r\n").unwrap();
+        let config = load(&file).unwrap();
+        assert_eq!(config.root, directory.path().join("state"));
+        assert_eq!(
+            config.extra_cas,
+            [directory.path().join("ca.pem"), PathBuf::from("/etc/ca.pem")]
+        );
+    }
+}

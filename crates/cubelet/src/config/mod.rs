@@ -1,0 +1,105 @@
+//! All that can be configured.
+
+mod file;
+mod proxy;
+
+use std::path::{Path, PathBuf};
+
+use cubelet_sandbox_core::Result;
+use serde::Deserialize;
+
+pub use self::proxy::Proxy;
+pub(crate) use self::proxy::destination as proxy_destination;
+
+/// The settings of a daemon, or of an embedded engine. `docs/configuration.md` describes each key.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(rename_all = "camelCase", default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct Config {
+    /// The directory that holds all state.
+    pub root: PathBuf,
+    /// The daemon's Unix socket.
+    pub socket: PathBuf,
+    /// A group, by name or number, that can use the socket. Its members are as good as root.
+    pub socket_group: Option<String>,
+    /// The daemon's own log.
+    pub log: Log,
+    /// The proxy that pulls and sandboxes go through.
+    pub proxy: Proxy,
+    /// PEM files of CAs that pulls and sandboxes trust, besides the system's.
+    pub extra_cas: Vec<PathBuf>,
+    /// The engine's settings.
+    pub engine: cubelet_engine::Settings,
+    /// The built-in runtime's settings.
+    pub runtime: cubelet_runtime_oci::Settings,
+    /// The image store's settings.
+    pub images: cubelet_images::Settings,
+    /// The network's settings.
+    pub network: cubelet_network::Settings,
+}
+
+impl Config {
+    /// Reads a YAML or JSON file. Relative paths in it start from its directory.
+    pub fn load(path: impl AsRef<Path>) -> Result<Self> {
+        file::load(path.as_ref())
+    }
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            root: "/var/lib/cubelet".into(),
+            socket: "/run/cubelet/cubelet.sock".into(),
+            socket_group: None,
+            log: Log::default(),
+            proxy: Proxy::default(),
+            extra_cas: Vec::new(),
+            engine: Default::default(),
+            runtime: Default::default(),
+            images: Default::default(),
+            network: Default::default(),
+        }
+    }
+}
+
+/// The daemon's own log.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct Log {
+    /// The least that is logged.
+    pub level: LogLevel,
+    /// How a line is written.
+    pub format: LogFormat,
+}
+
+/// The least that is logged.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[cfg_attr(feature = "cli", derive(clap::ValueEnum))]
+#[serde(rename_all = "lowercase")]
+pub enum LogLevel {
+    /// Failures of the daemon.
+    Error,
+    /// Also what may need attention.
+    Warn,
+    /// Also each request.
+    #[default]
+    Info,
+    /// Also each step.
+    Debug,
+    /// Everything, with what libraries log.
+    Trace,
+}
+
+/// How a line of the log is written.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[cfg_attr(feature = "cli", derive(clap::ValueEnum))]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum LogFormat {
+    /// For people, with `key=value` fields.
+    #[default]
+    Text,
+    /// One object on each line.
+    Json,
+}

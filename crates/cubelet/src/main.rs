@@ -1,0 +1,6 @@
+//! The `cubelet` command: daemon and client.
+
+fn main() -> std::process::ExitCode {
+    cubelet::run_helper_if_requested();
+    cubelet::cli::main()
+}

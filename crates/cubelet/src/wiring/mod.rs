@@ -1,0 +1,63 @@
+//! Puts the engine together from the built-in parts.
+
+mod ca_bundle;
+mod proxy;
+
+use cubelet_engine::{Adapters, Engine, Root};
+use cubelet_images::ImageStore;
+use cubelet_network::RoutedNetwork;
+use cubelet_runtime_oci::BuiltinRuntime;
+use cubelet_sandbox_core::{
+    Error, ErrorKind, Result,
+    adapter::{Check, Runtime},
+};
+
+use crate::Config;
+
+const RUNTIME_DIR: &str = "runtime";
+
+/// Starts an engine with the built-in runtime, image store and network, and adopts the sandboxes
+/// that run under `config.root`. It needs root. `socket`, `socket_group` and `log` are not used.
+pub async fn start(config: &Config) -> Result<Engine> {
+    if !nix::unistd::geteuid().is_root() {
+        return Err(Error::new(ErrorKind::PermissionDenied, "sandboxes need root; use sudo"));
+    }
+    start_on(Root::open(&config.root)?, config).await
+}
+
+pub(crate) async fn start_on(root: Root, config: &Config) -> Result<Engine> {
+    let mut config = config.clone();
+    proxy::apply(&mut config)?;
+    if !config.extra_cas.is_empty() {
+        let (extras, directory) = (config.extra_cas.clone(), root.path().to_owned());
+        let written = tokio::task::spawn_blocking(move || ca_bundle::write(&extras, &directory));
+        let (bundle, extras) = written.await.map_err(Error::internal)??;
+        config.engine.ca_bundle = Some(bundle);
+        config.images.extra_cas.push(extras);
+    }
+
+    let (path, instance) = (root.path(), root.instance());
+    let images = ImageStore::open(&path.join("images"), config.images).await?;
+    let (runtime_dir, network_dir) = (path.join(RUNTIME_DIR), path.join("network"));
+    let (runtime, network) = tokio::join!(
+        BuiltinRuntime::start(&runtime_dir, instance, config.runtime),
+        RoutedNetwork::open(&network_dir, instance, config.network),
+    );
+    match (runtime, network) {
+        (Ok(runtime), Ok(network)) => {
+            Engine::start(root, Adapters::new(runtime, images, network), config.engine).await
+        }
+        (Ok(runtime), Err(error)) => {
+            let _ = runtime.shutdown().await;
+            Err(error)
+        }
+        (Err(error), _) => Err(error),
+    }
+}
+
+/// Tries what the built-in runtime and network need of this machine. It blocks, and needs root.
+pub fn checks(config: &Config) -> Vec<Check> {
+    let mut checks = cubelet_runtime_oci::checks(&config.root.join(RUNTIME_DIR), &config.runtime);
+    checks.extend(cubelet_network::checks(&config.network));
+    checks
+}
