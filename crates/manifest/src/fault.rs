@@ -49,7 +49,11 @@ impl From<Error> for Fault {
 }
 
 pub(crate) fn join(parent: &str, key: &str) -> String {
-    if parent.is_empty() { key.to_owned() } else { format!("{parent}.{key}") }
+    if parent.is_empty() || key.is_empty() {
+        format!("{parent}{key}")
+    } else {
+        format!("{parent}.{key}")
+    }
 }
 
 /// Cuts a user's text to a length that suits a message.

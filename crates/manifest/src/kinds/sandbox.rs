@@ -11,6 +11,8 @@ use super::{complete, metadata, pod, storage, take};
 use crate::fault::Fault;
 
 const TEMPLATE: &str = "spec.podTemplate";
+/// As many as a sandbox can have volumes.
+const MAX_CLAIMS: usize = 64;
 /// What the model keeps in the pod's spec, and a Sandbox beside its template.
 const OUTER_FIELDS: [&str; 4] =
     ["shutdownTime", "shutdownPolicy", "progressDeadlineSeconds", "network"];
@@ -39,6 +41,10 @@ pub(super) fn build(mut own: Metadata, mut fields: Value) -> Result<Vec<Object>,
     let mut spec = pod::spec(inner)?;
 
     let templates = outer.get_mut("volumeClaimTemplates").and_then(Value::as_array_mut);
+    if templates.as_ref().is_some_and(|templates| templates.len() > MAX_CLAIMS) {
+        let cause = format!("there can be at most {MAX_CLAIMS}");
+        return Err(Fault::at("spec.volumeClaimTemplates", cause));
+    }
     let mut objects = Vec::new();
     for (index, template) in templates.into_iter().flatten().enumerate() {
         let claim = add_claim(&own, &mut spec, template.take());

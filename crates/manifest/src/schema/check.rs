@@ -105,7 +105,10 @@ impl Checker {
             }
         }
         self.levels.pop();
-        check_presence(shape, &honoured, path)?;
+        check_presence(shape, &honoured).map_err(|fault| match node.entry(&fault.path) {
+            Some(blank) => fault.on_line(blank.line).within(path),
+            None => fault.within(path),
+        })?;
         Ok(honoured.into())
     }
 
@@ -155,22 +158,22 @@ fn is_harmless(node: &Node, harmless: &str) -> bool {
     node.is_empty() || is_listed(node) || all_listed
 }
 
-fn check_presence(shape: &Shape, given: &Map<String, Value>, path: &str) -> Result<(), Fault> {
+fn check_presence(shape: &Shape, given: &Map<String, Value>) -> Result<(), Fault> {
     let named = |presence| {
         let has = move |rule: &Rule| matches!(rule, Rule::Honoured(it, _) if *it == presence);
         shape.rules().filter(move |(_, rule)| has(rule)).map(|(name, _)| name)
     };
     if let Some(name) = named(Presence::Required).find(|name| !given.contains_key(*name)) {
-        return Err(Fault::at(join(path, name), "it is required"));
+        return Err(Fault::at(name, "it is required"));
     }
     let alternatives = named(Presence::OneOf).chain(named(Presence::AtMostOneOf));
     match alternatives.filter(|name| given.contains_key(*name)).collect::<Vec<_>>()[..] {
         [first, second, ..] => {
-            Err(Fault::at(path, format!("it has both {first} and {second}; give only one")))
+            Err(Fault::new(format!("it has both {first} and {second}; give only one")))
         }
         [] if named(Presence::OneOf).next().is_some() => {
             let names: Vec<_> = named(Presence::OneOf).collect();
-            Err(Fault::at(path, format!("give one of {}", names.join(", "))))
+            Err(Fault::new(format!("give one of {}", names.join(", "))))
         }
         _ => Ok(()),
     }

@@ -53,10 +53,13 @@ pub(super) fn advice(key: &str, level: &Level, above: &[Level]) -> Option<String
     let needless = || {
         let inner = level.node.get(key)?.entries();
         let fit = inner.iter().all(|entry| names().any(|name| name == &*entry.key));
-        (fit && !inner.is_empty()).then(|| "its fields belong one level up".to_owned())
+        // A misspelt map can have fields that its parent has too.
+        let is_own_word = near_miss(key, names()).is_none();
+        (fit && is_own_word && !inner.is_empty())
+            .then(|| "its fields belong one level up".to_owned())
     };
     let in_descendant = || descend(level, has).map(|path| belongs(&path));
-    in_sibling().or_else(in_ancestor).or_else(misspelt).or_else(needless).or_else(in_descendant)
+    in_sibling().or_else(in_ancestor).or_else(needless).or_else(misspelt).or_else(in_descendant)
 }
 
 /// The nearest shape below a level that passes a test.

@@ -33,7 +33,9 @@ struct Field {
 enum Rule {
     Honoured(Presence, Type),
     /// It makes no difference here, for this reason.
-    Accepted(&'static str),
+    Accepted(
+        #[cfg_attr(not(test), expect(dead_code, reason = "only the manual shows it"))] &'static str,
+    ),
     /// It is dropped with a warning, unless it is empty or one of the harmless values.
     Warned {
         harmless: &'static str,

@@ -4,6 +4,8 @@ mod encoding;
 mod node;
 mod yaml;
 
+use std::borrow::Cow;
+
 use serde::de::IgnoredAny;
 
 pub(crate) use self::node::{Content, Entry, Node};
@@ -21,13 +23,30 @@ pub(crate) fn documents(content: &[u8]) -> Result<Vec<Node>, (Option<usize>, Fau
     let mut rest = text.as_str();
     let mut lines_before = 0;
     while !rest.is_empty() {
-        let (stream, after) = rest.split_at(json_length(rest).unwrap_or(rest.len()));
-        (reader.read(stream, lines_before))
+        let (stream, after) = match json_length(rest) {
+            Some(length) => (Cow::from(json_as_yaml(&rest[..length])), &rest[length..]),
+            None => (Cow::from(rest), ""),
+        };
+        (reader.read(&stream, lines_before))
             .map_err(|fault| (Some(reader.documents.len() + 1), fault))?;
         lines_before += stream.matches('\n').count();
         rest = after;
     }
     Ok(reader.documents)
+}
+
+/// Escapes the characters that a string can hold in JSON, but not in YAML.
+fn json_as_yaml(json: &str) -> String {
+    let mut yaml = String::with_capacity(json.len());
+    for character in json.chars() {
+        match character {
+            '\u{7f}'..='\u{9f}' | '\u{fffe}' | '\u{ffff}' => {
+                yaml += &format!("\\u{:04x}", u32::from(character));
+            }
+            _ => yaml.push(character),
+        }
+    }
+    yaml
 }
 
 /// Where a leading JSON object ends. JSON is YAML, but for objects that follow without `---`.

@@ -13,6 +13,8 @@ const MAX_DEPTH: usize = 64;
 const MAX_ALIASES: usize = 1000;
 const MAX_VALUES: usize = 500_000;
 const MAX_EXPANDED_BYTES: usize = 2 * MAX_BYTES;
+/// How many lines, up to that of a syntax error, are searched for its cause.
+const LOOK_BACK: usize = 3;
 
 /// How much there is with every alias written out.
 #[derive(Clone, Copy, Default)]
@@ -41,6 +43,7 @@ struct Built {
 #[derive(Default)]
 pub(super) struct Reader {
     pub(super) documents: Vec<Node>,
+    root: Option<Node>,
     open: Vec<Open>,
     anchors: HashMap<usize, Built>,
     aliases: usize,
@@ -49,13 +52,11 @@ pub(super) struct Reader {
 
 impl Reader {
     pub(super) fn read(&mut self, text: &str, lines_before: usize) -> Result<(), Fault> {
-        // kubectl adds the line feed that a file's last line lacks, as the parser's default does.
         let options = options! { emit_comments: false };
         for event in Parser::new_from_str_with_options(text, options) {
             let (event, span) = event.map_err(|error| {
-                let line = error.marker().line();
-                let source = text.lines().nth(line.saturating_sub(1)).unwrap_or_default();
-                syntax_fault(&error, source).on_line(lines_before + line)
+                let (line, fault) = syntax_fault(&error, text);
+                fault.on_line(lines_before + line)
             })?;
             let line = lines_before + span.start.line();
             self.take(&event, line).map_err(|fault| fault.on_line(line))?;
@@ -67,7 +68,7 @@ impl Reader {
         let anchor = event.anchor_id().unwrap_or_default();
         let is_text = is_tagged_as_text(event.tag())?;
         match event {
-            Event::DocumentStart { .. } => self.anchors.clear(),
+            Event::DocumentEnd { .. } => self.end_document()?,
             Event::Scalar { value, style, .. } => {
                 let is_plain = matches!(style, ScalarStyle::Plain { .. });
                 let content = match &**value {
@@ -77,7 +78,7 @@ impl Reader {
                 };
                 let size = Size { values: 1, bytes: value.len() };
                 self.grow(size, 0)?;
-                self.add(Built { node: Node { line, content }, size, height: 0 }, anchor)?;
+                self.add(Built { node: Node { line, content }, size, height: 0 }, anchor);
             }
             Event::Alias { anchor_id, .. } => {
                 self.aliases += 1;
@@ -87,7 +88,7 @@ impl Reader {
                 let built = (self.anchors.get(anchor_id).cloned())
                     .ok_or_else(|| Fault::new("an alias is inside what it stands for"))?;
                 self.grow(built.size, built.height)?;
-                self.add(built, 0)?;
+                self.add(built, 0);
             }
             Event::SequenceStart { .. } | Event::MappingStart { .. } => {
                 let size_before = self.size;
@@ -122,22 +123,29 @@ impl Reader {
             values: self.size.values - open.size_before.values,
             bytes: self.size.bytes - open.size_before.bytes,
         };
-        self.add(Built { node, size, height: open.height }, open.anchor)
+        self.add(Built { node, size, height: open.height }, open.anchor);
+        Ok(())
     }
 
-    fn add(&mut self, built: Built, anchor: usize) -> Result<(), Fault> {
+    fn add(&mut self, built: Built, anchor: usize) {
         if anchor != 0 {
             self.anchors.insert(anchor, built.clone());
         }
         if let Some(parent) = self.open.last_mut() {
             parent.height = parent.height.max(built.height + 1);
             parent.children.push(built.node);
-        } else if !built.node.is_null() {
-            if self.documents.len() == MAX_OBJECTS {
-                return Err(Fault::new(format!("the file has over {MAX_OBJECTS} documents")));
-            }
-            self.documents.push(built.node);
+        } else {
+            self.root = Some(built.node);
         }
+    }
+
+    fn end_document(&mut self) -> Result<(), Fault> {
+        self.anchors.clear();
+        let Some(root) = self.root.take().filter(|root| !root.is_null()) else { return Ok(()) };
+        if self.documents.len() == MAX_OBJECTS {
+            return Err(Fault::new(format!("the file has over {MAX_OBJECTS} documents")));
+        }
+        self.documents.push(root);
         Ok(())
     }
 }
@@ -187,29 +195,51 @@ fn unrendered() -> Fault {
     Fault::new("'{{' starts a template; render the file first, or quote the text")
 }
 
-/// Nothing of the source goes into the message, for it may be a Secret's.
-fn syntax_fault(error: &ScanError, line: &str) -> Fault {
-    let indentation = &line[..line.len() - line.trim_start().len()];
-    let cause = match error.kind() {
-        ErrorKind::RecursionLimitExceeded => return too_deep(),
-        _ if line.contains("{{") => return unrendered(),
-        _ if indentation.contains('\t') => "it is indented with a tab; use spaces".to_owned(),
-        _ if indentation.contains(|c| c != ' ') => {
-            "it is indented with a no-break space or the like; use plain spaces".to_owned()
-        }
-        ErrorKind::UnexpectedCharacter { .. } => {
-            "a character cannot stand here; quote the text".to_owned()
-        }
-        ErrorKind::UnknownAnchor => {
-            "an alias has no anchor; quote text that starts with '*'".to_owned()
-        }
-        ErrorKind::MappingValueNotAllowed | ErrorKind::InvalidColonPlacement => {
-            "a key cannot start here; check the indentation, or quote text that holds ': '".into()
-        }
-        ErrorKind::ExpectedBlockMappingKey | ErrorKind::ExpectedBlockSequenceEntry => {
-            "this lines up with nothing above it; check the indentation".to_owned()
-        }
-        _ => error.info(),
+/// Gives the line and the cause. Nothing of the source goes into that, for it may be a Secret's.
+fn syntax_fault(error: &ScanError, source: &str) -> (usize, Fault) {
+    let number = error.marker().line();
+    // The parser takes some slips for text, and stumbles on a later line.
+    let earlier = source.lines().take(number).zip(1..).skip(number.saturating_sub(LOOK_BACK));
+    let (line, number, slip) = match earlier.clone().find_map(|(it, at)| Some((at, slip(it)?))) {
+        Some((number, slip)) => ("", number, Some(slip)),
+        None => (earlier.last().map_or("", |(line, _)| line), number, None),
     };
-    Fault::new(format!("bad syntax: {cause}"))
+    let indentation = &line[..line.len() - line.trim_start().len()];
+    let info = error.info();
+    let cause = match (error.kind(), slip) {
+        (ErrorKind::RecursionLimitExceeded, _) => return (number, too_deep()),
+        (_, Some(slip)) => slip,
+        _ if line.contains("{{") => return (number, unrendered()),
+        _ if indentation.contains('\t') && !source.trim_start().starts_with('{') => {
+            "it is indented with a tab; use spaces"
+        }
+        (ErrorKind::UnexpectedCharacter { character }, _) if character.is_control() => {
+            "it holds a control character; write that as an escape, in double quotes"
+        }
+        (ErrorKind::UnexpectedCharacter { .. }, _) => {
+            "a character cannot stand here; quote the text"
+        }
+        (ErrorKind::UnknownAnchor, _) => "an alias has no anchor; quote text that starts with '*'",
+        (ErrorKind::MappingValueNotAllowed | ErrorKind::InvalidColonPlacement, _) => {
+            "a key cannot start here; check the indentation, or quote text that holds ': '"
+        }
+        (ErrorKind::ExpectedBlockMappingKey | ErrorKind::ExpectedBlockSequenceEntry, _) => {
+            "this lines up with nothing above it; check the indentation"
+        }
+        _ => &info,
+    };
+    (number, Fault::new(format!("bad syntax: {cause}")))
+}
+
+/// What pasting from a page or another language leaves in a line.
+fn slip(line: &str) -> Option<&'static str> {
+    if line.starts_with("```") {
+        Some("remove the Markdown fence")
+    } else if line.starts_with("//") {
+        Some("a comment starts with '#'")
+    } else if line.contains(":\u{a0}") || line.trim_start_matches(' ').starts_with('\u{a0}') {
+        Some("it has a no-break space; use plain spaces")
+    } else {
+        None
+    }
 }
