@@ -13,6 +13,7 @@ const NAMES: [&str; 31] = [
     "PIPE", "ALRM", "TERM", "STKFLT", "CHLD", "CONT", "STOP", "TSTP", "TTIN", "TTOU", "URG",
     "XCPU", "XFSZ", "VTALRM", "PROF", "WINCH", "IO", "PWR", "SYS",
 ];
+const ALIASES: [(&str, i32); 3] = [("IOT", 6), ("CLD", 17), ("POLL", 29)];
 const RTMIN: i32 = 34;
 const RTMAX: i32 = 64;
 
@@ -60,7 +61,7 @@ impl FromStr for Signal {
             "" => Some(base),
             offset => base.checked_add(offset.parse().ok()?).filter(|number| *number >= RTMIN),
         };
-        let number = (NAMES.iter().zip(1..).find(|(known, _)| **known == name))
+        let number = (NAMES.into_iter().zip(1..).chain(ALIASES).find(|(known, _)| *known == name))
             .map(|(_, number)| number)
             .or_else(|| real_time(RTMIN, "RTMIN"))
             .or_else(|| real_time(RTMAX, "RTMAX"))

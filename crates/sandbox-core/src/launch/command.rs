@@ -61,11 +61,17 @@ impl Variables {
         if !self.expands {
             return Ok(text.to_owned());
         }
-        let expanded = expand(text, &self.values, self.room)
-            .ok_or_else(|| Error::invalid("its command and variables expand to more than 2 MiB"))?;
-        self.room -= expanded.len();
-        Ok(expanded)
+        self.fit(expand(text, &self.values, self.room).ok_or_else(too_large)?)
     }
+
+    fn fit(&mut self, text: String) -> Result<String> {
+        self.room = self.room.checked_sub(text.len()).ok_or_else(too_large)?;
+        Ok(text)
+    }
+}
+
+fn too_large() -> Error {
+    Error::invalid("its command and variables expand to more than 2 MiB")
 }
 
 /// The message names the variable and never the value, which may be secret.
@@ -140,6 +146,7 @@ impl Scope<'_> {
                     let name = format!("{}{key}", source.prefix);
                     // A binary key belongs in a file, and is no reason to refuse the others.
                     if let Ok(value) = as_text(&name, value.clone()) {
+                        let (name, value) = (variables.fit(name)?, variables.fit(value)?);
                         variables.set(name, value);
                     }
                 }
@@ -159,7 +166,10 @@ impl Scope<'_> {
                 Some(EnvSource::ConfigMapKeyRef(reference)) => key(DataKind::ConfigMap, reference)?,
                 Some(EnvSource::SecretKeyRef(reference)) => key(DataKind::Secret, reference)?,
             };
-            if let Some(value) = value {
+            if let Some(mut value) = value {
+                if variable.value_from.is_some() {
+                    value = variables.fit(value)?;
+                }
                 variables.set(variable.name.clone(), value);
             }
         }

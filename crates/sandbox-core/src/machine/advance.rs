@@ -3,19 +3,20 @@
 use std::time::Duration;
 
 use super::{
-    Admission, Effect, Machine, Task,
-    container::Role,
+    Admission, Effect, Machine, Sight, Task,
+    container::{Role, Slot},
     probe::PROBES,
     record::{Environment, Problem},
     stop::Cause,
 };
-use crate::{Error, ErrorKind, Severity, spec::ShutdownPolicy, status::Phase};
+use crate::{Error, ErrorKind, Severity, Timestamp, spec::ShutdownPolicy, status::Phase};
 
 impl Machine {
     pub(super) fn advance(&mut self) {
         self.time_out_probes();
         self.admit();
-        self.meet_deadlines();
+        self.meet_active_deadline();
+        self.meet_shutdown_time();
         self.end_if_done();
         self.stop_containers();
         if self.is_ready() {
@@ -32,15 +33,16 @@ impl Machine {
 
     /// Whether the sandbox is over, and its processes are known to be gone.
     pub(super) fn has_ended(&self) -> bool {
-        self.record.ending.is_some()
-            && matches!(self.record.environment, Environment::Released | Environment::Absent)
+        self.is_ending() && !self.may_have_processes()
     }
 
     pub(super) fn is_ready(&self) -> bool {
-        let serving = |(index, slot): (usize, &super::Slot)| {
+        let serving = |(index, slot): (usize, &Slot)| {
             self.role(index) == Role::Init || slot.run.as_ref().is_some_and(|run| run.is_ready())
         };
-        self.record.ending.is_none() && self.record.slots.iter().enumerate().all(serving)
+        self.record.environment == Environment::Ready
+            && !self.is_ending()
+            && self.record.slots.iter().enumerate().all(serving)
     }
 
     pub(super) fn note_progress(&mut self) {
@@ -50,9 +52,10 @@ impl Machine {
 
     /// Ends the sandbox as failed, unless it is ending already.
     pub(super) fn fail(&mut self, reason: &str, message: &str) {
-        if self.record.ending.is_none() {
+        if !self.is_ending() {
             self.tell(Severity::Warning, reason, message);
             self.end(self.grace(None), Some(Problem::new(reason, message)), true);
+            self.effects.push(Effect::Commit);
         }
     }
 
@@ -61,10 +64,10 @@ impl Machine {
             for purpose in PROBES {
                 let Some(limit) = self.probe_timed_out(container, purpose) else { continue };
                 let attempt = self.record.slots[container].attempt();
-                self.cancel(Task::Act { container, attempt, purpose });
                 let error =
                     Error::new(ErrorKind::DeadlineExceeded, format_args!("no answer in {limit}s"));
                 self.count_probe(container, purpose, Err(error));
+                self.cancel(Task::Act { container, attempt, purpose });
             }
         }
     }
@@ -73,13 +76,12 @@ impl Machine {
         if !self.record.is_provisional() || self.is_deleted() {
             return;
         }
-        // The creator is handed what the start returns, so the start has to have returned.
-        let starting = self.in_flight.keys().any(|task| matches!(task, Task::Start { .. }));
         let admitted = match self.record.admission {
             Admission::OnceReady(_) => self.is_ready(),
-            _ => self.main_slots().iter().all(super::Slot::has_run),
+            _ => self.main_slots().iter().all(Slot::has_run),
         };
-        if admitted && !starting {
+        // The creator is handed what the start returns, so the start has to have returned.
+        if admitted && !self.is_start_in_flight() {
             self.record.admission = Admission::Persistent;
             self.effects.extend([Effect::Commit, Effect::Acknowledge]);
         } else if let Admission::OnceReady(deadline) = self.record.admission
@@ -90,19 +92,30 @@ impl Machine {
         }
     }
 
-    fn meet_deadlines(&mut self) {
-        let spec = self.spec();
-        let (active, shutdown, policy) =
-            (spec.active_deadline_seconds, spec.shutdown_time, spec.shutdown_policy);
-        let created = self.sandbox().metadata.creation_timestamp;
-        if let Some(seconds) = active
-            && self.record.ending.is_none()
-            && self.clock.reached(created + Duration::from_secs(seconds))
+    fn meet_active_deadline(&mut self) {
+        let Some(seconds) = self.spec().active_deadline_seconds else { return };
+        let deadline = self.sandbox().metadata.creation_timestamp + Duration::from_secs(seconds);
+        // The work may have finished in time, unseen.
+        let is_known = self.sight != Sight::Stale;
+        if !self.is_ending()
+            && self.clock.reached(deadline)
+            && is_known
+            && !self.finished_by(deadline)
         {
             self.fail("DeadlineExceeded", &format!("it was active for more than {seconds}s"));
         }
+    }
+
+    fn finished_by(&self, time: Timestamp) -> bool {
+        self.main_slots().iter().all(|slot| {
+            slot.complete && slot.ends[0].as_ref().is_some_and(|end| end.finished_at <= time)
+        })
+    }
+
+    fn meet_shutdown_time(&mut self) {
+        let (shutdown, policy) = (self.spec().shutdown_time, self.spec().shutdown_policy);
         let matters = match policy {
-            ShutdownPolicy::Retain => self.record.ending.is_none(),
+            ShutdownPolicy::Retain => !self.is_ending(),
             ShutdownPolicy::Delete => !self.is_deleted(),
         };
         if let Some(time) = shutdown.filter(|time| matters && self.clock.reached(*time)) {
@@ -112,12 +125,12 @@ impl Machine {
             if policy == ShutdownPolicy::Delete {
                 self.mark_deleted(self.grace(None));
             }
+            self.effects.push(Effect::Commit);
         }
     }
 
     fn end_if_done(&mut self) {
-        let starting = self.in_flight.keys().any(|task| matches!(task, Task::Start { .. }));
-        if self.record.ending.is_none() && !starting {
+        if !self.is_ending() && !self.is_start_in_flight() {
             let init_failed = (self.record.slots.iter().enumerate()).any(|(index, slot)| {
                 self.role(index) == Role::Init && slot.complete && !slot.succeeded
             });

@@ -7,12 +7,11 @@ use serde::{Deserialize, Serialize};
 use super::{
     Machine, Purpose,
     probe::Prober,
-    record::{Problem, Volatile},
+    record::{FAILED_KILL, Problem, Volatile},
     stop::{Cause, Grace, Stop},
 };
 use crate::{
     Error, ErrorKind, Severity, Signal, Timestamp,
-    adapter::ContainerReport,
     backoff::{Backoff, STABLE_AFTER, WORKLOAD},
     spec::RestartPolicy,
     status::Terminated,
@@ -35,6 +34,10 @@ pub(super) struct Slot {
     /// It does not run again.
     pub(super) complete: bool,
     pub(super) succeeded: bool,
+    /// A later container was started in this environment, so nothing waits for this one.
+    pub(super) passed: bool,
+    /// The kernel's kills in the latest run before we sent SIGKILL. They are not what ended it.
+    pub(super) survived_oom_kills: u64,
     pub(super) image_id: String,
     pub(super) stop_signal: Option<Signal>,
     pub(super) crashes: Backoff,
@@ -91,6 +94,16 @@ impl Slot {
         self.runs.saturating_sub(1)
     }
 
+    pub(super) fn is_done(&self) -> bool {
+        self.complete && self.succeeded
+    }
+
+    pub(super) fn note_kill(&mut self) {
+        if let Some(run) = &self.run {
+            self.survived_oom_kills = run.oom_kills;
+        }
+    }
+
     /// Whether its program has run, at least past `postStart`.
     pub(super) fn has_run(&self) -> bool {
         self.ends[0].is_some() || self.run.as_ref().is_some_and(|run| run.hooked)
@@ -136,6 +149,7 @@ impl Machine {
         let slot = &mut self.record.slots[index];
         slot.runs += 1;
         slot.starting = false;
+        slot.survived_oom_kills = 0;
         slot.problem = None;
         *slot.pulled = false;
         *slot.unmet = Backoff::default();
@@ -152,54 +166,13 @@ impl Machine {
             ..Run::default()
         };
         self.record.slots[index].run = Some(run);
+        self.retries.setup = Backoff::default();
         if self.record.slots[index].runs == 1 {
             self.note_progress();
         }
         self.tell(Severity::Normal, "Started", format!("started container {}", self.name(index)));
         if std::mem::take(&mut self.record.slots[index].outdated) {
             self.replace_image(index);
-        }
-    }
-
-    /// Takes in the runtime's word on a container. Old news changes nothing.
-    pub(super) fn absorb(&mut self, report: &ContainerReport) {
-        let Some(index) = self.spec().all_containers().position(|each| each.name == report.name)
-        else {
-            return;
-        };
-        let slot = &self.record.slots[index];
-        if slot.starting && report.attempt == slot.runs {
-            self.begin_run(index, report.started_at);
-        }
-        let slot = &mut self.record.slots[index];
-        if slot.runs == 0 || report.attempt != slot.attempt() {
-            return;
-        }
-        let out_of_memory = |code| code == KILLED && report.oom_kills > 0;
-        let Some(run) = &mut slot.run else {
-            // The kernel's count of kills can trail the exit.
-            let end = slot.ends[0].as_mut().filter(|end| end.reason == "Error");
-            if let Some(end) = end.filter(|end| out_of_memory(end.exit_code)) {
-                end.reason = "OOMKilled".to_owned();
-            }
-            return;
-        };
-        // A kill from before we sent SIGKILL is not what ended it.
-        let we_killed = run.stop.is_some() && report.oom_kills == run.oom_kills;
-        if report.oom_kills > run.oom_kills {
-            run.oom_kills = report.oom_kills;
-            let message =
-                format!("container {} ran out of memory; a process was killed", report.name);
-            self.tell(Severity::Warning, "OOMKilled", message);
-        }
-        if let Some(exit) = report.exit {
-            let reason = match exit.code {
-                0 => "Completed",
-                code if out_of_memory(code) && !we_killed => "OOMKilled",
-                _ => "Error",
-            };
-            let end = terminated(exit.code, reason, &report.message, exit.at);
-            self.end_run(index, Terminated { started_at: report.started_at, ..end });
         }
     }
 
@@ -210,7 +183,8 @@ impl Machine {
         let how = format!("container {name} exited with code {} ({})", end.exit_code, end.reason);
         self.tell(severity, "Exited", &how);
 
-        let ending = self.record.ending.is_some();
+        self.problem.take_if(|problem| problem.reason == FAILED_KILL);
+        let ending = self.is_ending();
         let slot = &mut self.record.slots[index];
         let cause = slot.run.take().and_then(|run| run.stop).map(|stop| stop.cause);
         slot.succeeded = end.exit_code == 0 && cause != Some(Cause::Unhealthy);

@@ -6,7 +6,9 @@
 //! running, so the order of inputs does not matter, and a restart is only a lost list of tasks.
 
 mod advance;
+mod cleanup;
 mod container;
+mod observe;
 mod outcome;
 mod probe;
 mod record;
@@ -27,8 +29,10 @@ pub use self::{
     vocabulary::{Effect, Input, Outcome, Purpose, Task},
 };
 use crate::{
-    Error, ErrorKind, Event, Metadata, Sandbox, Severity, Timestamp, backoff::Backoff,
-    clock::Clock, spec::SandboxSpec,
+    Error, ErrorKind, Event, Metadata, Sandbox, Severity, Timestamp,
+    backoff::Backoff,
+    clock::Clock,
+    spec::{RestartPolicy, SandboxSpec},
 };
 
 /// How far the machine can trust what it knows of the runtime.
@@ -39,6 +43,18 @@ enum Sight {
     Stale,
     /// The runtime was asked, and did not answer.
     Blind,
+}
+
+/// When our own work is tried again. Each kind waits apart, so that trouble with a probe or a pause
+/// cannot hold up a kill.
+#[derive(Clone, Debug, Default)]
+struct Retries {
+    setup: Backoff,
+    /// Probes and `postStart` hooks that the runtime could not run.
+    checks: Backoff,
+    pause: Backoff,
+    /// Signals and cleanup.
+    teardown: Backoff,
 }
 
 /// Decides the life of one sandbox.
@@ -52,8 +68,8 @@ pub struct Machine {
     wants_paused: Option<bool>,
     /// Why a create that is being rolled back failed.
     refusal: Option<Error>,
-    setup: Backoff,
-    housekeeping: Backoff,
+    creator_told: bool,
+    retries: Retries,
     problem: Option<Problem>,
     next_measurement: Timestamp,
     files_outdated: bool,
@@ -103,8 +119,8 @@ impl Machine {
             generation: 0,
             wants_paused: None,
             refusal: None,
-            setup: Backoff::default(),
-            housekeeping: Backoff::default(),
+            creator_told: false,
+            retries: Retries::default(),
             problem: None,
             next_measurement: now,
             files_outdated: true,
@@ -132,9 +148,13 @@ impl Machine {
             Input::Reconsider => self.reconsider(),
         }
         if !self.forgotten {
+            let was_final = self.sandbox().status.phase.is_terminal() || self.is_deleted();
             self.advance();
             self.schedule();
             self.update_status();
+            if !was_final && self.sandbox().status.phase.is_terminal() {
+                self.commit_end();
+            }
         }
         std::mem::take(&mut self.effects)
     }
@@ -170,8 +190,17 @@ impl Machine {
         let cleans =
             |task: &Task| matches!(task, Task::Release | Task::Vacate | Task::Sweep | Task::Purge);
         self.sight == Sight::Stale
-            || self.in_flight.keys().any(cleans)
+            || self.is_doing(cleans)
             || self.refusal.is_some() && self.problem.is_none()
+    }
+
+    /// An end that was shown must not be decided anew from an older record.
+    fn commit_end(&mut self) {
+        // Such a sandbox would only be removed again, so its caller is spared the wait.
+        let is_one_off = self.is_deleted() && self.spec().restart_policy == RestartPolicy::Never;
+        if !is_one_off {
+            self.effects.push(Effect::Commit);
+        }
     }
 
     fn spec(&self) -> &SandboxSpec {
@@ -184,6 +213,26 @@ impl Machine {
 
     fn grace(&self, asked: Option<Duration>) -> Duration {
         asked.unwrap_or(self.spec().grace_period())
+    }
+
+    fn is_doing(&self, matches: impl Fn(&Task) -> bool) -> bool {
+        self.in_flight.keys().any(matches)
+    }
+
+    fn is_start_in_flight(&self) -> bool {
+        self.is_doing(|task| matches!(task, Task::Start { .. }))
+    }
+
+    fn is_due(&self, retry: Backoff) -> bool {
+        self.clock.reached(retry.not_before)
+    }
+
+    fn is_ending(&self) -> bool {
+        self.record.ending.is_some()
+    }
+
+    fn may_have_processes(&self) -> bool {
+        matches!(self.record.environment, Environment::Ready | Environment::Dirty)
     }
 
     fn any_running(&self) -> bool {

@@ -1,18 +1,15 @@
-//! What the ends of tasks, and the runtime's reports, mean.
+//! What the ends of tasks mean.
 
 use std::time::Duration;
 
 use super::{
-    Machine, Outcome, Purpose, Sight, Task,
-    container::{KILLED, Role, terminated},
-    record::{Environment, Problem},
+    Machine, Outcome, Purpose, Task,
+    container::terminated,
+    record::{Environment, FAILED_KILL, FAILED_SETUP, Problem},
 };
 use crate::{
     Error, ErrorKind, Result, Severity, Signal,
-    adapter::SandboxReport,
     backoff::{Backoff, HOUSEKEEPING, WORKLOAD},
-    spec::RestartPolicy,
-    status::Terminated,
 };
 
 const MEASURE_EVERY: Duration = Duration::from_secs(5);
@@ -20,7 +17,7 @@ const MEASURE_EVERY: Duration = Duration::from_secs(5);
 const START_ERROR: i32 = 128;
 
 /// Whether the work may have happened all the same.
-fn is_inconclusive(error: &Error) -> bool {
+pub(super) fn is_inconclusive(error: &Error) -> bool {
     matches!(error.kind(), ErrorKind::DeadlineExceeded | ErrorKind::Unavailable)
 }
 
@@ -36,6 +33,9 @@ impl Machine {
                 self.acted(container, purpose, result.map(drop));
             }
             (Task::Signal { container, signal, .. }, Ok(_)) => self.signalled(container, signal),
+            (Task::Signal { container, signal, .. }, Err(error)) => {
+                self.signal_failed(container, signal, &error)
+            }
             (Task::SetPaused(paused), result) => self.pause_changed(paused, result),
             (Task::Refresh, Ok(_)) => {}
             // The files stay as they were.
@@ -48,7 +48,9 @@ impl Machine {
                     self.fail("Evicted", error.message());
                 }
             }
-            (_, Err(error)) => self.housekeeping_failed(task, &error),
+            (Task::Release | Task::Vacate | Task::Sweep | Task::Purge, Err(error)) => {
+                self.cleanup_failed(task, &error);
+            }
             (Task::Release | Task::Vacate | Task::Sweep | Task::Purge, Ok(outcome)) => {
                 self.cleaned(task, outcome);
             }
@@ -63,17 +65,17 @@ impl Machine {
                 }
                 self.record.environment = Environment::Ready;
                 self.generation += 1;
-                (self.setup, self.problem) = Default::default();
+                self.problem = None;
             }
             Err(error) => {
-                self.setup.fail(self.clock.now(), HOUSEKEEPING);
-                self.note_problem("FailedCreateSandbox", &error);
+                self.retries.setup.fail(self.clock.now(), HOUSEKEEPING);
+                self.note_problem(FAILED_SETUP, &error);
                 self.refuse(error);
             }
         }
     }
 
-    fn note_problem(&mut self, reason: &str, error: &Error) {
+    pub(super) fn note_problem(&mut self, reason: &str, error: &Error) {
         let problem = Some(Problem::new(reason, error));
         if self.problem != problem {
             self.tell(Severity::Warning, reason, error.message());
@@ -149,8 +151,8 @@ impl Machine {
             // A runtime that does not answer says nothing about the container.
             (_, Err(error)) if is_inconclusive(&error) && purpose != Purpose::PreStop => {
                 run.prober_mut(purpose).began = None;
-                self.housekeeping.fail(self.clock.now(), HOUSEKEEPING);
-                self.look_again();
+                self.retries.checks.fail(self.clock.now(), HOUSEKEEPING);
+                return self.look_again();
             }
             (Purpose::PostStart, Ok(())) => run.hooked = true,
             (Purpose::PostStart, Err(error)) => {
@@ -171,11 +173,12 @@ impl Machine {
             }
             (_, result) => self.count_probe(index, purpose, result),
         }
+        self.retries.checks = Backoff::default();
     }
 
     fn signalled(&mut self, index: usize, signal: Signal) {
         let (now, name) = (self.now(), self.name(index));
-        (self.housekeeping, self.problem) = Default::default();
+        (self.retries.teardown, self.problem) = Default::default();
         let run = self.record.slots[index].run.as_mut();
         let Some(stop) = run.and_then(|run| run.stop.as_mut()) else { return };
         stop.killed |= signal == Signal::KILL;
@@ -186,156 +189,59 @@ impl Machine {
         }
     }
 
+    fn signal_failed(&mut self, index: usize, signal: Signal, error: &Error) {
+        let now = self.now();
+        self.retries.teardown.fail(now, HOUSEKEEPING);
+        self.note_problem(FAILED_KILL, error);
+        self.look_again();
+        let run = self.record.slots[index].run.as_mut();
+        let Some(stop) = run.and_then(|run| run.stop.as_mut()) else { return };
+        // A stop signal that the runtime refuses must not put off SIGKILL for ever.
+        if signal != Signal::KILL && !is_inconclusive(error) && now >= stop.grace.deadline {
+            stop.signalled_at.get_or_insert(now);
+            self.retries.teardown = Backoff::default();
+        }
+    }
+
     fn pause_changed(&mut self, paused: bool, result: Result<Outcome>) {
         self.wants_paused.take_if(|wanted| *wanted == paused);
         match result {
             Ok(_) => {
                 self.generation += 1;
+                self.retries.pause = Backoff::default();
                 self.set_paused(paused);
             }
             Err(error) => {
                 let reason = if paused { "FailedPause" } else { "FailedResume" };
                 self.tell(Severity::Warning, reason, error.message());
-                self.housekeeping.fail(self.clock.now(), HOUSEKEEPING);
+                self.retries.pause.fail(self.clock.now(), HOUSEKEEPING);
                 self.look_again();
             }
         }
     }
 
-    fn set_paused(&mut self, paused: bool) {
+    pub(super) fn set_paused(&mut self, paused: bool) {
         let now = self.now();
         match (self.record.paused_since, paused) {
             (None, true) => {
                 self.record.paused_since = Some(now);
                 self.tell(Severity::Normal, "Paused", "its processes are frozen");
             }
-            (Some(since), false) => {
-                self.record.paused_since = None;
-                let progress = self.record.last_progress.as_mut();
-                progress.into_iter().for_each(|at| *at = now.min(*at + now.since(since)));
+            (Some(_), false) => {
+                self.end_pause();
                 self.tell(Severity::Normal, "Resumed", "its processes go on");
             }
             _ => {}
         }
     }
 
-    fn housekeeping_failed(&mut self, task: Task, error: &Error) {
-        self.housekeeping.fail(self.clock.now(), HOUSEKEEPING);
-        let is_signal = matches!(task, Task::Signal { .. });
-        self.note_problem(if is_signal { "FailedKill" } else { "CleanupFailed" }, error);
-        if is_signal || (task == Task::Release && is_inconclusive(error)) {
-            self.look_again();
-        }
-        // The creator should not wait for a cleanup that may take any time.
-        if self.housekeeping.failures == 2 {
-            self.effects.extend(self.refusal.clone().map(super::Effect::Refuse));
-        }
-    }
-
-    fn cleaned(&mut self, task: Task, outcome: Outcome) {
-        self.housekeeping = Backoff::default();
-        self.problem.take_if(|problem| problem.reason != "FailedCreateSandbox");
-        match (task, outcome) {
-            (Task::Release, Outcome::Released(report)) => self.released(&report),
-            (Task::Release, _) => self.released(&SandboxReport::default()),
-            (Task::Vacate, _) => {
-                self.record.gone = true;
-                self.tell(Severity::Normal, "Deleted", "it is gone");
-            }
-            (Task::Sweep, _) => self.record.environment = Environment::Absent,
-            _ => {
-                self.forgotten = true;
-                self.effects.push(super::Effect::Forget);
-                self.effects.extend(self.refusal.take().map(super::Effect::Refuse));
-            }
-        }
-    }
-
-    fn released(&mut self, report: &SandboxReport) {
-        report.containers.iter().for_each(|container| self.absorb(container));
+    /// Ends a pause, whose time does not count towards the progress deadline.
+    pub(super) fn end_pause(&mut self) {
         let now = self.now();
-        for index in 0..self.record.slots.len() {
-            // With no word of a start that was asked for, it must not be repeated.
-            if self.record.slots[index].starting {
-                self.count_run(index);
-            } else if self.record.slots[index].run.is_none() {
-                continue;
-            }
-            let run = self.record.slots[index].run.as_ref();
-            let started_at = run.map_or(now, |run| run.started_at);
-            let why = "its end was not seen: the machine restarted, or its monitor was killed";
-            let end = terminated(KILLED, "ContainerStatusUnknown", why, now);
-            self.end_run(index, Terminated { started_at, ..end });
-        }
-        self.record.environment = Environment::Released;
-        self.record.attachment = None;
-        self.record.paused_since = None;
-        self.sight = Sight::Clear;
-        self.generation += 1;
-        self.start_over();
-    }
-
-    /// Decides what follows the loss of the environment, for a sandbox that was not ending.
-    fn start_over(&mut self) {
-        let nothing_ran = self.record.slots.iter().all(|slot| slot.runs == 0);
-        if self.record.ending.is_some() || nothing_ran {
-            return;
-        }
-        if self.spec().restart_policy == RestartPolicy::Never {
-            if !self.main_slots().iter().all(|slot| slot.complete && slot.succeeded) {
-                self.end(Duration::ZERO, None, true);
-            }
-        } else if !self.main_slots().iter().all(|slot| slot.complete) {
-            // What init containers set up in the old environment went with it.
-            for index in (0..self.record.slots.len())
-                .filter(|index| self.role(*index) == Role::Init)
-                .collect::<Vec<_>>()
-            {
-                self.record.slots[index].complete = false;
-            }
-        }
-    }
-
-    pub(super) fn observe(&mut self, generation: u64, report: Result<SandboxReport>) {
-        let has_processes =
-            matches!(self.record.environment, Environment::Ready | Environment::Dirty);
-        let report = match report {
-            Ok(report) => report,
-            Err(error) => {
-                if has_processes && std::mem::replace(&mut self.sight, Sight::Blind) != Sight::Blind
-                {
-                    self.tell(Severity::Warning, "RuntimeUnreachable", error.message());
-                }
-                return;
-            }
-        };
-        report.containers.iter().for_each(|container| self.absorb(container));
-        if generation != self.generation {
-            if has_processes {
-                self.effects.push(super::Effect::Inspect);
-            }
-            return;
-        }
-        if std::mem::replace(&mut self.sight, Sight::Clear) == Sight::Blind {
-            self.housekeeping = Backoff::default();
-        }
-        if self.record.environment != Environment::Ready {
-            return;
-        }
-        if report.alive {
-            self.set_paused(report.paused);
-            for container in 0..self.record.slots.len() {
-                let attempt = self.record.slots[container].runs;
-                let asking = self.in_flight.contains_key(&Task::Start { container, attempt });
-                self.record.slots[container].starting &= asking;
-            }
-        } else {
-            self.record.environment = Environment::Dirty;
-            if self.any_running() && self.record.ending.is_none() {
-                let message = "the machine restarted, or the sandbox's monitor was killed";
-                self.tell(Severity::Warning, "SandboxLost", message);
-                self.refuse(Error::internal(message));
-            }
+        if let (Some(since), Some(at)) =
+            (self.record.paused_since.take(), &mut self.record.last_progress)
+        {
+            *at = now.min(*at + now.since(since));
         }
     }
 }

@@ -48,14 +48,15 @@ fn seconds(count: u32) -> Duration {
 }
 
 impl Prober {
-    fn count(&mut self, probe: &Probe, purpose: Purpose, passed: bool, now: Timestamp) {
+    /// `awaited` is set if only this probe keeps the container from being ready.
+    fn count(&mut self, probe: &Probe, awaited: bool, passed: bool, now: Timestamp) {
         self.streak = if passed == self.passing { self.streak.saturating_add(1) } else { 1 };
         self.passing = passed;
         self.ever_passed |= passed;
         let period = seconds(probe.period_seconds);
         let began = self.began.take().unwrap_or(now);
         // A server that is up in 50 ms should not be called unready for a whole period.
-        let eager = purpose == Purpose::Readiness && !self.ever_passed;
+        let eager = awaited && !self.ever_passed;
         self.due = match eager {
             true => now + period.min(FIRST_EAGER_RETRY * (1 << self.streak.min(16))),
             false => began + period,
@@ -91,8 +92,9 @@ impl Machine {
         else {
             return;
         };
+        let awaited = purpose == Purpose::Readiness && !run.ready;
         let prober = run.prober_mut(purpose);
-        prober.count(probe, purpose, result.is_ok(), now);
+        prober.count(probe, awaited, result.is_ok(), now);
         let streak = prober.streak;
         let Err(error) = result else {
             let counts = streak >= probe.success_threshold;

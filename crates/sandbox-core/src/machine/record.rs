@@ -42,6 +42,9 @@ pub(super) struct Ending {
     pub(super) failed: bool,
 }
 
+pub(super) const FAILED_SETUP: &str = "FailedCreateSandbox";
+pub(super) const FAILED_KILL: &str = "FailedKill";
+
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) struct Problem {
     pub(super) reason: String,

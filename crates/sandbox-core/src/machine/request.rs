@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::{
-    Effect, Machine,
+    Effect, Machine, Task,
     record::{Ending, Problem},
     stop::{Cause, Grace},
 };
@@ -40,23 +40,20 @@ impl Machine {
     }
 
     pub(super) fn mark_deleted(&mut self, grace: Duration) {
-        let deadline = self.end(grace, None, false);
-        let deadline = deadline.max(self.now());
-        let mark = self.record.sandbox.metadata.deletion_timestamp.get_or_insert(deadline);
-        *mark = deadline.min(*mark);
+        let deadline = self.now() + grace;
+        self.record.sandbox.metadata.deletion_timestamp.get_or_insert(deadline);
+        self.end(grace, None, false);
     }
 
     /// Begins the end of the sandbox, or shortens it. The first cause stands.
-    pub(super) fn end(
-        &mut self,
-        period: Duration,
-        cause: Option<Problem>,
-        failed: bool,
-    ) -> crate::Timestamp {
-        let grace = Grace::new(self.now(), period);
+    pub(super) fn end(&mut self, period: Duration, cause: Option<Problem>, failed: bool) {
+        let now = self.now();
+        let grace = Grace::new(now, period);
         let ending = self.record.ending.get_or_insert(Ending { grace, cause, failed });
         ending.grace.shorten(grace);
-        ending.grace.deadline
+        if let Some(mark) = &mut self.record.sandbox.metadata.deletion_timestamp {
+            *mark = ending.grace.deadline.max(now).min(*mark);
+        }
     }
 
     pub(super) fn update(&mut self, (metadata, spec): (Metadata, SandboxSpec)) {
@@ -77,7 +74,7 @@ impl Machine {
     }
 
     pub(super) fn replace_image(&mut self, index: usize) {
-        self.cancel(super::Task::Pull { container: index });
+        self.cancel(Task::Pull { container: index });
         let grace = Grace::new(self.now(), self.grace(None));
         let slot = &mut self.record.slots[index];
         *slot.pulled = false;
@@ -88,7 +85,7 @@ impl Machine {
 
     pub(super) fn reconsider(&mut self) {
         self.files_outdated = true;
-        self.setup = Backoff::default();
+        self.retries.setup = Backoff::default();
         for slot in &mut self.record.slots {
             *slot.unmet = Backoff::default();
         }

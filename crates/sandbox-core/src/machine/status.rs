@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use super::{
     Machine, Sight,
-    container::Role,
-    record::{Environment, Problem},
+    container::{Role, Slot},
+    record::{Environment, FAILED_SETUP, Problem},
 };
 use crate::{
     Severity,
@@ -19,7 +19,10 @@ impl Machine {
         let mut statuses: Vec<_> =
             (0..self.record.slots.len()).map(|index| self.container_status(index)).collect();
         let cause = self.record.ending.as_ref().and_then(|ending| ending.cause.as_ref());
-        let why = self.problem.as_ref().or(cause).cloned();
+        // Why it ends matters more than a setup that is not tried again.
+        let problem =
+            self.problem.as_ref().filter(|each| cause.is_none() || each.reason != FAILED_SETUP);
+        let why = problem.or(cause).cloned();
         let attachment = self.record.attachment.as_ref();
         let status = SandboxStatus {
             phase: self.phase(),
@@ -47,7 +50,7 @@ impl Machine {
             phase if phase.is_terminal() => phase,
             _ if self.has_ended() => self.final_phase(),
             _ if self.sight == Sight::Blind => Phase::Unknown,
-            _ if self.main_slots().iter().all(super::Slot::has_run) => Phase::Running,
+            _ if self.main_slots().iter().all(Slot::has_run) => Phase::Running,
             _ => Phase::Pending,
         }
     }
@@ -66,7 +69,7 @@ impl Machine {
             Phase::Unknown => {
                 Some(Problem::new("RuntimeUnreachable", "the runtime does not answer"))
             }
-            _ if self.record.ending.is_some() => Some(Problem::new("Terminating", "")),
+            _ if self.is_ending() => Some(Problem::new("Terminating", "")),
             _ if self.is_ready() => None,
             _ => unready("ContainersNotReady"),
         };
@@ -97,8 +100,7 @@ impl Machine {
 
     /// The progress deadline, if it has passed. Time stands still during a pause.
     fn stalled_for(&self) -> Option<u64> {
-        let seconds =
-            self.spec().progress_deadline_seconds.filter(|_| self.record.ending.is_none())?;
+        let seconds = self.spec().progress_deadline_seconds.filter(|_| !self.is_ending())?;
         let deadline = self.record.last_progress? + Duration::from_secs(seconds);
         let passed = match self.record.paused_since {
             Some(since) => since >= deadline,
@@ -109,7 +111,7 @@ impl Machine {
 
     /// The first step that keeps the sandbox from being ready.
     pub(super) fn holdup(&self) -> String {
-        if self.record.environment != Environment::Ready && self.record.ending.is_none() {
+        if self.record.environment != Environment::Ready && !self.is_ending() {
             return match &self.problem {
                 Some(problem) => format!("setting up the sandbox: {}", problem.message),
                 None => "setting up the sandbox".to_owned(),
@@ -118,7 +120,7 @@ impl Machine {
         let mut steps = self.record.slots.iter().enumerate().filter_map(|(index, slot)| {
             let container = self.spec().container(index);
             let step = match (&slot.run, &slot.problem) {
-                _ if self.role(index) == Role::Init && slot.complete && slot.succeeded => {
+                _ if self.role(index) == Role::Init && slot.is_done() => {
                     return None;
                 }
                 (None, Some(problem)) => format!("{}: {}", problem.reason, problem.message),
@@ -148,7 +150,7 @@ impl Machine {
             })
         };
         let [last, before_last] = slot.ends.clone().map(|end| end.map(ContainerState::Terminated));
-        let over = slot.complete || self.record.ending.is_some();
+        let over = slot.complete || self.is_ending();
         let (state, last_state) = match (&slot.run, last, &slot.problem) {
             (Some(run), last, _) if run.hooked => {
                 (ContainerState::Running(Running { started_at: run.started_at }), last)
@@ -169,7 +171,7 @@ impl Machine {
             state,
             last_state,
             ready: match self.role(index) {
-                Role::Init => slot.complete && slot.succeeded,
+                Role::Init => slot.is_done(),
                 Role::Sidecar | Role::Main => run.is_some_and(|run| run.is_ready()),
             },
             started: run.is_some_and(|run| run.is_up()),

@@ -19,7 +19,7 @@ pub(super) struct Grace {
 
 impl Grace {
     pub(super) fn new(now: Timestamp, period: Duration) -> Self {
-        Self { deadline: now + period, margin: period.min(MARGIN) }
+        Self { deadline: now + period, margin: if period.is_zero() { period } else { MARGIN } }
     }
 
     pub(super) fn shorten(&mut self, other: Self) {

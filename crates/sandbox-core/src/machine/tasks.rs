@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use super::{
     Effect, Machine, Purpose, Sight, Task,
-    container::{Role, Slot},
+    container::{Role, Run, Slot},
     probe::PROBES,
     record::Environment,
     stop::Move,
@@ -13,6 +13,12 @@ use crate::{
     Signal,
     spec::{Medium, VolumeSource},
 };
+
+/// As in Kubernetes, a limit of zero is none.
+fn is_limited_disk(source: &VolumeSource) -> bool {
+    let VolumeSource::EmptyDir(dir) = source else { return false };
+    dir.medium == Medium::Disk && dir.size_limit.as_ref().is_some_and(|limit| limit.units() > 0)
+}
 
 impl Machine {
     /// Cancels what is no longer wanted, and starts what is.
@@ -41,6 +47,11 @@ impl Machine {
     fn perform(&mut self, task: Task) {
         match task {
             Task::Prepare => {
+                // An older record would take this environment for the one that it replaces.
+                let is_first = self.generation == 0;
+                if !is_first && !self.record.is_provisional() {
+                    self.effects.push(Effect::Commit);
+                }
                 self.record.environment = Environment::Dirty;
                 self.files_outdated = false;
             }
@@ -48,10 +59,15 @@ impl Machine {
             Task::Start { container, .. } => {
                 self.record.slots[container].starting = true;
                 self.record.slots[container].outdated = false;
+                self.record.slots[..container].iter_mut().for_each(|slot| slot.passed = true);
                 if !self.record.is_provisional() {
                     self.effects.push(Effect::Commit);
                 }
             }
+            Task::Signal { container, signal: Signal::KILL, .. } => {
+                self.record.slots[container].note_kill()
+            }
+            Task::Release => self.record.slots.iter_mut().for_each(Slot::note_kill),
             _ => self.note_probe(task, true),
         }
         self.in_flight.insert(task, false);
@@ -71,20 +87,16 @@ impl Machine {
         }
     }
 
-    fn is_doing(&self, matches: impl Fn(&Task) -> bool) -> bool {
-        self.in_flight.keys().any(matches)
-    }
-
     fn wanted(&self) -> BTreeSet<Task> {
         let mut wanted = BTreeSet::new();
         let is_pull = |task: &Task| matches!(task, Task::Pull { .. });
-        let ending = self.record.ending.is_some();
-        let may_retry = || self.clock.reached(self.housekeeping.not_before);
+        let ending = self.is_ending();
+        let may_retry = || self.is_due(self.retries.teardown);
         if !ending {
             wanted.extend(self.pulls());
         }
         match self.record.environment {
-            Environment::Absent if !ending && self.clock.reached(self.setup.not_before) => {
+            Environment::Absent if !ending && self.is_due(self.retries.setup) => {
                 wanted.insert(Task::Prepare);
             }
             Environment::Absent => {}
@@ -124,62 +136,65 @@ impl Machine {
     }
 
     fn run_containers(&self, wanted: &mut BTreeSet<Task>) {
-        let starting = self.is_doing(|task| matches!(task, Task::Start { .. }));
         let pausing = self.is_doing(|task| matches!(task, Task::SetPaused(_)));
-        let may_retry = || self.clock.reached(self.housekeeping.not_before);
-        if let Some(paused) = self.wants_paused.filter(|_| !starting && !pausing && may_retry()) {
+        if let Some(paused) = self.wants_paused
+            && !pausing
+            && !self.is_start_in_flight()
+            && self.is_due(self.retries.pause)
+        {
             wanted.insert(Task::SetPaused(paused));
         }
         let frozen = self.record.paused_since.is_some() || self.wants_paused.is_some() || pausing;
         let clear = self.sight == Sight::Clear;
-        for (container, slot) in self.record.slots.iter().enumerate() {
-            let attempt = slot.attempt();
-            let act = |purpose| Task::Act { container, attempt, purpose };
-            // A hook that has begun is not run twice for a pause or a moment of doubt.
-            let hook = |purpose| {
-                let may_begin = || clear && !frozen && may_retry();
-                Some(act(purpose)).filter(|task| self.in_flight.contains_key(task) || may_begin())
-            };
-            let signal =
-                |signal| may_retry().then_some(Task::Signal { container, attempt, signal });
-            match (&slot.run, self.next_move(container)) {
-                (None, _) if clear && !frozen && self.may_start(container) => {
-                    wanted.insert(Task::Start { container, attempt: slot.runs });
-                }
-                (None, _) | (_, Some(Move::Wait)) => {}
-                (_, Some(Move::Hook)) => wanted.extend(hook(Purpose::PreStop)),
-                (_, Some(Move::Signal)) => wanted.extend(signal(self.stop_signal(container))),
-                (Some(run), Some(Move::Kill)) => {
-                    let sent = run.stop.as_ref().is_some_and(|stop| stop.killed);
-                    wanted.extend(signal(Signal::KILL).filter(|_| !sent));
-                }
-                (Some(run), None) if !run.hooked => wanted.extend(hook(Purpose::PostStart)),
-                (Some(_), None) if clear && !frozen => {
-                    let due = PROBES.into_iter().filter(|each| self.wants_probe(container, *each));
-                    wanted.extend(
-                        due.map(act)
-                            .filter(|task| self.in_flight.contains_key(task) || may_retry()),
-                    );
-                }
-                (Some(_), None) => {}
-            }
+        for container in 0..self.record.slots.len() {
+            self.run_container(container, clear && !frozen, wanted);
         }
-        let has_files = || self.spec().volumes.iter().any(|volume| volume.source.is_generated());
-        if self.record.ending.is_none() && self.files_outdated && clear && has_files() {
+        if self.is_ending() {
+            return;
+        }
+        let mut volumes = self.spec().volumes.iter().map(|volume| &volume.source);
+        if self.files_outdated && clear && volumes.clone().any(VolumeSource::is_generated) {
             wanted.insert(Task::Refresh);
         }
-        if self.record.ending.is_none()
-            && self.has_limited_disk()
-            && self.clock.reached(self.next_measurement)
-        {
+        if volumes.any(is_limited_disk) && self.clock.reached(self.next_measurement) {
             wanted.insert(Task::Measure);
         }
     }
 
-    fn has_limited_disk(&self) -> bool {
-        self.spec().volumes.iter().any(|volume| {
-            matches!(&volume.source, VolumeSource::EmptyDir(dir) if dir.medium == Medium::Disk && dir.size_limit.is_some())
-        })
+    /// Unless the sandbox is known to be `awake`, nothing new is run in it.
+    fn run_container(&self, container: usize, awake: bool, wanted: &mut BTreeSet<Task>) {
+        let slot = &self.record.slots[container];
+        let Some(run) = &slot.run else {
+            if awake && self.may_start(container) {
+                wanted.insert(Task::Start { container, attempt: slot.runs });
+            }
+            return;
+        };
+        let attempt = slot.attempt();
+        // What has begun goes on: a hook is not run twice for a pause or a moment of doubt.
+        let act = |purpose| {
+            let task = Task::Act { container, attempt, purpose };
+            let is_due = || purpose == Purpose::PreStop || self.is_due(self.retries.checks);
+            (self.in_flight.contains_key(&task) || (awake && is_due())).then_some(task)
+        };
+        let signal = |signal| {
+            let task = Task::Signal { container, attempt, signal };
+            (self.in_flight.contains_key(&task) || self.is_due(self.retries.teardown))
+                .then_some(task)
+        };
+        match self.next_move(container) {
+            Some(Move::Hook) => wanted.extend(act(Purpose::PreStop)),
+            Some(Move::Signal) => wanted.extend(signal(self.stop_signal(container))),
+            Some(Move::Kill) if run.stop.as_ref().is_some_and(|stop| !stop.killed) => {
+                wanted.extend(signal(Signal::KILL));
+            }
+            None if !run.hooked => wanted.extend(act(Purpose::PostStart)),
+            None if awake => {
+                let due = PROBES.into_iter().filter(|each| self.wants_probe(container, *each));
+                wanted.extend(due.filter_map(act));
+            }
+            Some(Move::Kill | Move::Wait) | None => {}
+        }
     }
 
     fn stop_signal(&self, index: usize) -> Signal {
@@ -191,7 +206,7 @@ impl Machine {
     fn next_move(&self, index: usize) -> Option<Move> {
         let stop = self.record.slots[index].run.as_ref()?.stop.as_ref()?;
         let serves_others = self.role(index) == Role::Sidecar
-            && self.record.ending.is_some()
+            && self.is_ending()
             && self.record.slots[index + 1..]
                 .iter()
                 .any(|slot| slot.run.is_some() || slot.starting);
@@ -201,27 +216,25 @@ impl Machine {
     fn may_start(&self, index: usize) -> bool {
         let slots = &self.record.slots;
         let slot = &slots[index];
-        self.record.ending.is_none()
+        !self.is_ending()
             && *slot.pulled
             && !slot.complete
             && !slot.starting
             && (0..index).all(|earlier| self.makes_way(earlier, index))
-            && self.clock.reached(slot.unmet.not_before)
+            && self.is_due(*slot.unmet)
     }
 
     /// Whether a container lets a later one start.
     pub(super) fn makes_way(&self, index: usize, later: usize) -> bool {
         let slot = &self.record.slots[index];
-        let is_restart = self.record.slots[later].runs > 0;
         match self.role(index) {
-            Role::Init => slot.complete && slot.succeeded,
-            // A sidecar that is down holds up no restart, unless the whole sandbox starts over.
-            Role::Sidecar => {
-                slot.run.as_ref().is_some_and(|run| run.is_up())
-                    || (is_restart && slot.problem.is_some())
-            }
+            Role::Init => slot.is_done(),
+            // A sidecar holds up the rest only until it has been up once in this environment.
+            Role::Sidecar => slot.passed || slot.run.as_ref().is_some_and(Run::is_up),
             // Containers start in order, but one that is in trouble is passed over.
-            Role::Main => is_restart || slot.has_run() || slot.problem.is_some(),
+            Role::Main => {
+                self.record.slots[later].runs > 0 || slot.has_run() || slot.problem.is_some()
+            }
         }
     }
 }

@@ -9,7 +9,7 @@ use crate::{
     backoff::{Backoff, MEMBERS, STABLE_AFTER},
     clock::Clock,
     names::require,
-    spec::{SandboxSpec, within},
+    spec::{SandboxSpec, ShutdownPolicy, within},
     status::Condition,
     text::is_default,
 };
@@ -176,6 +176,16 @@ impl SetSpec {
             annotations: annotations.clone(),
             ..Metadata::default()
         };
+        // A member that removed itself would be replaced at once, unseen by the back-off.
+        let removes = "a set removes its members itself";
+        require(!spec.auto_remove, "spec.template.spec.autoRemove", removes)?;
+        let expires =
+            spec.shutdown_time.is_some() && spec.shutdown_policy == ShutdownPolicy::Delete;
+        require(
+            !expires,
+            "spec.template.spec.shutdownPolicy",
+            format_args!("{removes}; use Retain"),
+        )?;
         spec.fill_defaults();
         within("spec.template", metadata.validate_labels().and_then(|()| spec.validate()))
     }
@@ -255,13 +265,16 @@ impl Set {
         }
         let replicas = self.spec.replicas as usize;
         let (min_available, max_members) = self.spec.bounds();
-        let surplus: Vec<_> = new.drain(..new.len().saturating_sub(replicas)).collect();
+        let mut surplus: Vec<_> = new.drain(..new.len().saturating_sub(replicas)).collect();
         let (retiring, room) = match self.spec.strategy {
             Strategy::RollingUpdate { .. } => {
                 let retiring = (old.len() + count_available(&new))
                     .saturating_sub(min_available)
                     .min(old.len());
-                (retiring, max_members.saturating_sub(new.len() + old.len() - retiring))
+                // After scaling down in mid-rollout, new members that do not serve yet give way.
+                let places = max_members - (old.len() - retiring);
+                surplus.extend(new.drain(..new.len().saturating_sub(places)));
+                (retiring, places - new.len())
             }
             Strategy::Recreate => {
                 let any_old = members.iter().any(|each| !self.spec.template.describes(each));

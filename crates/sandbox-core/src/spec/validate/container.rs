@@ -9,7 +9,7 @@ use crate::{
     launch::{self, Place},
     names::{dns_label, object_name, require},
     spec::{
-        Container, EnvFrom, EnvSource, EnvVar, Resources, RestartPolicy, SandboxSpec,
+        Container, EnvFrom, EnvSource, EnvVar, KeyRef, Resources, RestartPolicy, SandboxSpec,
         SecurityContext, VolumeMount,
     },
     text::quoted,
@@ -79,9 +79,14 @@ fn check_variable(spec: &SandboxSpec, variable: &EnvVar) -> Result<()> {
             "valueFrom.resourceFieldRef",
             launch::check_resource(spec, field, Place::Variable),
         ),
-        EnvSource::ConfigMapKeyRef(key) => object_name("valueFrom.configMapKeyRef.name", &key.name),
-        EnvSource::SecretKeyRef(key) => object_name("valueFrom.secretKeyRef.name", &key.name),
+        EnvSource::ConfigMapKeyRef(key) => within("valueFrom.configMapKeyRef", check_key(key)),
+        EnvSource::SecretKeyRef(key) => within("valueFrom.secretKeyRef", check_key(key)),
     }
+}
+
+fn check_key(reference: &KeyRef) -> Result<()> {
+    object_name("name", &reference.name)?;
+    require(!reference.key.is_empty(), "key", "name a key")
 }
 
 fn check_env_from(source: &EnvFrom) -> Result<()> {

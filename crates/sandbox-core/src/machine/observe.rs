@@ -1,0 +1,121 @@
+//! What the runtime's reports mean.
+
+use super::{
+    Effect, Machine, Sight, Task,
+    container::{KILLED, terminated},
+    record::Environment,
+};
+use crate::{
+    Error, Result, Severity,
+    adapter::{ContainerReport, SandboxReport},
+    backoff::HOUSEKEEPING,
+    status::Terminated,
+};
+
+const LOST: &str = "the machine restarted, or the sandbox's monitor was killed";
+
+impl Machine {
+    pub(super) fn observe(&mut self, generation: u64, report: Result<SandboxReport>) {
+        let report = match report {
+            Ok(report) => report,
+            Err(error) => return self.lose_sight(&error),
+        };
+        report.containers.iter().for_each(|container| self.absorb(container));
+        if generation != self.generation {
+            if self.may_have_processes() {
+                self.effects.push(Effect::Inspect);
+            }
+            return;
+        }
+        if std::mem::replace(&mut self.sight, Sight::Clear) == Sight::Blind {
+            let retries = &mut self.retries;
+            (retries.checks, retries.pause, retries.teardown) = Default::default();
+        }
+        if self.record.environment != Environment::Ready {
+            return;
+        }
+        if !report.alive {
+            return self.lose_environment();
+        }
+        self.set_paused(report.paused);
+        for (container, slot) in self.record.slots.iter_mut().enumerate() {
+            slot.starting &=
+                self.in_flight.contains_key(&Task::Start { container, attempt: slot.runs });
+        }
+    }
+
+    fn lose_sight(&mut self, error: &Error) {
+        if self.may_have_processes() && self.sight != Sight::Blind {
+            self.sight = Sight::Blind;
+            self.tell(Severity::Warning, "RuntimeUnreachable", error.message());
+        }
+    }
+
+    fn lose_environment(&mut self) {
+        self.record.environment = Environment::Dirty;
+        // One that is lost as soon as it is made must not be made again without a pause.
+        self.retries.setup.fail(self.clock.now(), HOUSEKEEPING);
+        if self.any_running() && !self.is_ending() {
+            self.tell(Severity::Warning, "SandboxLost", LOST);
+            self.refuse(Error::internal(LOST));
+        }
+    }
+
+    /// Takes in the runtime's word on a container. Old news changes nothing.
+    pub(super) fn absorb(&mut self, report: &ContainerReport) {
+        let Some(index) = self.spec().all_containers().position(|each| each.name == report.name)
+        else {
+            return;
+        };
+        if report.attempt >= self.record.slots[index].runs && self.may_have_processes() {
+            self.adopt(index, report);
+        }
+        let slot = &mut self.record.slots[index];
+        if slot.runs == 0 || report.attempt != slot.attempt() {
+            return;
+        }
+        let survived = slot.survived_oom_kills;
+        let out_of_memory = |code| code == KILLED && report.oom_kills > survived;
+        let Some(run) = &mut slot.run else {
+            // The kernel's count of kills can trail the exit.
+            let end = slot.ends[0].as_mut().filter(|end| end.reason == "Error");
+            if let Some(end) = end.filter(|end| out_of_memory(end.exit_code)) {
+                end.reason = "OOMKilled".to_owned();
+            }
+            return;
+        };
+        if report.oom_kills > run.oom_kills {
+            run.oom_kills = report.oom_kills;
+            let message =
+                format!("container {} ran out of memory; a process was killed", report.name);
+            self.tell(Severity::Warning, "OOMKilled", message);
+        }
+        if let Some(exit) = report.exit {
+            let reason = match exit.code {
+                0 => "Completed",
+                code if out_of_memory(code) => "OOMKilled",
+                _ => "Error",
+            };
+            let end = terminated(exit.code, reason, &report.message, exit.at);
+            self.end_run(index, Terminated { started_at: report.started_at, ..end });
+        }
+    }
+
+    /// Takes on a run that is news: its start has not returned, or the store could not record it.
+    fn adopt(&mut self, index: usize, report: &ContainerReport) {
+        if self.record.slots[index].run.is_some() {
+            self.end_unseen(index);
+        }
+        let slot = &mut self.record.slots[index];
+        (slot.runs, slot.complete) = (report.attempt, false);
+        self.begin_run(index, report.started_at);
+    }
+
+    pub(super) fn end_unseen(&mut self, index: usize) {
+        let now = self.now();
+        let started_at = self.record.slots[index].run.as_ref().map_or(now, |run| run.started_at);
+        let why = "its end was not seen: the machine restarted, or its monitor was killed";
+        let end = terminated(KILLED, "ContainerStatusUnknown", why, now);
+        self.end_run(index, Terminated { started_at, ..end });
+    }
+}

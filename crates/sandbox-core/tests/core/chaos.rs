@@ -1,0 +1,189 @@
+//! Random specs under random orders of events. The world checks what must hold at every step; this
+//! adds what must hold in the end.
+
+use std::time::Duration;
+
+use cubelet_sandbox_core::{
+    machine::{Admission, Input},
+    spec::{RestartPolicy, SandboxSpec},
+};
+use proptest::{collection::vec, prelude::*};
+use serde_json::{Value, json};
+
+use crate::{
+    for_all, spec, time,
+    world::{Dice, World},
+};
+
+fn container(dice: &mut Dice, name: String, long_running: bool) -> Value {
+    let mut container = json!({"name": name, "lifecycle": {}});
+    let exec = json!({"exec": {"command": ["check"]}});
+    for hook in ["postStart", "preStop"] {
+        if long_running && dice.below(4) == 0 {
+            container["lifecycle"][hook] = exec.clone();
+        }
+    }
+    for probe in ["startupProbe", "readinessProbe", "livenessProbe"] {
+        if long_running && dice.below(5) == 0 {
+            container[probe] = exec.clone();
+            container[probe]["failureThreshold"] = json!(1 + dice.below(3));
+            container[probe]["timeoutSeconds"] = json!(dice.pick(&[1, 15]));
+        }
+    }
+    container
+}
+
+fn random_spec(dice: &mut Dice) -> SandboxSpec {
+    let inits: Vec<_> = (0..dice.below(4))
+        .map(|index| {
+            let is_sidecar = dice.below(2) == 0;
+            let mut container = container(dice, format!("init{index}"), is_sidecar);
+            container["restartPolicy"] = json!(is_sidecar.then_some("Always"));
+            container
+        })
+        .collect();
+    let mains: Vec<_> =
+        (0..=dice.below(2)).map(|index| container(dice, format!("main{index}"), true)).collect();
+    let volumes = [
+        json!({"name": "settings", "configMap": {"name": "settings"}}),
+        json!({"name": "scratch", "emptyDir": {"sizeLimit": "1Mi"}}),
+    ];
+    spec(json!({
+        "initContainers": inits,
+        "containers": mains,
+        "volumes": volumes[..dice.pick(&[0, 0, 0, 1, 1, 2])],
+        "restartPolicy": dice.pick(&["Always", "OnFailure", "Never"]),
+        "terminationGracePeriodSeconds": dice.pick(&[0, 1, 5, 30]),
+        "autoRemove": dice.below(6) == 0,
+        "activeDeadlineSeconds": (dice.below(8) == 0).then_some(40),
+        "progressDeadlineSeconds": (dice.below(4) == 0).then_some(10),
+        "shutdownTime": (dice.below(8) == 0).then_some(time(50_000)),
+        "shutdownPolicy": dice.pick(&["Retain", "Delete"]),
+    }))
+}
+
+fn finish_init_containers(world: &mut World) {
+    let inits = world.machine.sandbox().spec.init_containers.clone();
+    for (index, init) in inits.iter().enumerate() {
+        if init.restart_policy.is_none() && world.host.running(index).is_some() {
+            world.exit(index, 0);
+        }
+    }
+}
+
+/// Makes one thing happen. Returns whether it asked for the sandbox's end.
+fn disturb(world: &mut World, dice: &mut Dice) -> bool {
+    let container =
+        dice.below(world.machine.sandbox().spec.all_containers().count() as u64) as usize;
+    let grace = dice.pick(&[None, None, Some(0), Some(3), Some(60)]).map(Duration::from_secs);
+    let now = world.now;
+    let roll = dice.below(64);
+    match roll {
+        0 => _ = world.send(Input::Delete { grace }),
+        1 => _ = world.send(Input::Stop { grace }),
+        2..=6 => _ = world.send(Input::SetPaused(roll < 4)),
+        7 => {
+            _ = world.update(|spec| {
+                let mut all = spec.init_containers.iter_mut().chain(&mut spec.containers);
+                all.nth(container).unwrap().image.push('x');
+            })
+        }
+        8 => _ = world.update(|spec| spec.termination_grace_period_seconds = Some(45)),
+        9 => _ = world.send(Input::Reconsider),
+        10..=15 => _ = world.restart(dice.below(6) as usize, now + dice.pick(&[0, 10, 20_000])),
+        16 => {
+            world.restart(dice.below(6) as usize, now).host.reboot(now);
+            world.restart(9, now + 5000);
+        }
+        17 | 18 => {
+            world.host.alive = false;
+            world.hint();
+        }
+        19..=24 => world.runtime_down = roll == 19,
+        25..=27 => _ = world.host.deaf.insert(container),
+        28 | 29 => {
+            world.host.running(container).into_iter().for_each(|process| process.oom_kills += 1);
+            world.hint();
+        }
+        30..=38 => _ = world.exit(container, dice.pick(&[0, 0, 1, 137])),
+        39..=43 => _ = world.hint(),
+        _ => finish_init_containers(world),
+    }
+    roll < 2
+}
+
+/// A tick that was not asked for finds nothing to do, or else work was waiting with no alarm set.
+fn assert_nothing_overdue(world: &World) {
+    let mut twin = world.machine.clone();
+    assert_eq!(twin.handle(Input::Tick, time(world.now)), []);
+    assert_eq!(twin.record(), world.machine.record());
+}
+
+/// Whether each container runs, or has ended as its policy allows.
+fn is_in_order(world: &mut World) -> bool {
+    let spec = world.machine.sandbox().spec.clone();
+    spec.all_containers().enumerate().all(|(index, container)| {
+        let (runs, state) = (world.host.running(index).is_some(), world.state(index));
+        let is_init = index < spec.init_containers.len();
+        match (container.restart_policy, spec.restart_policy) {
+            _ if runs => state == "Running" && world.container(index).ready,
+            (Some(_), _) => false,
+            _ if is_init => state == "Completed 0",
+            (_, RestartPolicy::Always) => false,
+            (_, RestartPolicy::OnFailure) => state == "Completed 0",
+            _ => state.contains(' '),
+        }
+    })
+}
+
+fn live(seed: u64, steps: &[u64], admission: Admission) -> World {
+    let mut dice = Dice(seed);
+    let mut world = World::admit(random_spec(&mut dice), admission);
+    world.chaos = Some(dice);
+    let mut must_end = false;
+    for step in steps {
+        let mut dice = Dice(*step);
+        world.until(world.now + dice.pick(&[0, 1, 10, 200, 2000, 2000, 12_000]));
+        if world.forgotten {
+            return world;
+        }
+        assert_nothing_overdue(&world);
+        must_end |= disturb(&mut world, &mut dice);
+    }
+
+    world.heal().send(Input::SetPaused(false));
+    let settled = (0..200).any(|_| {
+        finish_init_containers(world.until(world.now + 10_000));
+        let is_over = world.status().phase.is_terminal() && world.deadline_of_deletion().is_none();
+        world.forgotten || is_over || (!must_end && is_in_order(&mut world))
+    });
+    assert!(settled, "it stalled: {:#?}", world.status());
+
+    let patience = world.now + 90_000;
+    assert!(world.delete(None).until(patience).forgotten, "the deletion did not end");
+    world
+}
+
+#[test]
+fn a_sandbox_keeps_every_rule_recovers_and_can_be_deleted_whatever_happens() {
+    for_all((any::<u64>(), vec(any::<u64>(), 0..50)), |(seed, steps)| {
+        assert_eq!(live(seed, &steps, Admission::Persistent).answers(), []);
+    });
+}
+
+#[test]
+fn a_create_is_acknowledged_once_or_rolled_back_and_refused() {
+    let admissions =
+        prop_oneof![Just(Admission::OnceStarted), Just(Admission::OnceReady(time(30_000)))];
+    for_all((any::<u64>(), vec(any::<u64>(), 0..25), admissions), |(seed, steps, admission)| {
+        let world = live(seed, &steps, admission);
+        let answers = world.answers();
+        if world.machine.record().is_provisional() {
+            // Each engine that finds the record refuses it once.
+            assert!((1..=world.engines).contains(&answers.len()), "{answers:?}");
+            assert!(answers.iter().all(|(_, answer)| answer.is_err()), "{answers:?}");
+        } else {
+            assert!(matches!(answers[..], [(_, Ok(()))]), "{answers:?}");
+        }
+    });
+}
