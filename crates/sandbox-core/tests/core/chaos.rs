@@ -151,7 +151,9 @@ fn live(seed: u64, steps: &[u64], admission: Admission) -> World {
         must_end |= disturb(&mut world, &mut dice);
     }
 
-    world.heal().send(Input::SetPaused(false));
+    // A resume that is still under way may fail, and a failure is its caller's to repeat.
+    let calm = world.now + 5000;
+    world.heal().until(calm).send(Input::SetPaused(false));
     let settled = (0..200).any(|_| {
         finish_init_containers(world.until(world.now + 10_000));
         let is_over = world.status().phase.is_terminal() && world.deadline_of_deletion().is_none();
