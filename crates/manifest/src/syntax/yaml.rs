@@ -118,7 +118,10 @@ impl Reader {
 
     fn close(&mut self, content: fn(Vec<Node>) -> Result<Content, Fault>) -> Result<(), Fault> {
         let Some(open) = self.open.pop() else { return Ok(()) };
+        let own_keys = open.children.len() / 2;
         let node = Node { line: open.line, content: content(open.children)? };
+        // Merged keys count again, or maps that merge one another would be copied for nothing.
+        self.grow(Size { values: node.entries().len().saturating_sub(own_keys), bytes: 0 }, 0)?;
         let size = Size {
             values: self.size.values - open.size_before.values,
             bytes: self.size.bytes - open.size_before.bytes,

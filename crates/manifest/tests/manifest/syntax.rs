@@ -96,6 +96,7 @@ fn depth_aliases_and_counts_are_limited() {
             sandbox(&format!("volumeClaimTemplates: [{}]", "{metadata: {}},".repeat(65))),
             "there can be at most 64",
         ),
+        (format!("{}{{{}{}", "{<<: ".repeat(60), "k: v,".repeat(10_000), "}".repeat(61)), too_much),
         ("{}".repeat(1001), "the file has over 1000 documents"),
         (
             format!(
