@@ -1,0 +1,109 @@
+//! Measures Cubelet beside crun, ctr and podman. `benches/run` starts it on a throw-away host.
+
+mod command;
+mod connection;
+mod image;
+mod machine;
+mod memory;
+mod report;
+mod residue;
+mod rounds;
+mod runtime;
+mod sample;
+
+use std::{
+    env,
+    num::NonZeroUsize,
+    path::{Path, PathBuf},
+    process::ExitCode,
+};
+
+use clap::Parser;
+
+use crate::{
+    connection::Connection,
+    image::Image,
+    report::Report,
+    rounds::{Door, Job, Rounds},
+    runtime::Runtime,
+};
+
+type Result<T, E = Box<dyn std::error::Error>> = std::result::Result<T, E>;
+
+#[derive(Parser)]
+struct Options {
+    /// The binary to measure
+    #[arg(long)]
+    cubelet: PathBuf,
+    /// The crun to run, both bare and under podman
+    #[arg(long)]
+    crun: PathBuf,
+    /// Samples of each measurement
+    #[arg(long, default_value = "100")]
+    rounds: NonZeroUsize,
+    /// Rounds before those, which do not count
+    #[arg(long, default_value = "3")]
+    warm_up: NonZeroUsize,
+    /// Sandboxes over which memory is averaged
+    #[arg(long, default_value = "20")]
+    idle: NonZeroUsize,
+}
+
+#[tokio::main(flavor = "current_thread")]
+async fn main() -> ExitCode {
+    match measure(&Options::parse()).await {
+        Ok(report) => {
+            print!("{report}");
+            ExitCode::SUCCESS
+        }
+        Err(error) => {
+            eprintln!("cubelet-bench: {error}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+/// Daemons and idle sandboxes are left for the throw-away host to end.
+async fn measure(options: &Options) -> Result<Report> {
+    let scratch = env::var_os("CUBELET_TEST_SCRATCH")
+        .ok_or("this must run on a throw-away host: use benches/run")?;
+    let scratch = Path::new(&scratch);
+    env::set_current_dir(scratch)?;
+    let machine = machine::describe(options).await?;
+
+    eprintln!("starting the runtimes");
+    let image = Image::build(scratch).await?;
+    let cubelet = Runtime::cubelet(&options.cubelet, scratch, &image).await?;
+    let crun = Runtime::crun(&options.crun, &image).await?;
+    let ctr = Runtime::ctr(scratch, &image).await?;
+    let podman = Runtime::podman(&options.crun, scratch, &image).await?;
+    let runtimes = [&cubelet, &crun, &ctr, &podman];
+    for runtime in runtimes {
+        // What a first run makes for good, such as a bridge, must not pass for residue later.
+        runtime.run("first").await?;
+    }
+    residue::long_rest()?;
+
+    let connection = Connection::open().await?;
+    let doors = [
+        Door::Command(&cubelet),
+        Door::Connection(&cubelet, &connection),
+        Door::Command(&crun),
+        Door::Command(&ctr),
+        Door::Command(&podman),
+    ];
+    let rounds = Rounds { warm_up: options.warm_up.get(), counted: options.rounds.get() };
+
+    // Before the rounds, whose freed memory would hide a daemon's growth.
+    let mut footprints = Vec::new();
+    for runtime in runtimes {
+        eprintln!("memory: {}", runtime.name);
+        footprints.push(memory::measure(runtime, options.idle.get()).await?);
+    }
+    let runs = rounds.play(Job::Run, &doors).await?;
+    for runtime in runtimes {
+        runtime.start_idle(rounds::EXEC_TARGET).await?;
+    }
+    let execs = rounds.play(Job::Exec, &doors).await?;
+    Ok(Report { machine, rounds, idle: options.idle.get(), runs, execs, footprints })
+}

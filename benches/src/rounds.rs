@@ -1,0 +1,104 @@
+//! Gives every runtime a turn, round after round, so that drift affects all alike.
+
+use crate::{
+    Result,
+    connection::Connection,
+    residue::{self, Baseline},
+    runtime::Runtime,
+    sample::Sample,
+};
+
+/// The idle container, of each runtime, that commands are executed in.
+pub(crate) const EXEC_TARGET: &str = "exec-target";
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Job {
+    Run,
+    Exec,
+}
+
+/// A way to ask a runtime for something.
+#[derive(Clone, Copy)]
+pub(crate) enum Door<'a> {
+    Command(&'a Runtime),
+    Connection(&'a Runtime, &'a Connection),
+}
+
+impl Door<'_> {
+    fn name(self) -> &'static str {
+        match self {
+            Self::Command(runtime) => runtime.name,
+            Self::Connection(..) => "cubelet, open gRPC connection",
+        }
+    }
+
+    async fn turn(self, job: Job, round: usize) -> Result<Sample> {
+        let (Self::Command(runtime) | Self::Connection(runtime, _)) = self;
+        let baseline = Baseline::take(runtime);
+        let mut sample = match (self, job) {
+            (Self::Command(_), Job::Run) => runtime.run(&format!("round-{round}")).await,
+            (Self::Command(_), Job::Exec) => runtime.exec(EXEC_TARGET).await,
+            (Self::Connection(_, connection), Job::Run) => connection.run().await,
+            (Self::Connection(_, connection), Job::Exec) => connection.exec(EXEC_TARGET).await,
+        }?;
+        sample.deferred = baseline.regain().map_err(|error| format!("{}: {error}", self.name()))?;
+        residue::rest()?;
+        Ok(sample)
+    }
+}
+
+/// The samples of one door.
+pub(crate) struct Series {
+    pub(crate) name: &'static str,
+    pub(crate) samples: Vec<Sample>,
+}
+
+pub(crate) struct Rounds {
+    pub(crate) warm_up: usize,
+    pub(crate) counted: usize,
+}
+
+impl Rounds {
+    pub(crate) async fn play(&self, job: Job, doors: &[Door<'_>]) -> Result<Vec<Series>> {
+        let mut all: Vec<_> =
+            doors.iter().map(|door| Series { name: door.name(), samples: Vec::new() }).collect();
+        residue::long_rest()?;
+        let total = self.warm_up + self.counted;
+        for round in 0..total {
+            if round % 10 == 0 {
+                eprintln!("{job:?}: round {} of {total}", round + 1);
+            }
+            for index in order(round, doors.len()) {
+                let sample = doors[index].turn(job, round).await?;
+                if round >= self.warm_up {
+                    all[index].samples.push(sample);
+                }
+            }
+        }
+        Ok(all)
+    }
+}
+
+/// Rotates, and reverses every other round, so that nobody always follows the same neighbour.
+fn order(round: usize, count: usize) -> Vec<usize> {
+    let mut order: Vec<_> = (0..count).map(|place| (place + round / 2) % count).collect();
+    if round % 2 == 1 {
+        order[1..].reverse();
+    }
+    order
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_round_gives_each_door_one_turn_in_a_new_order() {
+        for round in 0..20 {
+            let mut turns = order(round, 5);
+            assert_ne!(turns, order(round + 1, 5));
+            turns.sort();
+            assert_eq!(turns, [0, 1, 2, 3, 4]);
+        }
+    }
+}

@@ -1,0 +1,163 @@
+//! Cubelet and its peers: how each is set up, and what its commands are.
+
+use std::{
+    fs,
+    path::{Path, PathBuf},
+};
+
+use serde_json::{Value, json};
+
+use crate::{
+    Result,
+    command::Line,
+    image::{self, Image},
+    sample::{ECHO, Sample},
+};
+
+pub(crate) const CUBELET: &str = "cubelet";
+pub(crate) const CRUN: &str = "crun";
+pub(crate) const CTR: &str = "ctr";
+pub(crate) const PODMAN: &str = "podman";
+
+pub(crate) const CUBELET_SOCKET: &str = "/run/cubelet/cubelet.sock";
+const CONTAINERD_SOCKET: &str = "/run/containerd/containerd.sock";
+const SLEEP: [&str; 2] = ["sleep", "1000000"];
+
+/// The Kubernetes plugin is of no use to ctr, and the other one writes to `/opt`.
+const CONTAINERD_CONFIG: &str = r#"version = 2
+disabled_plugins = ["io.containerd.grpc.v1.cri", "io.containerd.internal.v1.opt"]
+"#;
+
+/// The host has no systemd, and may not be allowed to raise a limit.
+const PODMAN_CONFIG: &str = r#"[containers]
+default_ulimits = []
+log_driver = "k8s-file"
+[engine]
+cgroup_manager = "cgroupfs"
+events_logger = "file"
+"#;
+
+/// Makes the arguments of a command from a container's name.
+type Arguments = fn(&str) -> Vec<&str>;
+
+/// A runtime that has the image, and is ready.
+pub(crate) struct Runtime {
+    pub(crate) name: &'static str,
+    pub(crate) daemon: Option<u32>,
+    /// A directory whose files it removes after a command has returned.
+    pub(crate) swept: Option<PathBuf>,
+    program: Line,
+    run: Arguments,
+    start_idle: Arguments,
+    exec: Arguments,
+    remove: &'static [Arguments],
+}
+
+impl Runtime {
+    pub(crate) async fn cubelet(binary: &Path, scratch: &Path, image: &Image) -> Result<Self> {
+        let (program, root) = (Line::new(binary), scratch.join("cubelet"));
+        let serve = program.args(["serve", "--root"]).arg(&root);
+        let daemon = serve.serve(CUBELET_SOCKET, "cubelet.log").await?;
+        let import = program.args(["image", "import", "--name", image::NAME]);
+        import.arg(&image.archive).output().await?;
+        Ok(Self {
+            name: CUBELET,
+            daemon: Some(daemon),
+            swept: Some(root),
+            program,
+            run: |name| [&["run", "--rm", "--name", name, image::NAME], &ECHO[..]].concat(),
+            start_idle: |name| [&["run", "-d", "--name", name, image::NAME], &SLEEP[..]].concat(),
+            exec: |name| vec!["exec", name],
+            remove: &[|name| vec!["rm", "--force", name]],
+        })
+    }
+
+    pub(crate) async fn crun(binary: &Path, image: &Image) -> Result<Self> {
+        let program = Line::new(binary);
+        program.arg("spec").output().await?;
+        let mut config: Value = serde_json::from_slice(&fs::read("config.json")?)?;
+        config["root"]["path"] = serde_json::to_value(&image.tree)?;
+        config["process"]["terminal"] = json!(false);
+        for (bundle, args) in [("echo-bundle", ECHO), ("sleep-bundle", SLEEP)] {
+            config["process"]["args"] = json!(args);
+            fs::create_dir(bundle)?;
+            fs::write(Path::new(bundle).join("config.json"), config.to_string())?;
+        }
+        Ok(Self {
+            name: CRUN,
+            daemon: None,
+            swept: None,
+            program,
+            run: |name| vec!["run", "--bundle", "echo-bundle", name],
+            start_idle: |name| vec!["run", "--detach", "--bundle", "sleep-bundle", name],
+            exec: |name| vec!["exec", name],
+            remove: &[|name| vec!["delete", "--force", name]],
+        })
+    }
+
+    pub(crate) async fn ctr(scratch: &Path, image: &Image) -> Result<Self> {
+        fs::write("containerd.toml", CONTAINERD_CONFIG)?;
+        let serve = Line::new("containerd").args(["--config", "containerd.toml", "--root"]);
+        let serve = serve.arg(scratch.join("containerd"));
+        let daemon = serve.serve(CONTAINERD_SOCKET, "containerd.log").await?;
+        let program = Line::new("ctr");
+        let import = program.args(["image", "import", "--base-name", image::REPOSITORY]);
+        import.arg(&image.archive).output().await?;
+        Ok(Self {
+            name: CTR,
+            daemon: Some(daemon),
+            swept: None,
+            program,
+            run: |name| [&["run", "--rm", image::NAME, name], &ECHO[..]].concat(),
+            start_idle: |name| [&["run", "-d", image::NAME, name], &SLEEP[..]].concat(),
+            exec: |name| vec!["task", "exec", "--exec-id", "echo", name],
+            remove: &[
+                |name| vec!["task", "delete", "--force", name],
+                |name| vec!["container", "delete", name],
+            ],
+        })
+    }
+
+    pub(crate) async fn podman(crun: &Path, scratch: &Path, image: &Image) -> Result<Self> {
+        let config = scratch.join("containers.conf");
+        fs::write(&config, PODMAN_CONFIG)?;
+        let program = Line::new("podman").env("CONTAINERS_CONF", config).env("HOME", scratch);
+        let program = program.arg("--runtime").arg(crun).arg("--root").arg(scratch.join("podman"));
+        let program = program.args(["--runroot", "/run/podman", "--storage-driver", "overlay"]);
+        // Podman names the image after this path, which must therefore be a valid name.
+        let archive = format!("oci-archive:{}", image.archive.strip_prefix(scratch)?.display());
+        let id = program.args(["pull", "--quiet", &archive]).output().await?;
+        program.args(["tag", &id, image::NAME]).output().await?;
+        Ok(Self {
+            name: PODMAN,
+            daemon: None,
+            swept: None,
+            program,
+            run: |name| [&["run", "--rm", "--name", name, image::NAME], &ECHO[..]].concat(),
+            start_idle: |name| [&["run", "-d", "--name", name, image::NAME], &SLEEP[..]].concat(),
+            exec: |name| vec!["exec", name],
+            remove: &[|name| vec!["rm", "--force", "--time", "0", name]],
+        })
+    }
+
+    /// Times a container that echoes and is removed.
+    pub(crate) async fn run(&self, name: &str) -> Result<Sample> {
+        self.program.args((self.run)(name)).sample().await
+    }
+
+    /// Times an echo in an idle container.
+    pub(crate) async fn exec(&self, name: &str) -> Result<Sample> {
+        self.program.args((self.exec)(name)).args(ECHO).sample().await
+    }
+
+    pub(crate) async fn start_idle(&self, name: &str) -> Result<()> {
+        self.program.args((self.start_idle)(name)).output().await.map(drop)
+    }
+
+    pub(crate) async fn remove(&self, name: &str) -> Result<()> {
+        for arguments in self.remove {
+            self.program.args(arguments(name)).output().await?;
+        }
+        Ok(())
+    }
+}
