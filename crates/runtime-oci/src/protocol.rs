@@ -50,6 +50,11 @@ pub(crate) enum Request {
     Start(Box<ContainerConfig>),
     Exec(Attempt, Command),
     Copy(Box<CopyRequest>),
+    /// Answered by [`Reply::Volume`].
+    OpenVolume {
+        name: String,
+        bytes: Option<u64>,
+    },
     SignalContainer(Attempt, Signal),
     Signal(ProcessId, Signal),
     Resize(ProcessId, TerminalSize),
@@ -81,6 +86,8 @@ pub(crate) enum Reply {
     Report(Vec<ContainerReport>),
     /// A socket for the process's input comes with it, if it has any. Output and `Exit` follow.
     Started(ProcessId),
+    /// The host ID of the sandbox's root. The volume's top directory comes with it.
+    Volume(u32),
     Exit(i32),
     ContainerExited(Attempt),
     OutOfMemory(Attempt),

@@ -34,6 +34,9 @@ pub(super) fn apply(cgroup: &Cgroup, limits: &Limits) -> Result<()> {
     if let Some(millis) = limits.cpu_millis {
         limit_cpu(cgroup, millis).map_err(|error| refused("CPU", format!("{millis}m"), error))?;
     }
+    if let Some(millis) = limits.cpu_request_millis {
+        weigh_cpu(cgroup, millis).map_err(|error| refused("CPU", format!("{millis}m"), error))?;
+    }
     if let Some(count) = limits.pids {
         let (Cgroup::V1 { pids: dir, .. } | Cgroup::V2(dir)) = cgroup;
         write(dir, "pids.max", count.min(MAX_PIDS)).map_err(|e| refused("process", count, e))?;
@@ -76,5 +79,16 @@ fn limit_cpu(cgroup: &Cgroup, millis: u64) -> io::Result<()> {
     match cgroup {
         Cgroup::V1 { cpu, .. } => v1(cpu),
         Cgroup::V2(dir) => write(dir, "cpu.max", format!("{quota} {period}")),
+    }
+}
+
+/// A request for one core gets the weight that a cgroup has by default.
+fn weigh_cpu(cgroup: &Cgroup, millis: u64) -> io::Result<()> {
+    let millis = millis.min(MAX_CPU_MILLIS);
+    match cgroup {
+        Cgroup::V1 { cpu, .. } => {
+            write(cpu, "cpu.shares", (millis * 1024 / 1000).clamp(2, 262_144))
+        }
+        Cgroup::V2(dir) => write(dir, "cpu.weight", (millis / 10).clamp(1, 10_000)),
     }
 }

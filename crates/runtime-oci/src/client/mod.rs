@@ -19,8 +19,8 @@ use cubelet_events::{Event, EventKind};
 use cubelet_sandbox_core::{
     Error, ErrorKind, InstanceId, Result, SandboxId, Signal,
     adapter::{
-        Attempt, BoxStream, ContainerConfig, Limits, NetworkNamespace, Process, Runtime,
-        SandboxConfig, SandboxReport, Verdict,
+        Attempt, BoxStream, ContainerConfig, Limits, MemoryVolume, NetworkNamespace, Process,
+        Runtime, SandboxConfig, SandboxReport, Verdict,
     },
 };
 use rustix::{
@@ -190,6 +190,20 @@ impl Runtime for BuiltinRuntime {
         let (subscription, network) = self.launch_monitor(config.clone(), Some(cgroup)).await?;
         self.watches.follow(config.id, subscription);
         Ok(network.into())
+    }
+
+    async fn open_memory_volume(
+        &self,
+        sandbox: SandboxId,
+        name: &str,
+        bytes: Option<u64>,
+    ) -> Result<MemoryVolume> {
+        let request = Request::OpenVolume { name: name.to_owned(), bytes };
+        let (reply, mut link) = self.ask(sandbox, &request).await?.ok_or_else(not_running)?;
+        match (&reply, link.take_fd()) {
+            (Reply::Volume(first_id), Some(top)) => Ok(MemoryVolume::new(top, *first_id)),
+            _ => Err(unexpected(&reply)),
+        }
     }
 
     async fn start_container(&self, config: &ContainerConfig) -> Result<Option<Process>> {

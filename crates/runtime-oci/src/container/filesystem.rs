@@ -10,7 +10,7 @@ use cubelet_sandbox_core::{
     adapter::{ContainerConfig, Mount, MountSource, RootFs},
 };
 use rustix::{
-    fs::CWD,
+    fs::{CWD, ResolveFlags},
     mount::{MountPropagationFlags, UnmountFlags, mount_change, unmount},
     process::{chdir, fchdir, pivot_root},
 };
@@ -20,6 +20,7 @@ use super::{
     Sandbox, kernel_files,
     mounts::{self, Detached, Kind, NO_DEVICES, NONE, READ_ONLY, Root},
     overlay::Stage,
+    sub_path,
 };
 use crate::{
     cgroup::Cgroup,
@@ -130,11 +131,18 @@ fn open_volumes<'a>(
 
 fn open_volume(mount: &Mount, sandbox: &Sandbox) -> Result<Detached> {
     let doing = || format!("cannot mount {}", mount.target);
+    let bind = |top: OwnedFd, owner| {
+        let part =
+            sub_path::open(top, &mount.sub_path, owner).map_err(|error| error.context(doing()))?;
+        Detached::bind_tree(part).step(doing)
+    };
     let source = match &mount.source {
         MountSource::Host(path) => {
-            let source = Detached::bind_tree(path).map_err(|error| {
-                from_user_io(error).context(format_args!("cannot mount {}", path.display()))
-            })?;
+            let top =
+                mounts::open_resolving(CWD, path, ResolveFlags::NO_SYMLINKS).map_err(|error| {
+                    from_user_io(error).context(format_args!("cannot mount {}", path.display()))
+                })?;
+            let source = bind(top, 0)?;
             if !source.map_ids(&sandbox.users.namespace).step(doing)? && !mount.read_only {
                 return Err(Error::new(
                     ErrorKind::FailedPrecondition,
@@ -148,7 +156,9 @@ fn open_volume(mount: &Mount, sandbox: &Sandbox) -> Result<Detached> {
             source
         }
         MountSource::Memory { name, .. } => {
-            Detached::bind(CWD, memory_volume_path(&sandbox.stage, name)).step(doing)?
+            let top =
+                mounts::open_dir(CWD, memory_volume_path(&sandbox.stage, name)).step(doing)?;
+            bind(top, sandbox.users.first_id)?
         }
         _ => return Err(Error::invalid("this runtime has no such kind of volume").context(doing())),
     };

@@ -10,6 +10,7 @@ pub(crate) mod overlay;
 mod privileges;
 mod program;
 mod stdio;
+mod sub_path;
 
 use std::{
     fs::{self, File},
@@ -38,7 +39,10 @@ use crate::{
     sys, wire,
 };
 
-pub(crate) use self::filesystem::{Filesystem, SHM, memory_volume_path};
+pub(crate) use self::{
+    filesystem::{Filesystem, SHM, memory_volume_path},
+    privileges::Privileges,
+};
 
 /// What all of a monitor's children share.
 pub(crate) struct Sandbox {
@@ -67,7 +71,7 @@ pub(crate) enum Progress {
 
 pub(crate) enum Job<'a> {
     Container(&'a ContainerConfig),
-    Exec { container: &'a Namespaces, command: &'a Command, no_new_privileges: bool },
+    Exec { container: &'a Namespaces, command: &'a Command, privileges: &'a Privileges },
     Copy { files: Files<'a>, direction: Direction, path: &'a str, user: &'a str },
 }
 
@@ -155,15 +159,18 @@ fn run(
                 .step(|| "cannot enter the container")?;
         }
     }
-    privileges::become_container_root(sandbox)?;
+    let privileges = match job {
+        Job::Container(config) => Privileges::of(config),
+        Job::Exec { privileges, .. } => Privileges::clone(privileges),
+        Job::Copy { .. } => Privileges::of_copy(),
+    };
+    privileges::become_container_root(sandbox, &privileges)?;
     sys::close_all_but(&[monitor.as_raw_fd()]).step(|| "cannot close files")?;
     rustix::process::umask(Mode::from_raw_mode(0o022));
 
     match job {
         Job::Container(config) => program::run_first(config, monitor),
-        Job::Exec { command, no_new_privileges, .. } => {
-            program::run_command(command, *no_new_privileges, monitor)
-        }
+        Job::Exec { command, .. } => program::run_command(command, &privileges, monitor),
         Job::Copy { direction, path, user, .. } => copy(*direction, Path::new(path), user, monitor),
     }
 }

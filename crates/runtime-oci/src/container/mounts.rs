@@ -11,7 +11,7 @@ use std::{
 };
 
 use rustix::{
-    fs::{self, CWD, FileType, Mode, OFlags, ResolveFlags},
+    fs::{self, FileType, Mode, OFlags, ResolveFlags},
     io::Errno,
     mount::{self, FsMountFlags, FsOpenFlags, MountAttrFlags, MoveMountFlags, OpenTreeFlags},
 };
@@ -51,9 +51,10 @@ impl Detached {
         Self::clone_tree(dir.as_fd(), path.as_ref(), OpenTreeFlags::empty())
     }
 
-    /// A copy of what is at `path`, with the mounts below it.
-    pub(crate) fn bind_tree(path: &Path) -> io::Result<Self> {
-        Self::clone_tree(CWD, path, OpenTreeFlags::AT_RECURSIVE)
+    /// A copy of what is open, with the mounts below it.
+    pub(crate) fn bind_tree(top: impl AsFd) -> io::Result<Self> {
+        let flags = OpenTreeFlags::AT_RECURSIVE | OpenTreeFlags::AT_EMPTY_PATH;
+        Self::clone_tree(top.as_fd(), Path::new(""), flags)
     }
 
     fn clone_tree(dir: BorrowedFd<'_>, path: &Path, flags: OpenTreeFlags) -> io::Result<Self> {
@@ -97,6 +98,19 @@ pub(crate) fn open_dir(dir: impl AsFd, path: impl AsRef<Path>) -> io::Result<Own
     Ok(fs::openat(dir, path.as_ref(), flags, Mode::empty())?)
 }
 
+/// Opens a path that is hostile, within the bounds that `resolve` sets.
+pub(crate) fn open_resolving(
+    dir: impl AsFd,
+    path: &Path,
+    resolve: ResolveFlags,
+) -> io::Result<OwnedFd> {
+    let resolve = resolve | ResolveFlags::NO_MAGICLINKS;
+    let open = || fs::openat2(&dir, path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty(), resolve);
+    // The kernel gives up on `..` if anything on the machine is renamed or mounted meanwhile.
+    let settled = (0..256).map(|_| open()).find(|result| !matches!(result, Err(Errno::AGAIN)));
+    Ok(settled.unwrap_or(Err(Errno::AGAIN))?)
+}
+
 pub(crate) fn make_dir(parent: impl AsFd, name: impl AsRef<Path>) -> io::Result<()> {
     match fs::mkdirat(parent, name.as_ref(), Mode::from_raw_mode(0o755)) {
         Ok(()) | Err(Errno::EXIST) => Ok(()),
@@ -115,12 +129,7 @@ pub(crate) struct Root(pub(crate) OwnedFd);
 
 impl Root {
     pub(crate) fn open(&self, path: &Path) -> io::Result<OwnedFd> {
-        let resolve = ResolveFlags::IN_ROOT | ResolveFlags::NO_MAGICLINKS;
-        let open =
-            || fs::openat2(&self.0, path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty(), resolve);
-        // The kernel gives up on `..` if anything on the machine is renamed or mounted meanwhile.
-        let settled = (0..256).map(|_| open()).find(|result| !matches!(result, Err(Errno::AGAIN)));
-        Ok(settled.unwrap_or(Err(Errno::AGAIN))?)
+        open_resolving(&self.0, path, ResolveFlags::IN_ROOT)
     }
 
     /// Opens `path`, and first makes what is missing of it, or of where its links lead.

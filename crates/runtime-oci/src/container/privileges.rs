@@ -3,7 +3,7 @@
 use std::io;
 
 use cubelet_guest::Account;
-use cubelet_sandbox_core::{Error, Result};
+use cubelet_sandbox_core::{Error, Result, adapter::ContainerConfig, launch};
 use nix::sched::{CloneFlags, setns};
 use rustix::{
     io::Errno,
@@ -17,29 +17,47 @@ use crate::{
     user_ids::BLOCK,
 };
 
-/// Docker's set, without `NET_RAW` and `MKNOD`.
-const CAPABILITIES: CapabilitySet = CapabilitySet::AUDIT_WRITE
-    .union(CapabilitySet::CHOWN)
-    .union(CapabilitySet::DAC_OVERRIDE)
-    .union(CapabilitySet::FOWNER)
-    .union(CapabilitySet::FSETID)
-    .union(CapabilitySet::KILL)
-    .union(CapabilitySet::NET_BIND_SERVICE)
-    .union(CapabilitySet::SETFCAP)
-    .union(CapabilitySet::SETGID)
-    .union(CapabilitySet::SETPCAP)
-    .union(CapabilitySet::SETUID)
-    .union(CapabilitySet::SYS_CHROOT);
+/// What a container's processes may do. Its commands have the same.
+#[derive(Clone)]
+pub(crate) struct Privileges {
+    capabilities: CapabilitySet,
+    extra_groups: Vec<u32>,
+    no_new_privileges: bool,
+}
+
+impl Privileges {
+    pub(crate) fn of(config: &ContainerConfig) -> Self {
+        Self {
+            capabilities: config
+                .capabilities
+                .map_or(default_set(), CapabilitySet::from_bits_retain),
+            extra_groups: config.extra_groups.clone(),
+            no_new_privileges: config.no_new_privileges,
+        }
+    }
+
+    /// For a worker that only copies files.
+    pub(super) fn of_copy() -> Self {
+        Self::of(&ContainerConfig::default())
+    }
+}
+
+fn default_set() -> CapabilitySet {
+    CapabilitySet::from_bits_retain(launch::capabilities(&Default::default()).unwrap_or_default())
+}
 
 /// Turns the host's root into the container's, with its filter and capabilities. Only then may
 /// the container's files be read.
-pub(super) fn become_container_root(sandbox: &Sandbox) -> Result<()> {
+pub(super) fn become_container_root(sandbox: &Sandbox, privileges: &Privileges) -> Result<()> {
     setns(&sandbox.users.namespace, CloneFlags::CLONE_NEWUSER)
         .step(|| "cannot enter the user namespace")?;
     set_ids(0, 0, &[0]).step(|| "cannot become the container's root")?;
     // While `CAP_SYS_ADMIN` is held the filter needs no `no_new_privs`, which would break `sudo`.
     sandbox.filter.install().step(|| "cannot install the seccomp filter")?;
-    drop_capabilities().step(|| "cannot drop capabilities")
+    // The defaults are needed until the change of user, even if the program is to have fewer.
+    bound_capabilities(privileges.capabilities)
+        .and_then(|()| hold(privileges.capabilities | default_set()))
+        .step(|| "cannot drop capabilities")
 }
 
 pub(super) fn look_up(user: &str) -> Result<Account> {
@@ -55,12 +73,18 @@ pub(super) fn look_up(user: &str) -> Result<Account> {
 }
 
 /// Any user but root loses all capabilities by this.
-pub(super) fn become_user(account: &Account) -> Result<()> {
+pub(super) fn become_user(account: &Account, privileges: &Privileges) -> Result<()> {
+    let mut groups = [&account.groups[..], &privileges.extra_groups].concat();
+    groups.sort_unstable();
+    groups.dedup();
     let switch = || {
         thread::set_keep_capabilities(true)?;
-        set_ids(account.uid, account.gid, &account.groups)?;
+        set_ids(account.uid, account.gid, &groups)?;
         thread::set_keep_capabilities(false)?;
-        hold(if account.uid == 0 { CAPABILITIES } else { CapabilitySet::empty() })
+        if privileges.no_new_privileges {
+            thread::set_no_new_privs(true)?;
+        }
+        hold(if account.uid == 0 { privileges.capabilities } else { CapabilitySet::empty() })
     };
     switch().step(|| format!("cannot become user {}", account.uid))
 }
@@ -75,16 +99,16 @@ fn set_ids(uid: u32, gid: u32, groups: &[u32]) -> io::Result<()> {
     Ok(process::set_parent_process_death_signal(Some(Signal::KILL))?)
 }
 
-fn drop_capabilities() -> io::Result<()> {
+fn bound_capabilities(set: CapabilitySet) -> io::Result<()> {
     let all = (0..u64::BITS).map(|bit| CapabilitySet::from_bits_retain(1 << bit));
-    for capability in all.filter(|capability| !CAPABILITIES.contains(*capability)) {
+    for capability in all.filter(|capability| !set.contains(*capability)) {
         match thread::remove_capability_from_bounding_set(capability) {
             // The kernel knows no more.
             Err(Errno::INVAL) => break,
             other => other?,
         }
     }
-    hold(CAPABILITIES)
+    Ok(())
 }
 
 fn hold(set: CapabilitySet) -> io::Result<()> {

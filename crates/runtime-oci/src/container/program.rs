@@ -18,7 +18,8 @@ use rustix::{fs::CWD, process};
 use super::{
     Progress, announce_ready,
     mounts::{Root, open_dir},
-    privileges, stdio,
+    privileges::{self, Privileges},
+    stdio,
 };
 use crate::{
     step::{Step, from_user_io},
@@ -28,7 +29,7 @@ use crate::{
 /// Becomes the container's program, or the init above it. A program that cannot run is an error.
 pub(super) fn run_first(config: &ContainerConfig, monitor: &UnixStream) -> Result<i32> {
     let command = &config.command;
-    let env = prepare(command, config.no_new_privileges, monitor)?;
+    let env = prepare(command, &Privileges::of(config), monitor)?;
     if !config.init {
         return Err(failure_to_error(&exec(command, &env)?));
     }
@@ -53,10 +54,10 @@ pub(super) fn run_first(config: &ContainerConfig, monitor: &UnixStream) -> Resul
 /// Becomes a command. One that cannot run says so and exits, as in a shell.
 pub(super) fn run_command(
     command: &Command,
-    no_new_privileges: bool,
+    privileges: &Privileges,
     monitor: &UnixStream,
 ) -> Result<i32> {
-    let env = prepare(command, no_new_privileges, monitor)?;
+    let env = prepare(command, privileges, monitor)?;
     let failure = exec(command, &env)?;
     let _ = io::stderr().write_all(format!("{failure}\n").as_bytes());
     Ok(failure.exit_code())
@@ -65,7 +66,7 @@ pub(super) fn run_command(
 /// Returns the program's environment.
 fn prepare(
     command: &Command,
-    no_new_privileges: bool,
+    privileges: &Privileges,
     monitor: &UnixStream,
 ) -> Result<Vec<(String, String)>> {
     let account = privileges::look_up(&command.user)?;
@@ -79,10 +80,7 @@ fn prepare(
                 dir.display()
             ))
         })?;
-    privileges::become_user(&account)?;
-    if no_new_privileges {
-        rustix::thread::set_no_new_privs(true).step(|| "cannot set no_new_privs")?;
-    }
+    privileges::become_user(&account, privileges)?;
     let streams = stdio::set_up(command.terminal, command.stdin);
     announce_ready(monitor, streams.step(|| "cannot set up the standard streams")?)?;
 

@@ -1,6 +1,6 @@
 //! How a monitor answers each request.
 
-use std::fmt::Display;
+use std::{fmt::Display, os::fd::AsFd};
 
 use cubelet_sandbox_core::{
     Error, ErrorKind, Result, Signal,
@@ -12,7 +12,7 @@ use super::{
     connection::Connection,
     process::{Process, Role},
     run::{Live, Run},
-    sandbox::{mount_memory_volumes, require_label},
+    sandbox::{mount_memory_volumes, open_memory_volume, require_label},
     streams::Log,
 };
 use crate::{
@@ -30,6 +30,14 @@ impl Monitor {
             Request::Start(config) => self.start(&config),
             Request::Exec(container, command) => self.exec(&container, command),
             Request::Copy(request) => self.copy(&request),
+            Request::OpenVolume { name, bytes } => {
+                return match open_memory_volume(&self.sandbox, &name, bytes) {
+                    Ok(top) => {
+                        caller.finish(&Reply::Volume(self.sandbox.users.first_id), &[top.as_fd()])
+                    }
+                    Err(error) => caller.finish(&Reply::Failed(error), &[]),
+                };
+            }
             Request::Inspect => return caller.finish(&self.report(), &[]),
             Request::Subscribe => {
                 caller.reply(&self.report(), &[]);
@@ -192,8 +200,8 @@ impl Monitor {
             )));
         };
         let command = live.complete(command);
-        let no_new_privileges = live.no_new_privileges;
-        let job = Job::Exec { container: namespaces, command: &command, no_new_privileges };
+        let job =
+            Job::Exec { container: namespaces, command: &command, privileges: &live.privileges };
         let child = container::spawn(&self.sandbox, &job, Some(&live.cgroup))?;
         Ok(Process::new(child, Role::Command, key(container), command.stdin))
     }

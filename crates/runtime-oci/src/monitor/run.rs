@@ -7,7 +7,7 @@ use cubelet_sandbox_core::adapter::{Command, ContainerConfig, ContainerReport};
 use super::poller::{Poller, Ready};
 use crate::{
     cgroup::{Cgroup, OomWatch},
-    container::Filesystem,
+    container::{Filesystem, Privileges},
 };
 
 /// When to count OOM kills again after an alarm, which can come before the kill.
@@ -23,7 +23,7 @@ pub(super) struct Run {
 
 pub(super) struct Live {
     pub(super) cgroup: Cgroup,
-    pub(super) no_new_privileges: bool,
+    pub(super) privileges: Privileges,
     defaults: Command,
     oom: OomWatch,
     /// The nearest is last.
@@ -37,7 +37,7 @@ impl Run {
         report.attempt = config.attempt.number;
         let live = Live {
             cgroup,
-            no_new_privileges: config.no_new_privileges,
+            privileges: Privileges::of(config),
             defaults: config.command.clone(),
             oom,
             recounts: Vec::new(),

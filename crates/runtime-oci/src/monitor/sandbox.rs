@@ -1,6 +1,6 @@
 //! What a monitor sets up once: the namespaces and mounts that containers share.
 
-use std::{fs, io, path::Path};
+use std::{fs, io, os::fd::OwnedFd, path::Path};
 
 use cubelet_sandbox_core::{
     Error, Result,
@@ -16,7 +16,7 @@ use rustix::{
 use crate::{
     container::{
         SHM, Sandbox, memory_volume_path,
-        mounts::{DATA_ONLY, Detached, NO_DEVICES, NO_SET_ID, make_dir},
+        mounts::{DATA_ONLY, Detached, NO_DEVICES, NO_SET_ID, make_dir, open_dir},
     },
     namespaces::Users,
     protocol::MonitorConfig,
@@ -57,15 +57,25 @@ pub(super) fn create(config: &MonitorConfig, filter: &'static Filter) -> Result<
 pub(super) fn mount_memory_volumes(sandbox: &Sandbox, mounts: &[Mount]) -> Result<()> {
     for mount in mounts {
         let MountSource::Memory { name, bytes } = &mount.source else { continue };
-        require_label("volume", name)?;
-        let path = memory_volume_path(&sandbox.stage, name);
-        if !path.exists() {
-            let bytes = bytes.map(|bytes| bytes.max(1));
-            mount_tmpfs(&path, bytes, NO_DEVICES | NO_SET_ID, &sandbox.users)
-                .step(|| format!("cannot mount the volume {name}"))?;
-        }
+        open_memory_volume(sandbox, name, *bytes)?;
     }
     Ok(())
+}
+
+/// Opens a volume in memory, and first mounts it if it is new.
+pub(super) fn open_memory_volume(
+    sandbox: &Sandbox,
+    name: &str,
+    bytes: Option<u64>,
+) -> Result<OwnedFd> {
+    require_label("volume", name)?;
+    let path = memory_volume_path(&sandbox.stage, name);
+    if !path.exists() {
+        let bytes = bytes.map(|bytes| bytes.max(1));
+        mount_tmpfs(&path, bytes, NO_DEVICES | NO_SET_ID, &sandbox.users)
+            .step(|| format!("cannot mount the volume {name}"))?;
+    }
+    open_dir(CWD, &path).step(|| format!("cannot open the volume {name}"))
 }
 
 fn mount_tmpfs(

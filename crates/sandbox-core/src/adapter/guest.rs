@@ -55,7 +55,7 @@ pub struct Command {
     pub working_dir: String,
     /// `USER` or `USER:GROUP`, by number or by a name that the container knows.
     pub user: String,
-    /// Keep standard input open. Without it, the program reads an end of file.
+    /// Keep standard input open. Without it, a program with no terminal reads an end of file.
     pub stdin: bool,
     /// Give it a terminal of this size.
     pub terminal: Option<TerminalSize>,

@@ -18,8 +18,8 @@ pub use self::{
     images::{Image, ImageConfig, Images, Overlay, Progress, PullProgress, PullStage, RootFs},
     network::{Attachment, Network, NetworkNamespace, NetworkRequest, Resolver},
     runtime::{
-        Attempt, ContainerConfig, ContainerReport, Exit, Limits, MemoryVolume, Mount, MountSource, Runtime,
-        SandboxConfig, SandboxReport,
+        Attempt, ContainerConfig, ContainerReport, Exit, Limits, MemoryVolume, Mount, MountSource,
+        Runtime, SandboxConfig, SandboxReport,
     },
 };
 use crate::Result;

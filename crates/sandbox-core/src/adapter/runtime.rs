@@ -32,12 +32,10 @@ pub trait Runtime: Send + Sync + 'static {
     /// Opens the tmpfs that [`MountSource::Memory`] of this name shows, and makes it if need be.
     async fn open_memory_volume(
         &self,
-        _sandbox: SandboxId,
-        _name: &str,
-        _bytes: Option<u64>,
-    ) -> Result<MemoryVolume> {
-        Err(crate::Error::internal("this runtime cannot fill volumes"))
-    }
+        sandbox: SandboxId,
+        name: &str,
+        bytes: Option<u64>,
+    ) -> Result<MemoryVolume>;
 
     /// Starts a container, and returns once its program runs. The result is `Some` if
     /// [`ContainerConfig::attach`] is set. A failure leaves no process, and no report.
