@@ -41,14 +41,12 @@ impl Database {
     pub(super) fn open(directory: &Path) -> Result<(Self, Contents)> {
         make_private_dir(directory)?;
         let mut database = Self { directory: directory.to_owned(), open: None, has_reserve: false };
-        let is_new = database.check_format()?;
-        database.keep_reserve();
-        let contents = database
-            .with_reserve(|this| this.load(is_new))
-            .context(|| "cannot read records.redb")?;
-        if is_new {
+        if !database.check_format()? {
+            database.create().context(|| "cannot make records.redb")?;
             write_durably(&directory.join("format"), format!("{FORMAT}\n").as_bytes())?;
         }
+        database.keep_reserve();
+        let contents = database.with_reserve(Self::load).context(|| "cannot read records.redb")?;
         Ok((database, contents))
     }
 
@@ -62,7 +60,7 @@ impl Database {
             return Ok(());
         }
         self.with_reserve(|this| {
-            let transaction = this.connect(false)?.begin_write().map_err(convert)?;
+            let transaction = this.connect()?.begin_write().map_err(convert)?;
             let mut records = transaction.open_table(RECORDS).map_err(convert)?;
             for (key, value) in batch {
                 match value {
@@ -76,14 +74,14 @@ impl Database {
         })
     }
 
-    /// Answers whether the store has yet to be made.
+    /// Answers whether the store has been made.
     fn check_format(&self) -> Result<bool> {
         let text = match fs::read_to_string(self.directory.join("format")) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(true),
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(false),
             read => read.context(|| "cannot read the file format")?,
         };
         let problem = match text.trim().parse::<u32>() {
-            Ok(FORMAT) => return Ok(false),
+            Ok(FORMAT) => return Ok(true),
             Ok(other) => {
                 format!("it has format {other} and this Cubelet reads {FORMAT}; upgrade Cubelet")
             }
@@ -92,14 +90,34 @@ impl Database {
         Err(Error::new(ErrorKind::FailedPrecondition, problem))
     }
 
-    fn connect(&mut self, create: bool) -> Result<&redb::Database> {
+    /// The file gets its name only once it is whole, so that a crash cannot leave a damaged one.
+    fn create(&self) -> Result<()> {
+        let (draft, path) =
+            (self.directory.join("records.new"), self.directory.join("records.redb"));
+        if !path.try_exists()? {
+            let mut options = File::options();
+            let file = options
+                .read(true)
+                .write(true)
+                .create(true)
+                .truncate(true)
+                .mode(0o600)
+                .open(&draft)?;
+            drop(redb::Builder::new().create_file(file).map_err(convert)?);
+            fs::rename(draft, path)?;
+        }
+        Ok(())
+    }
+
+    fn connect(&mut self) -> Result<&redb::Database> {
         let database = match self.open.take() {
             Some(database) => database,
             None => {
-                let mut options = File::options();
-                options.read(true).write(true).create(create).mode(0o600);
-                let file = options.open(self.directory.join("records.redb"))?;
-                if !create && file.metadata()?.len() == 0 {
+                let file = File::options()
+                    .read(true)
+                    .write(true)
+                    .open(self.directory.join("records.redb"))?;
+                if file.metadata()?.len() == 0 {
                     return Err(Error::internal("it is empty; restore it from a backup"));
                 }
                 // redb asserts, rather than reports, that a file is as long as its header says.
@@ -111,8 +129,8 @@ impl Database {
         Ok(self.open.insert(database))
     }
 
-    fn load(&mut self, create: bool) -> Result<Contents> {
-        let transaction = self.connect(create)?.begin_write().map_err(convert)?;
+    fn load(&mut self) -> Result<Contents> {
+        let transaction = self.connect()?.begin_write().map_err(convert)?;
         let mut contents = Contents { records: Default::default(), epoch: 0 };
         {
             let records = transaction.open_table(RECORDS).map_err(convert)?;

@@ -205,6 +205,17 @@ mod tests {
     }
 
     #[tokio::test]
+    async fn a_crash_during_the_first_start_is_got_over() {
+        let directory = tempfile::tempdir().unwrap();
+        fs::write(directory.path().join("records.new"), [0; 5000]).unwrap();
+        let (store, _) = Store::open(directory.path()).unwrap();
+        store.commit(put("n/0", 1)).await.unwrap();
+        store.close().await;
+        fs::remove_file(directory.path().join("format")).unwrap();
+        assert_eq!(Store::open(directory.path()).unwrap().1.read::<u32>("n/").unwrap(), [1]);
+    }
+
+    #[tokio::test]
     async fn a_store_of_a_newer_format_is_refused_untouched() {
         let directory = tempfile::tempdir().unwrap();
         Store::open(directory.path()).unwrap().0.close().await;

@@ -44,6 +44,8 @@ pub(crate) fn write(
         chown(path, Some(owner.user), Some(owner.group))?;
         fs::set_permissions(path, Permissions::from_mode(mode))
     };
+    // In a sticky directory that all can write to, the kernel would not follow our links.
+    own(volume, 0o755)?;
     let generation = format!("..{}", crate::new_id());
     let top = volume.join(&generation);
     fs::create_dir(&top)?;

@@ -3,7 +3,7 @@
 use std::{fs::File, io::Read, path::Path, sync::Arc, time::Instant};
 
 use cubelet_sandbox_core::{
-    Context, Error, Quantity, Result, Sandbox,
+    Context, Error, ErrorKind, Quantity, Result, Sandbox,
     adapter::{Attempt, ContainerConfig, Image, Mount, MountSource, SandboxReport},
     launch,
     machine::Outcome,
@@ -68,7 +68,12 @@ impl Workflows {
         };
         config.rootfs = self.step(Step::RootFs, rootfs).await.context(doing)?;
         let start = self.shared.adapters.runtime.start_container(&config);
-        let attached = self.step(Step::Containers, start).await.context(doing)?;
+        let attached = self.step(Step::Containers, start).await.context(doing);
+        // An earlier request for this run went through after all: the machine has to look again.
+        let attached = attached.map_err(|error| match error.kind() {
+            ErrorKind::AlreadyExists => Error::new(ErrorKind::Unavailable, error),
+            _ => error,
+        })?;
 
         let mut notes = lock(&self.notes);
         notes.last_start = Instant::now();
@@ -138,8 +143,7 @@ impl Workflows {
 
     /// Removes what earlier runs left, but for the log of the last, and makes this run's files.
     async fn make_room(&self, container: &Container, attempt: &Attempt) -> Result<()> {
-        // This very number was used before, if the engine stopped in the middle of a start.
-        for number in attempt.number.saturating_sub(1)..=attempt.number {
+        if let Some(number) = attempt.number.checked_sub(1) {
             self.shared
                 .adapters
                 .images

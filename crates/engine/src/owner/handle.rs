@@ -1,0 +1,83 @@
+//! How others reach a sandbox's owner.
+
+use std::sync::Arc;
+
+use cubelet_sandbox_core::{
+    Error, ErrorKind, Result, Sandbox, SandboxId, adapter::Process, machine::Input,
+};
+use tokio::sync::{mpsc, oneshot, watch};
+
+use crate::{Created, stopped, workflow::Workflows};
+
+pub(crate) type Reply<T> = oneshot::Sender<Result<T>>;
+pub(crate) type Creator = Reply<(Created, Option<Process>)>;
+
+pub(super) enum Message {
+    /// The reply, if any, follows once the input has had its immediate effects.
+    Input(Input, Option<Reply<()>>),
+    SetPaused(bool, Reply<()>),
+}
+
+/// What an owner shows of its sandbox.
+#[derive(Clone)]
+pub(crate) struct View {
+    pub(crate) sandbox: Arc<Sandbox>,
+    pub(crate) gone: bool,
+    pub(crate) settling: bool,
+    pub(super) generation: u64,
+}
+
+/// The way to an owner.
+#[derive(Clone)]
+pub(crate) struct Handle {
+    pub(super) inbox: mpsc::Sender<Message>,
+    pub(super) view: watch::Receiver<View>,
+    pub(crate) workflows: Arc<Workflows>,
+}
+
+impl Handle {
+    pub(crate) fn sandbox(&self) -> Arc<Sandbox> {
+        self.view.borrow().sandbox.clone()
+    }
+
+    pub(crate) fn id(&self) -> SandboxId {
+        self.workflows.id
+    }
+
+    /// An owner that has ended takes no input, and needs none.
+    pub(crate) async fn send(&self, input: Input) {
+        let _ = self.inbox.send(Message::Input(input, None)).await;
+    }
+
+    /// Returns once the input is durable and shows in the view.
+    pub(crate) async fn submit(&self, input: Input) -> Result<()> {
+        self.ask(|reply| Message::Input(input, Some(reply))).await
+    }
+
+    pub(crate) async fn set_paused(&self, paused: bool) -> Result<()> {
+        self.ask(|reply| Message::SetPaused(paused, reply)).await
+    }
+
+    async fn ask(&self, message: impl FnOnce(Reply<()>) -> Message) -> Result<()> {
+        let (reply, answer) = oneshot::channel();
+        let _ = self.inbox.send(message(reply)).await;
+        answer.await.unwrap_or_else(|_| match self.view.borrow().gone {
+            true => Err(Error::new(ErrorKind::Aborted, "the sandbox was deleted meanwhile")),
+            false => Err(stopped()),
+        })
+    }
+
+    pub(crate) async fn until(&self, holds: impl Fn(&View) -> bool) -> Result<View> {
+        let mut view = self.view.clone();
+        view.wait_for(holds).await.map(|view| view.clone()).map_err(|_| stopped())
+    }
+
+    /// Asks the runtime about the sandbox, and tells the owner. Returns whether it answered.
+    pub(crate) async fn look(&self) -> bool {
+        let View { sandbox, generation, .. } = self.view.borrow().clone();
+        let report = self.workflows.inspect(&sandbox).await;
+        let answered = report.is_ok();
+        self.send(Input::Observed { generation, report }).await;
+        answered
+    }
+}
