@@ -1,0 +1,11 @@
+//! End-to-end tests: the real `cubelet` on a throw-away host, with a leak check after each.
+
+mod api;
+mod bad_input;
+mod commands;
+mod faults;
+mod images;
+mod network;
+mod recovery;
+mod run;
+mod support;

@@ -1,0 +1,13 @@
+//! What the tests share.
+
+mod images;
+mod node;
+mod process;
+
+pub(crate) use cubelet_test_host::{eventually, require, sh};
+
+pub(crate) use self::{
+    images::{busybox_layout, debian_layout, layout_of},
+    node::{Node, on_host, on_node, program},
+    process::{Background, Finished, Run, parent_of, pid_of, signal},
+};
