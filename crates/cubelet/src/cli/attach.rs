@@ -153,9 +153,10 @@ impl Relay {
     ) -> Result<i32> {
         let raw = streams.interactive && streams.tty && io::stdin().is_terminal();
         let _raw = raw.then(RawMode::enter).transpose()?;
+        let typed = streams.tty && !io::stdin().is_terminal();
         let Process { id, input, output, .. } = process;
         let _feeding =
-            streams.interactive.then(|| AbortOnDropHandle::new(task::spawn(feed(input))));
+            streams.interactive.then(|| AbortOnDropHandle::new(task::spawn(feed(input, typed))));
         let _resizing = streams.tty.then(|| {
             AbortOnDropHandle::new(task::spawn(follow_window(client.clone(), target.clone(), id)))
         });
@@ -193,10 +194,16 @@ impl Relay {
     }
 }
 
-async fn feed(mut input: Box<dyn Input>) -> Result<()> {
-    let mut stdin = stdin();
+/// A terminal's input has no end. So when a pipe or a file is `typed` on one, Ctrl-D follows it.
+async fn feed(mut input: Box<dyn Input>, typed: bool) -> Result<()> {
+    let (mut stdin, mut within_line) = (stdin(), false);
     while let Some(data) = stdin.try_next().await.inspect_err(|error| output::note(error))? {
         input.write(&data).await?;
+        within_line = !data.ends_with(b"\n");
+    }
+    if typed {
+        // Within a line, the first one only hands that line over.
+        input.write(if within_line { b"\x04\x04" } else { b"\x04" }).await?;
     }
     Ok(())
 }

@@ -15,6 +15,7 @@ use cubelet_sandbox_core::{
 };
 use serde_json::json;
 use tokio::time;
+use tokio_util::task::AbortOnDropHandle;
 
 use self::flags::SandboxFlags;
 use super::{
@@ -116,15 +117,15 @@ impl Run {
             stop(Duration::ZERO);
             signals.next().await
         };
+        // Asked at once: with --rm, how it ended is gone soon after the exit.
+        let last = settled(client.clone(), target.clone(), sandbox.spec.auto_remove);
+        let last = AbortOnDropHandle::new(tokio::spawn(last));
         let finished = async {
             let code = relay.run(client, &target, process, self.sandbox.streams).await;
-            let ends = stopping.get() || sandbox.spec.restart_policy == RestartPolicy::Never;
-            if code.is_ok() || relay.broken.is_cancelled() {
-                let last = if ends {
-                    settled(client, &target, sandbox.spec.auto_remove).await?
-                } else {
-                    None
-                };
+            let (broken, restarts) =
+                (relay.broken.is_cancelled(), sandbox.spec.restart_policy != RestartPolicy::Never);
+            if broken || (code.is_ok() && (stopping.get() || !restarts)) {
+                let last = last.await.map_err(Error::internal)??;
                 if last.is_some_and(|last| was_out_of_memory(&last)) {
                     output::note("the program was killed for lack of memory; raise --memory");
                 }
@@ -148,8 +149,8 @@ fn about(sandbox: &Sandbox, error: Error) -> Failure {
 }
 
 /// Waits until the next command would see the sandbox as ended, or as gone.
-async fn settled(client: &Client, target: &SandboxRef, gone: bool) -> Result<Option<Arc<Sandbox>>> {
-    match client.wait(target, if gone { WaitFor::Deleted } else { WaitFor::Exited }).await {
+async fn settled(client: Client, target: SandboxRef, gone: bool) -> Result<Option<Arc<Sandbox>>> {
+    match client.wait(&target, if gone { WaitFor::Deleted } else { WaitFor::Exited }).await {
         Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::Aborted) => Ok(None),
         waited => waited,
     }
