@@ -1,0 +1,1 @@
+//! An E2B-compatible HTTP API and port proxy.
