@@ -9,7 +9,7 @@ const KIND_KEY: &str = "cubelet-error-kind";
 /// A status travels in headers, which many clients limit to 8 KiB, at up to three times its size.
 const MAX_MESSAGE: usize = 2048;
 
-const CODES: [(ErrorKind, Code); 12] = [
+const CODES: [(ErrorKind, Code); 13] = [
     (ErrorKind::InvalidArgument, Code::InvalidArgument),
     (ErrorKind::NotFound, Code::NotFound),
     (ErrorKind::AlreadyExists, Code::AlreadyExists),
@@ -20,6 +20,7 @@ const CODES: [(ErrorKind, Code); 12] = [
     (ErrorKind::DeadlineExceeded, Code::DeadlineExceeded),
     (ErrorKind::OutOfRange, Code::OutOfRange),
     (ErrorKind::Aborted, Code::Aborted),
+    (ErrorKind::Unimplemented, Code::Unimplemented),
     (ErrorKind::ProgramNotFound, Code::FailedPrecondition),
     (ErrorKind::ProgramNotExecutable, Code::FailedPrecondition),
 ];

@@ -6,6 +6,7 @@
 
 #![forbid(unsafe_code)]
 
+mod capacity;
 mod engine;
 mod health;
 mod hints;

@@ -3,7 +3,9 @@
 use std::sync::Arc;
 
 use cubelet_sandbox_core::{
-    Error, ErrorKind, Result, Sandbox, SandboxId, adapter::Process, machine::Input,
+    Error, ErrorKind, Result, Sandbox, SandboxId, Timestamp,
+    adapter::{Attempt, Process},
+    machine::Input,
 };
 use tokio::sync::{mpsc, oneshot, watch};
 
@@ -22,6 +24,7 @@ pub(super) enum Message {
 #[derive(Clone)]
 pub(crate) struct View {
     pub(crate) sandbox: Arc<Sandbox>,
+    pub(crate) dead_runs: Arc<[(Attempt, Timestamp)]>,
     pub(crate) gone: bool,
     pub(crate) settling: bool,
     pub(super) generation: u64,
@@ -38,6 +41,10 @@ pub(crate) struct Handle {
 impl Handle {
     pub(crate) fn sandbox(&self) -> Arc<Sandbox> {
         self.view.borrow().sandbox.clone()
+    }
+
+    pub(crate) fn view(&self) -> View {
+        self.view.borrow().clone()
     }
 
     pub(crate) fn id(&self) -> SandboxId {
@@ -74,7 +81,7 @@ impl Handle {
 
     /// Asks the runtime about the sandbox, and tells the owner. Returns whether it answered.
     pub(crate) async fn look(&self) -> bool {
-        let View { sandbox, generation, .. } = self.view.borrow().clone();
+        let View { sandbox, generation, .. } = self.view();
         let report = self.workflows.inspect(&sandbox).await;
         let answered = report.is_ok();
         self.send(Input::Observed { generation, report }).await;

@@ -57,6 +57,7 @@ impl Owner {
         let gone = machine.record().is_gone();
         let view = watch::Sender::new(View {
             sandbox,
+            dead_runs: Arc::default(),
             gone,
             settling: true,
             generation: machine.generation(),
@@ -225,12 +226,19 @@ impl Owner {
             self.shared.objects.sets_changed.notify_one();
         }
         let settling = self.shown.is_none() || self.machine.is_settling();
-        if self.shown.as_ref() != Some(record) {
+        let differs = self.shown.as_ref() != Some(record);
+        if differs {
             self.shown = Some(record.clone());
         }
         self.view.send_modify(|view| {
-            let sandbox = sandbox.unwrap_or_else(|| view.sandbox.clone());
-            *view = View { sandbox, gone, settling, generation: self.machine.generation() };
+            if let Some(sandbox) = sandbox {
+                view.sandbox = sandbox;
+            }
+            if differs {
+                view.dead_runs = record.dead_runs().collect();
+            }
+            (view.gone, view.settling) = (gone, settling);
+            view.generation = self.machine.generation();
         });
     }
 

@@ -3,7 +3,7 @@
 use std::{fs::File, io::Read, path::Path, sync::Arc, time::Instant};
 
 use cubelet_sandbox_core::{
-    Context, Error, ErrorKind, Quantity, Result, Sandbox,
+    Context, Error, ErrorKind, Result, Sandbox,
     adapter::{Attempt, ContainerConfig, Image, Mount, MountSource, SandboxReport},
     launch,
     machine::Outcome,
@@ -91,23 +91,20 @@ impl Workflows {
         image: &Image,
     ) -> Result<ContainerConfig> {
         let container = sandbox.spec.container(index);
-        let (security, limits) = (&container.security_context, &container.resources.limits);
+        let security = &container.security_context;
         let mut config = ContainerConfig::default();
         config.command =
             self.shared.in_scope(sandbox, |scope| scope.command(container, &image.config))?;
         config.mounts = self.mounts(sandbox, container).await?;
-        config.limits.cpu_millis = limits.cpu.as_ref().map(Quantity::millis);
-        config.limits.memory_bytes = limits.memory.as_ref().map(Quantity::units);
-        config.limits.pids = limits.pids.as_ref().map(Quantity::units);
-        config.init = container.init;
+        config.limits = self.shared.limits_of(container);
+        config.init = container.init || container.stay_up;
+        config.stay_up = container.stay_up;
         config.no_new_privileges = security.allow_privilege_escalation == Some(false);
         config.read_only_root = security.read_only_root_filesystem;
         config.capabilities = Some(launch::capabilities(&security.capabilities)?);
         let shared = &sandbox.spec.security_context;
         config.extra_groups =
             shared.supplemental_groups.iter().chain(&shared.fs_group).copied().collect();
-        config.limits.cpu_request_millis =
-            container.resources.requests.cpu.as_ref().map(Quantity::millis);
 
         let wishes = &lock(&self.notes).wishes;
         config.command.terminal = container.tty.then_some(wishes.terminal_size);

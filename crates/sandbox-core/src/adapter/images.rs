@@ -8,7 +8,7 @@ use std::{
 use async_trait::async_trait;
 use serde::{Deserialize, Serialize};
 
-use super::Attempt;
+use super::{Attempt, ByteStream, DiskUsage, Holding, unsupported};
 use crate::{Result, SandboxId, Signal, Timestamp, spec::PullPolicy};
 
 /// Is told how a pull goes. It must not block.
@@ -52,8 +52,84 @@ pub trait Images: Send + Sync + 'static {
     /// its root filesystems to [`Images::purge`].
     async fn release(&self, sandbox: SandboxId) -> Result<()>;
 
-    /// Removes all of a sandbox's root filesystems.
+    /// Removes all of a sandbox's root filesystems, and its disk.
     async fn purge(&self, sandbox: SandboxId) -> Result<()>;
+
+    /// Gives a sandbox a filesystem of this size for its root filesystems, or mounts the one that it
+    /// has. Returns a directory on it for volumes. This comes before the sandbox is made.
+    async fn create_disk(&self, _sandbox: SandboxId, _bytes: u64) -> Result<PathBuf> {
+        unsupported("limit ephemeral storage")
+    }
+
+    /// What a sandbox's root filesystems take beyond their images, with all else on its disk.
+    async fn rootfs_usage(&self, _sandbox: SandboxId) -> Result<DiskUsage> {
+        unsupported("measure root filesystems")
+    }
+
+    /// Every image and snapshot, with the layers that it holds.
+    async fn inventory(&self) -> Result<ImageInventory> {
+        unsupported("collect images")
+    }
+
+    /// Removes the image of this ID with all its names. Refuses one that has come into use, or been
+    /// pinned, since [`Images::inventory`].
+    async fn collect(&self, _id: &str) -> Result<()> {
+        unsupported("collect images")
+    }
+
+    /// Says whether [`Images::collect`] has to spare an image. An imported one starts out pinned.
+    async fn set_pinned(&self, _reference: &str, _pinned: bool) -> Result<Image> {
+        unsupported("pin images")
+    }
+
+    /// Root filesystems, disks, snapshots and abandoned pulls.
+    async fn holdings(&self) -> Result<Vec<Holding>> {
+        unsupported("find orphans")
+    }
+
+    /// Removes a holding that has no owner.
+    async fn discard(&self, _holding: &Holding) -> Result<()> {
+        unsupported("find orphans")
+    }
+
+    /// Copies a root filesystem that nothing writes to into a snapshot, under its container's name.
+    /// The sandbox is frozen meanwhile, so whatever can wait belongs in [`Images::seal_snapshot`].
+    async fn capture(&self, _container: &Attempt, _snapshot: SandboxId) -> Result<()> {
+        unsupported("take snapshots")
+    }
+
+    /// Makes what was captured durable and usable. Returns what it adds to what it rests on.
+    async fn seal_snapshot(&self, _snapshot: SandboxId) -> Result<DiskUsage> {
+        unsupported("take snapshots")
+    }
+
+    /// Like [`Images::acquire`], for one container of a sealed snapshot. No reference names such an
+    /// image, and [`Images::list`] leaves it out. It is run as the image below it is.
+    async fn acquire_snapshot(
+        &self,
+        _snapshot: SandboxId,
+        _container: &str,
+        _holder: SandboxId,
+    ) -> Result<Image> {
+        unsupported("take snapshots")
+    }
+
+    /// One container of a sealed snapshot as a tar archive of an OCI layout, with one image of this
+    /// name. `config` replaces how it wants to be run.
+    async fn export_snapshot(
+        &self,
+        _snapshot: SandboxId,
+        _container: &str,
+        _name: &str,
+        _config: &ImageConfig,
+    ) -> Result<ByteStream> {
+        unsupported("take snapshots")
+    }
+
+    /// Removes a snapshot, sealed or not. Layers that something else rests on stay until that goes.
+    async fn remove_snapshot(&self, _snapshot: SandboxId) -> Result<()> {
+        Ok(())
+    }
 }
 
 /// An image that is on the machine.
@@ -71,6 +147,34 @@ pub struct Image {
     pub added_at: Timestamp,
     /// How it wants to be run.
     pub config: ImageConfig,
+    /// It is never collected.
+    pub pinned: bool,
+}
+
+/// What a store of images holds.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct ImageInventory {
+    /// A directory on the filesystem that holds it all.
+    pub directory: PathBuf,
+    /// The images and snapshots.
+    pub images: Vec<StoredImage>,
+}
+
+/// An image or a snapshot, as a collector sees it.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct StoredImage {
+    /// The image. Its `id` is what [`Images::collect`] takes.
+    pub image: Image,
+    /// The snapshot that it belongs to. Such an image is always in use.
+    pub snapshot: Option<SandboxId>,
+    /// Its layers. One that is stored once has the same name in every image.
+    pub layers: Vec<(String, DiskUsage)>,
+    /// When a sandbox last used it. This outlasts a restart.
+    pub last_used_at: Option<Timestamp>,
+    /// A sandbox holds it, or a snapshot rests on it.
+    pub in_use: bool,
 }
 
 /// How an image wants to be run.

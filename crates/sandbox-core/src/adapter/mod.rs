@@ -2,12 +2,14 @@
 //!
 //! Every method that makes something has one that undoes it. An undo needs only the sandbox's ID,
 //! can be run twice, and works after a half-finished attempt or a crash. Unless a method says that
-//! it can be dropped, the engine polls it to its end.
+//! it can be dropped, the engine polls it to its end. A method that an adapter leaves out fails
+//! with [`ErrorKind::Unimplemented`].
 
 mod guest;
 mod images;
 mod network;
 mod runtime;
+mod usage;
 
 use std::pin::Pin;
 
@@ -15,20 +17,28 @@ use serde::{Deserialize, Serialize};
 
 pub use self::{
     guest::{Command, Guest, Input, Output, Process, ProcessId, TerminalSize},
-    images::{Image, ImageConfig, Images, Overlay, Progress, PullProgress, PullStage, RootFs},
+    images::{
+        Image, ImageConfig, ImageInventory, Images, Overlay, Progress, PullProgress, PullStage,
+        RootFs, StoredImage,
+    },
     network::{Attachment, Network, NetworkNamespace, NetworkRequest, Resolver},
     runtime::{
         Attempt, ContainerConfig, ContainerReport, Exit, Limits, MemoryVolume, Mount, MountSource,
         Runtime, SandboxConfig, SandboxReport,
     },
+    usage::{DiskUsage, Holding, HoldingKind, ProcessUsage, Traffic},
 };
-use crate::Result;
+use crate::{Error, ErrorKind, Result};
 
 /// A stream that can cross threads.
 pub type BoxStream<T> = Pin<Box<dyn futures_core::Stream<Item = T> + Send>>;
 
 /// Bytes in chunks. An error is the last item.
 pub type ByteStream = BoxStream<Result<Vec<u8>>>;
+
+fn unsupported<T>(what: &str) -> Result<T> {
+    Err(Error::new(ErrorKind::Unimplemented, format_args!("this adapter cannot {what}")))
+}
 
 /// How a [`Check`] came out.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

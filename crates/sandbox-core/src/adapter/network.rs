@@ -9,6 +9,7 @@ use std::{
 use async_trait::async_trait;
 use serde::{Deserialize, Serialize};
 
+use super::{Holding, Traffic, unsupported};
 use crate::{
     Result, SandboxId,
     spec::{Destination, Port},
@@ -36,6 +37,27 @@ pub trait Network: Send + Sync + 'static {
     /// Removes a detached sandbox's link and rules, and frees its address. It can then be attached
     /// again.
     async fn purge(&self, sandbox: SandboxId) -> Result<()>;
+
+    /// Replaces the egress rules of an attached sandbox in one step, and cuts the connections that
+    /// they no longer allow. The ports of `request` are as they were.
+    async fn set_rules(&self, _sandbox: SandboxId, _request: &NetworkRequest) -> Result<()> {
+        unsupported("change a sandbox's network rules")
+    }
+
+    /// What has crossed a sandbox's link. One that has none has no traffic.
+    async fn traffic(&self, _sandbox: SandboxId) -> Result<Traffic> {
+        unsupported("measure traffic")
+    }
+
+    /// Links, rules and leases.
+    async fn holdings(&self) -> Result<Vec<Holding>> {
+        unsupported("find orphans")
+    }
+
+    /// Removes a holding that has no owner.
+    async fn discard(&self, _holding: &Holding) -> Result<()> {
+        unsupported("find orphans")
+    }
 
     /// Ends background work and, if no sandbox is attached, removes all that was set up on the host.
     async fn shutdown(&self) -> Result<()>;

@@ -5,7 +5,9 @@ use std::{os::fd::OwnedFd, path::PathBuf};
 use async_trait::async_trait;
 use serde::{Deserialize, Serialize};
 
-use super::{BoxStream, Command, NetworkNamespace, Process, RootFs};
+use super::{
+    BoxStream, Command, Holding, NetworkNamespace, Process, ProcessUsage, RootFs, unsupported,
+};
 use crate::{Result, SandboxId, Signal, Timestamp};
 
 /// Runs sandboxes, which outlive the process that made them.
@@ -61,6 +63,33 @@ pub trait Runtime: Send + Sync + 'static {
 
     /// Removes all that is left of a stopped sandbox with no cgroup.
     async fn remove_sandbox(&self, sandbox: SandboxId) -> Result<()>;
+
+    /// Holds all sandboxes together, but not their monitors, to these limits.
+    async fn limit_node(&self, _limits: &Limits) -> Result<()> {
+        unsupported("limit the node")
+    }
+
+    /// Changes the CPU and memory of a container, frozen or not, and kills nothing for it: a memory
+    /// limit below what is in use is `FailedPrecondition`. One that has ended is no error.
+    async fn resize_container(&self, _container: &Attempt, _limits: &Limits) -> Result<()> {
+        unsupported("change a container's limits")
+    }
+
+    /// Removes what is left of a run that has ended. If it is its container's latest,
+    /// [`Runtime::inspect`] still reports it.
+    async fn remove_container(&self, _container: &Attempt) -> Result<()> {
+        Ok(())
+    }
+
+    /// What a sandbox's processes use. One that has none uses nothing.
+    async fn usage(&self, _sandbox: SandboxId) -> Result<ProcessUsage> {
+        unsupported("measure sandboxes")
+    }
+
+    /// Monitors, cgroups, directories and leases. Each has an owner.
+    async fn holdings(&self) -> Result<Vec<Holding>> {
+        unsupported("find orphans")
+    }
 
     /// Ends the runtime's own helpers, and removes whatever no sandbox needs. Sandboxes go on.
     async fn shutdown(&self) -> Result<()>;
@@ -125,6 +154,8 @@ pub struct ContainerConfig {
     pub log_path: PathBuf,
     /// Run the program under the built-in init.
     pub init: bool,
+    /// The built-in init stays up once the program has exited with code 0, and with no program.
+    pub stay_up: bool,
     /// Its capabilities, as a mask of their numbers. `None` is the default set.
     pub capabilities: Option<u64>,
     /// Groups that its processes are in, besides those of their user.

@@ -88,12 +88,13 @@ impl Scope<'_> {
             words.iter().map(|word| variables.expand(word)).collect()
         };
         let argv = match (&container.command[..], &container.args[..]) {
+            ([], args) if container.stay_up => words(args)?,
             ([], []) => [&image.entrypoint[..], &image.cmd].concat(),
             ([], args) => [image.entrypoint.clone(), words(args)?].concat(),
             ([only], args) if only.is_empty() => words(args)?,
             (command, args) => [words(command)?, words(args)?].concat(),
         };
-        if argv.is_empty() {
+        if argv.is_empty() && !container.stay_up {
             let image = &container.image;
             return Err(Error::invalid(format_args!("image {image} has no command; give one")));
         }

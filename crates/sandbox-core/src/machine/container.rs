@@ -31,6 +31,8 @@ pub(super) struct Slot {
     pub(super) run: Option<Run>,
     /// The last two runs that ended, the later one first.
     pub(super) ends: [Option<Terminated>; 2],
+    /// The numbers and ends of the runs whose files are still there.
+    pub(super) remains: Vec<(u32, Timestamp)>,
     /// It does not run again.
     pub(super) complete: bool,
     pub(super) succeeded: bool,
@@ -203,6 +205,7 @@ impl Machine {
         if !slot.complete && !replaced {
             wait = slot.crashes.fail(end.finished_at, WORKLOAD);
         }
+        slot.remains.push((slot.attempt(), end.finished_at));
         slot.ends = [Some(end), slot.ends[0].take()];
         let blocks_the_rest = role != Role::Main && !slot.succeeded;
         if !wait.is_zero() {

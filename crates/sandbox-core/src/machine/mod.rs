@@ -143,6 +143,8 @@ impl Machine {
             Input::Observed { generation, report } => self.observe(generation, report),
             Input::Delete { grace } => self.delete(grace),
             Input::Stop { grace } => self.stop(grace),
+            Input::Evict(why) => self.evict(&why),
+            Input::Collected(run) => self.collected(&run),
             Input::SetPaused(paused) => self.wants_paused = Some(paused),
             Input::Update(update) => self.update(*update),
             Input::Reconsider => self.reconsider(),

@@ -5,7 +5,10 @@ use std::ops::{Deref, DerefMut};
 use serde::{Deserialize, Serialize};
 
 use super::{container::Slot, stop::Grace};
-use crate::{Sandbox, Timestamp, adapter::Attachment};
+use crate::{
+    Sandbox, Timestamp,
+    adapter::{Attachment, Attempt},
+};
 
 /// What becomes of a sandbox that cannot start.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -101,6 +104,16 @@ impl Record {
     /// What the sandbox holds of the network.
     pub fn attachment(&self) -> Option<&Attachment> {
         self.attachment.as_ref()
+    }
+
+    /// The runs that have ended and were not collected, each with the time of its end.
+    pub fn dead_runs(&self) -> impl Iterator<Item = (Attempt, Timestamp)> {
+        let sandbox = self.sandbox.metadata.uid;
+        self.sandbox.spec.all_containers().zip(&self.slots).flat_map(move |(container, slot)| {
+            slot.remains.iter().map(move |&(number, ended_at)| {
+                (Attempt { sandbox, container: container.name.clone(), number }, ended_at)
+            })
+        })
     }
 
     /// Whether a restart would roll the sandbox back, so that its progress need not be stored.

@@ -7,7 +7,7 @@ use super::{
     record::{Ending, Problem},
     stop::{Cause, Grace},
 };
-use crate::{Error, ErrorKind, Metadata, backoff::Backoff, spec::SandboxSpec};
+use crate::{Error, ErrorKind, Metadata, adapter::Attempt, backoff::Backoff, spec::SandboxSpec};
 
 impl Machine {
     pub(super) fn delete(&mut self, grace: Option<Duration>) {
@@ -22,6 +22,20 @@ impl Machine {
         }
         self.end(self.grace(grace), Some(Problem::new("Stopped", "it was asked to stop")), false);
         self.effects.push(Effect::Commit);
+    }
+
+    pub(super) fn evict(&mut self, why: &str) {
+        self.refuse(Error::new(ErrorKind::ResourceExhausted, why));
+        self.fail("Evicted", why);
+        self.end(Duration::ZERO, None, true);
+    }
+
+    pub(super) fn collected(&mut self, run: &Attempt) {
+        let containers = self.record.sandbox.spec.all_containers();
+        let mut slots = containers.zip(&mut self.record.slots);
+        if let Some((_, slot)) = slots.find(|(container, _)| container.name == run.container) {
+            slot.remains.retain(|(number, _)| *number != run.number);
+        }
     }
 
     /// Fails a create that has not been acknowledged, and rolls it back. Does nothing to any other.

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use crate::{
     Error, Event, Metadata, Result, Signal,
-    adapter::{Attachment, SandboxReport},
+    adapter::{Attachment, Attempt, SandboxReport},
     spec::SandboxSpec,
 };
 
@@ -33,6 +33,10 @@ pub enum Input {
         /// In place of the spec's grace period. Zero kills at once.
         grace: Option<Duration>,
     },
+    /// Kill it for the node's sake, and keep its record. The text says why.
+    Evict(String),
+    /// The files of one of its [dead runs](super::Record::dead_runs) are gone.
+    Collected(Attempt),
     /// Freeze or thaw it.
     SetPaused(bool),
     /// Take these labels and annotations, and this spec, which passed

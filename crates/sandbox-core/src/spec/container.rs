@@ -78,6 +78,10 @@ pub struct Container {
     /// Run it under the built-in init, which reaps orphans and forwards signals.
     #[serde(skip_serializing_if = "is_default")]
     pub init: bool,
+    /// Run it under the built-in init, which stays up once the program has exited with code 0. The
+    /// image's own program is not run, so with no `command` or `args` it only waits for commands.
+    #[serde(skip_serializing_if = "is_default")]
+    pub stay_up: bool,
 }
 
 impl Container {
@@ -141,6 +145,10 @@ pub struct ResourceList {
     /// Processes and threads.
     #[serde(skip_serializing_if = "is_default")]
     pub pids: Option<Quantity>,
+    /// Bytes on disk. A sandbox's root filesystems and `emptyDir` volumes share the sum of its
+    /// containers' limits.
+    #[serde(rename = "ephemeral-storage", skip_serializing_if = "is_default")]
+    pub ephemeral_storage: Option<Quantity>,
 }
 
 /// Where a container's termination message comes from.

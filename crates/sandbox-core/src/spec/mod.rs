@@ -10,7 +10,7 @@ mod update;
 mod validate;
 mod volume;
 
-use std::net::IpAddr;
+use std::{collections::BTreeMap, net::IpAddr};
 
 use serde::{Deserialize, Serialize};
 
@@ -80,6 +80,13 @@ pub struct SandboxSpec {
     /// Expand `$(VAR)` and `$$` in commands, arguments and variables, as Kubernetes does.
     #[serde(skip_serializing_if = "is_default")]
     pub expand_variables: bool,
+    /// Variables for the commands that are started in it from now on.
+    #[serde(skip_serializing_if = "is_default")]
+    pub command_env: BTreeMap<String, String>,
+    /// A snapshot in its namespace. A container starts from the files that the snapshot has for its
+    /// name and image.
+    #[serde(skip_serializing_if = "is_default")]
+    pub snapshot_name: String,
 }
 
 impl SandboxSpec {

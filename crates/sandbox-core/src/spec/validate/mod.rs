@@ -10,7 +10,7 @@ use super::{NetworkMode, Port, SandboxSpec};
 use crate::{
     Context, Error, Result,
     adapter::Command,
-    names::{host_name, require},
+    names::{host_name, object_name, require},
     text::quoted,
 };
 
@@ -69,6 +69,13 @@ impl SandboxSpec {
     fn check_names(&self) -> Result<()> {
         if !self.hostname.is_empty() {
             host_name("hostname", &self.hostname, 63)?;
+        }
+        if !self.snapshot_name.is_empty() {
+            object_name("snapshotName", &self.snapshot_name)?;
+        }
+        for (name, value) in &self.command_env {
+            variable_name("commandEnv", name)?;
+            c_string("commandEnv", value)?;
         }
         at_most("hostAliases", self.host_aliases.len(), MAX_ALIASES)?;
         for (index, alias) in self.host_aliases.iter().enumerate() {

@@ -1,0 +1,113 @@
+//! What sandboxes and images hold of the machine.
+
+use std::{fmt, ops::Add};
+
+use serde::{Deserialize, Serialize};
+
+use crate::SandboxId;
+
+/// Room on a disk.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct DiskUsage {
+    /// Bytes in allocated blocks.
+    pub bytes: u64,
+    /// Files, directories and links.
+    pub inodes: u64,
+}
+
+impl Add for DiskUsage {
+    type Output = Self;
+
+    fn add(self, other: Self) -> Self {
+        Self {
+            bytes: self.bytes.saturating_add(other.bytes),
+            inodes: self.inodes.saturating_add(other.inodes),
+        }
+    }
+}
+
+/// What a sandbox's processes use.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+#[non_exhaustive]
+pub struct ProcessUsage {
+    /// CPU time since the sandbox was made.
+    pub cpu_nanos: u64,
+    /// Memory, less the file cache that the kernel would drop first: Kubernetes' working set.
+    pub memory_bytes: u64,
+    /// Memory that caches files.
+    pub cache_bytes: u64,
+    /// Processes and threads.
+    pub pids: u64,
+}
+
+/// What has crossed a sandbox's link, as the sandbox sees it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+#[non_exhaustive]
+pub struct Traffic {
+    /// Bytes in.
+    pub received_bytes: u64,
+    /// Bytes out.
+    pub sent_bytes: u64,
+}
+
+/// Something of this instance's that an adapter found on the machine, rather than in its own books.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[non_exhaustive]
+pub struct Holding {
+    /// What it is.
+    pub kind: HoldingKind,
+    /// What an operator would know it by: a path, a link's name, an address.
+    pub name: String,
+    /// The sandbox or snapshot whose undo steps remove it. Without one, the adapter knows that
+    /// nothing uses it or is making it, and its `discard` removes it.
+    pub owner: Option<SandboxId>,
+}
+
+impl Holding {
+    /// Describes a holding.
+    pub fn new(kind: HoldingKind, name: impl Into<String>, owner: Option<SandboxId>) -> Self {
+        Self { kind, name: name.into(), owner }
+    }
+}
+
+/// What a [`Holding`] is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[non_exhaustive]
+pub enum HoldingKind {
+    /// A monitor, with the namespaces and mounts that it pins.
+    Monitor,
+    /// A sandbox's cgroup, or a container's.
+    Cgroup,
+    /// A directory.
+    Directory,
+    /// A mount.
+    Mount,
+    /// A network link.
+    Link,
+    /// A firewall rule, or an element of a firewall's set.
+    Rule,
+    /// A lease of an address, a port or user IDs.
+    Lease,
+    /// What a pull or an import left when it was cut off.
+    PartialPull,
+    /// The files of a snapshot, which is the owner.
+    Snapshot,
+}
+
+impl fmt::Display for HoldingKind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Monitor => "monitor",
+            Self::Cgroup => "cgroup",
+            Self::Directory => "directory",
+            Self::Mount => "mount",
+            Self::Link => "link",
+            Self::Rule => "firewall rule",
+            Self::Lease => "lease",
+            Self::PartialPull => "partial pull",
+            Self::Snapshot => "snapshot",
+        })
+    }
+}
