@@ -4,6 +4,7 @@
 //! input and output, and records how they end. It has one thread, and never waits for any of them.
 
 mod connection;
+mod log;
 mod poller;
 mod process;
 mod requests;

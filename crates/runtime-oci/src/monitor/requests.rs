@@ -10,10 +10,10 @@ use cubelet_sandbox_core::{
 use super::{
     Monitor,
     connection::Connection,
+    log::Log,
     process::{Process, Role},
     run::{Live, Run},
     sandbox::{mount_memory_volumes, open_memory_volume, require_label},
-    streams::Log,
 };
 use crate::{
     cgroup::{Cgroup, OomWatch},
@@ -170,7 +170,7 @@ impl Monitor {
         let cgroup = container_cgroup(parent, &key(&config.attempt));
         let launch = || {
             cgroup.create(&config.limits)?;
-            let (oom, log) = (OomWatch::new(&cgroup)?, Log::open(&config.log_path)?);
+            let (oom, log) = (OomWatch::new(&cgroup)?, Log::open(config)?);
             Ok((oom, log, container::spawn(&self.sandbox, &Job::Container(config), Some(&cgroup))?))
         };
         let (oom, log, child) = launch().inspect_err(|_: &Error| {

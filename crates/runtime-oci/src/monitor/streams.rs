@@ -1,27 +1,21 @@
 //! Moving a running process's input and output.
 
 use std::{
-    fs::File,
-    io::{self, Write},
+    io,
     os::{
         fd::{AsFd, OwnedFd},
-        unix::{fs::OpenOptionsExt, net::UnixStream},
+        unix::net::UnixStream,
     },
-    path::Path,
-    time::SystemTime,
 };
 
-use cubelet_sandbox_core::{
-    Result,
-    log::{self, Channel},
-};
+use cubelet_sandbox_core::log::Channel;
 use rustix::{buffer::spare_capacity, event::PollFlags, io::Errno};
 
 use super::{
     connection::Connection,
+    log::Log,
     poller::{Poller, Ready},
 };
-use crate::step::Step;
 
 const CHUNK_BYTES: usize = 32 * 1024;
 /// The most that is taken from one stream after its process has ended: a pipe of the largest size.
@@ -40,30 +34,6 @@ pub(super) fn read_chunk(fd: impl AsFd) -> Chunk {
         // A terminal that nobody has open gives an error.
         Ok(0) | Err(_) => Chunk::End,
         Ok(_) => Chunk::Data(data),
-    }
-}
-
-/// A container's log. What a full disk does not take is lost; the container goes on.
-pub(super) struct Log {
-    file: File,
-    is_torn: bool,
-}
-
-impl Log {
-    pub(super) fn open(path: &Path) -> Result<Self> {
-        let file = File::options().append(true).create(true).mode(0o600).open(path);
-        Ok(Self {
-            file: file.step(|| format!("cannot open the log {}", path.display()))?,
-            is_torn: false,
-        })
-    }
-
-    fn append(&mut self, channel: Channel, data: &[u8]) {
-        let mut entries = if self.is_torn { vec![b'\n'] } else { Vec::new() };
-        log::encode(SystemTime::now().into(), channel, data, &mut entries);
-        if let Ok(written @ 1..) = self.file.write(&entries) {
-            self.is_torn = entries[written - 1] != b'\n';
-        }
     }
 }
 
