@@ -12,7 +12,7 @@ mod terminal;
 
 pub use account::Account;
 pub use archive::{pack, unpack, unpack_for};
-pub use init::{shell_exit_code, supervise};
+pub use init::{shell_exit_code, stay_up, supervise};
 pub use program::{ExecFailure, exec};
 pub use terminal::{Terminal, resize_terminal};
 

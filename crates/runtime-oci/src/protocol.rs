@@ -55,6 +55,10 @@ pub(crate) enum Request {
         name: String,
         bytes: Option<u64>,
     },
+    /// Answered by [`Reply::Done`] with a TCP socket of the sandbox's network, not yet connected.
+    OpenSocket {
+        ipv6: bool,
+    },
     SignalContainer(Attempt, Signal),
     Signal(ProcessId, Signal),
     Resize(ProcessId, TerminalSize),

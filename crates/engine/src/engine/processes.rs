@@ -1,12 +1,15 @@
 //! Commands, output and files of containers.
 
+use std::net::{Ipv4Addr, Ipv6Addr};
+
 use cubelet_sandbox_core::{
-    Error, ErrorKind, Result, Sandbox, Signal,
+    Context, Error, ErrorKind, Result, Sandbox, Signal,
     adapter::{Attempt, BoxStream, ByteStream, Command, Process, ProcessId, TerminalSize},
     log::Entry,
     status::{ContainerState, ContainerStatus},
 };
 use futures_util::FutureExt;
+use tokio::net::TcpStream;
 
 use super::Engine;
 use crate::{LogsRequest, SandboxRef, logs, owner::View};
@@ -51,6 +54,14 @@ fn not_running(sandbox: &Sandbox, status: &ContainerStatus) -> Error {
     unfit(format_args!("container {} of sandbox {} {why}", status.name, sandbox.metadata.name))
 }
 
+fn require_awake(sandbox: &Sandbox) -> Result<()> {
+    let name = &sandbox.metadata.name;
+    match sandbox.status.paused {
+        true => Err(unfit(format_args!("sandbox {name} is paused; resume it first"))),
+        false => Ok(()),
+    }
+}
+
 /// The current run of a container, or else its last.
 fn latest_run(sandbox: &Sandbox, status: &ContainerStatus) -> Result<Attempt> {
     if is_between_runs(status) && status.last_state.is_none() {
@@ -61,16 +72,50 @@ fn latest_run(sandbox: &Sandbox, status: &ContainerStatus) -> Result<Attempt> {
 }
 
 impl Engine {
-    /// Starts a command in a container that runs. An empty name is the first container.
+    /// Starts a command in a container that runs. An empty name is the first container. The
+    /// command's variables come on top of the spec's `command_env`.
     pub async fn exec(
         &self,
         target: &SandboxRef,
         container: &str,
         command: &Command,
     ) -> Result<Process> {
+        let (run, command) = self.prepare(target, container, command)?;
+        self.shared.adapters.guest.exec(&run, &command).await
+    }
+
+    fn prepare(
+        &self,
+        target: &SandboxRef,
+        container: &str,
+        command: &Command,
+    ) -> Result<(Attempt, Command)> {
         command.validate()?;
-        let run = self.enter(target, container, true)?;
-        self.shared.adapters.guest.exec(&run, command).await
+        let mut command = command.clone();
+        command.env.splice(..0, self.get(target)?.spec.command_env.clone());
+        Ok((self.enter(target, container, true)?, command))
+    }
+
+    /// Connects to a server that is bound to the sandbox's own 127.0.0.1, ::1 or address, whatever
+    /// its network rules. If there is none, the error is [`ErrorKind::Unavailable`].
+    pub async fn connect(&self, target: &SandboxRef, port: u16) -> Result<TcpStream> {
+        let sandbox = self.get(target)?;
+        require_awake(&sandbox)?;
+        let loopback = [Ipv4Addr::LOCALHOST.into(), Ipv6Addr::LOCALHOST.into()];
+        for ip in loopback.into_iter().chain(sandbox.status.ip) {
+            let address = (ip, port).into();
+            match self.shared.adapters.guest.connect(sandbox.metadata.uid, address).await {
+                Err(error) if error.kind() == ErrorKind::Unavailable => {}
+                connected => {
+                    let stream = connected?;
+                    return (stream.set_nodelay(true).and_then(|()| TcpStream::from_std(stream)))
+                        .context(|| format!("cannot connect to port {port}"));
+                }
+            }
+        }
+        let name = &sandbox.metadata.name;
+        let message = format_args!("nothing in sandbox {name} accepts connections on port {port}");
+        Err(Error::new(ErrorKind::Unavailable, message))
     }
 
     /// Signals a process of [`Engine::exec`] or [`Engine::run`].
@@ -124,12 +169,7 @@ impl Engine {
     fn enter(&self, target: &SandboxRef, container: &str, must_run: bool) -> Result<Attempt> {
         let sandbox = self.get(target)?;
         let status = select(&sandbox, container)?;
-        if sandbox.status.paused {
-            return Err(unfit(format_args!(
-                "sandbox {} is paused; resume it first",
-                sandbox.metadata.name
-            )));
-        }
+        require_awake(&sandbox)?;
         if must_run && !has_process(status) {
             return Err(not_running(&sandbox, status));
         }

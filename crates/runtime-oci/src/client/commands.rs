@@ -1,6 +1,9 @@
 //! Commands and copies.
 
-use std::pin::pin;
+use std::{
+    net::{SocketAddr, TcpStream},
+    pin::pin,
+};
 
 use async_trait::async_trait;
 use cubelet_sandbox_core::{
@@ -12,11 +15,19 @@ use cubelet_sandbox_core::{
     log::Channel,
 };
 use futures_util::{StreamExt, TryStreamExt, stream};
+use tokio::net::TcpSocket;
 
-use super::{BuiltinRuntime, attached::attach, blocking, link::Link, not_running};
+use super::{
+    BuiltinRuntime,
+    attached::attach,
+    blocking,
+    link::{Link, PATIENCE, unexpected},
+    not_running,
+};
 use crate::{
     protocol::{CopyRequest, Direction, Request},
     records::Socket,
+    step::Step,
 };
 
 #[async_trait]
@@ -67,6 +78,19 @@ impl Guest for BuiltinRuntime {
             fed = feed => fed.and(unpacked.await),
             result = &mut unpacked => result,
         }
+    }
+
+    async fn connect(&self, sandbox: SandboxId, address: SocketAddr) -> Result<TcpStream> {
+        let request = Request::OpenSocket { ipv6: address.is_ipv6() };
+        let (reply, mut link) = self.ask(sandbox, &request).await?.ok_or_else(not_running)?;
+        let socket = link.take_fd().ok_or_else(|| unexpected(&reply))?;
+        let connecting = TcpSocket::from_std_stream(socket.into()).connect(address);
+        let connected = tokio::time::timeout(PATIENCE, connecting).await;
+        let stream = connected.unwrap_or_else(|late| Err(late.into())).map_err(|error| {
+            let cause = Error::from(error);
+            Error::new(ErrorKind::Unavailable, format_args!("cannot connect to {address}: {cause}"))
+        })?;
+        stream.into_std().step(|| "cannot hand over a connection")
     }
 }
 

@@ -30,25 +30,36 @@ use crate::{
 pub(super) fn run_first(config: &ContainerConfig, monitor: &UnixStream) -> Result<i32> {
     let command = &config.command;
     let env = prepare(command, &Privileges::of(config), monitor)?;
-    if !config.init {
+    if !config.init && !config.stay_up {
         return Err(failure_to_error(&exec(command, &env)?));
     }
 
     SigSet::all().thread_set_mask().step(|| "cannot block signals")?;
+    let has_program = !command.argv.is_empty();
+    let child = has_program.then(|| fork_program(command, &env, monitor)).transpose()?;
+    let _ = rustix::thread::set_name(c"cubelet-init");
+    sys::close_all_but(&[]).step(|| "cannot close files")?;
+    let code = match child {
+        Some(child) if !config.stay_up => cubelet_guest::supervise(child),
+        _ => cubelet_guest::stay_up(child),
+    };
+    Ok(code.unwrap_or(125))
+}
+
+/// Starts the program below the init, and returns its PID.
+fn fork_program(command: &Command, env: &[(String, String)], monitor: &UnixStream) -> Result<i32> {
     let child = sys::fork_filtered(&[monitor.as_raw_fd()], || {
         // In a group of its own, it gets a terminal's signals once, and not again from the init.
         let _ = process::setpgid(None, None);
         if command.terminal.is_some() {
             let _ = rustix::termios::tcsetpgrp(io::stdin(), process::getpid());
         }
-        let error = exec(command, &env).map_or_else(|error| error, |f| failure_to_error(&f));
+        let error = exec(command, env).map_or_else(|error| error, |f| failure_to_error(&f));
         let _ = wire::send_message(monitor, &Progress::Failed(error), &[]);
         125
     });
     let child = child.step(|| "cannot start the program under the init (see the process limit)")?;
-    let _ = rustix::thread::set_name(c"cubelet-init");
-    sys::close_all_but(&[]).step(|| "cannot close files")?;
-    Ok(cubelet_guest::supervise(child.as_raw_pid()).unwrap_or(125))
+    Ok(child.as_raw_pid())
 }
 
 /// Becomes a command. One that cannot run says so and exits, as in a shell.

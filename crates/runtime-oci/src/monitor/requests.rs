@@ -13,7 +13,7 @@ use super::{
     log::Log,
     process::{Process, Role},
     run::{Live, Run},
-    sandbox::{mount_memory_volumes, open_memory_volume, require_label},
+    sandbox::{mount_memory_volumes, open_memory_volume, open_socket, require_label},
 };
 use crate::{
     cgroup::{Cgroup, OomWatch},
@@ -35,6 +35,12 @@ impl Monitor {
                     Ok(top) => {
                         caller.finish(&Reply::Volume(self.sandbox.users.first_id), &[top.as_fd()])
                     }
+                    Err(error) => caller.finish(&Reply::Failed(error), &[]),
+                };
+            }
+            Request::OpenSocket { ipv6 } => {
+                return match self.require_awake().and_then(|()| open_socket(ipv6)) {
+                    Ok(socket) => caller.finish(&Reply::Done, &[socket.as_fd()]),
                     Err(error) => caller.finish(&Reply::Failed(error), &[]),
                 };
             }
@@ -153,6 +159,9 @@ impl Monitor {
         let Attempt { container: name, number, .. } = &config.attempt;
         self.require_awake()?;
         require_label("container", name)?;
+        if !config.stay_up {
+            require_program(&config.command)?;
+        }
         require_valid(&config.command)?;
         let known = self.starting.get(name).or(self.runs.get(name));
         if let Some(run) = known.filter(|run| run.live.is_some() || run.report.attempt >= *number) {
@@ -190,6 +199,7 @@ impl Monitor {
     fn exec(&self, container: &Attempt, command: Command) -> Result<Process> {
         self.require_awake()?;
         self.require_room()?;
+        require_program(&command)?;
         require_valid(&command)?;
         let namespaces =
             self.first_process(container).and_then(|first| first.namespaces.as_deref());
@@ -249,10 +259,14 @@ fn refusal(why: impl Display) -> Error {
     Error::new(ErrorKind::FailedPrecondition, why)
 }
 
-fn require_valid(command: &Command) -> Result<()> {
+fn require_program(command: &Command) -> Result<()> {
     if command.argv.is_empty() {
         return Err(Error::invalid("there is no program to run: give a command"));
     }
+    Ok(())
+}
+
+fn require_valid(command: &Command) -> Result<()> {
     if command.working_dir.len() >= libc::PATH_MAX as usize {
         return Err(Error::invalid("the working directory's path is too long"));
     }

@@ -3,13 +3,15 @@
 use std::{fs, io, os::fd::OwnedFd, path::Path};
 
 use cubelet_sandbox_core::{
-    Error, Result,
+    Error, ErrorKind, Result,
     adapter::{Mount, MountSource},
 };
 use nix::sched::CloneFlags;
 use rustix::{
     fs::CWD,
+    io::Errno,
     mount::{MountAttrFlags, MountPropagationFlags, mount_change},
+    net::{AddressFamily, SocketFlags, SocketType, socket_with},
     process::{DumpableBehavior, set_dumpable_behavior},
 };
 
@@ -90,6 +92,16 @@ fn mount_tmpfs(
     let tmpfs = Detached::new("tmpfs", &options, flags)?;
     make_dir(CWD, path)?;
     tmpfs.attach(CWD, path).map(drop)
+}
+
+/// A socket belongs for good to the network namespace that it was made in, here the sandbox's.
+pub(super) fn open_socket(ipv6: bool) -> Result<OwnedFd> {
+    let family = if ipv6 { AddressFamily::INET6 } else { AddressFamily::INET };
+    socket_with(family, SocketType::STREAM, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK, None)
+        .map_err(|errno| match errno {
+            Errno::AFNOSUPPORT => Error::new(ErrorKind::Unavailable, "the kernel has no IPv6"),
+            _ => Error::from(io::Error::from(errno)).context("cannot make a socket"),
+        })
 }
 
 /// Names become parts of paths.

@@ -1,5 +1,10 @@
 //! Commands in a running container, and terminals.
 
+use std::{
+    io::{Read, Write},
+    net::TcpListener,
+};
+
 use cubelet_sandbox_core::{
     ErrorKind, Signal,
     adapter::{Command, Guest, Process, Runtime, TerminalSize},
@@ -162,5 +167,51 @@ fn a_terminal_loses_no_output_and_is_hung_up_when_its_reader_leaves() {
         eventually("the start", || !pids_of("tail").is_empty());
         drop(process);
         eventually("the hang-up", || pids_of("tail").is_empty());
+    });
+}
+
+#[test]
+fn a_container_stays_up_until_its_program_fails_or_it_is_signalled_from_outside() {
+    with_rig(async |rig| {
+        for argv in [vec![], vec!["true"]] {
+            let mut config = rig.script("").await;
+            (config.command.argv, config.stay_up) = (Command::new(argv).argv, true);
+            let container = rig.detach(config).await;
+            let alone = "while [ $(ps -o ppid | grep -cw 1) != 0 ]; do sleep 0.05; done";
+            rig.sh(&container, &format!("(sleep 0.1 &); {alone}; kill 1")).await;
+            assert_eq!(rig.sh(&container, "cat /proc/1/comm").await, "cubelet-init\n");
+            rig.runtime.signal_container(&container, Signal::TERM).await.unwrap();
+            assert_eq!(rig.exit_code(&container).await, 0);
+        }
+
+        let mut config = rig.script("exit 3").await;
+        config.stay_up = true;
+        assert_eq!(rig.run(&config).await.code, 3);
+
+        let mut config = rig.script("trap 'exit 0' TERM; echo ready; sleep 100000 & wait").await;
+        config.stay_up = true;
+        let mut process = rig.start(&config).await;
+        read_until(&mut process, "ready").await;
+        rig.runtime.signal_container(&config.attempt, Signal::TERM).await.unwrap();
+        assert_eq!(finish(process).await.code, 0);
+    });
+}
+
+#[test]
+fn a_connection_reaches_the_sandboxes_own_loopback_and_not_the_hosts() {
+    with_rig(async |rig| {
+        for address in ["127.0.0.1:8000", "[::1]:8000"] {
+            let container = rig.idle().await;
+            let _on_the_host = TcpListener::bind(address).unwrap();
+            let connect = || rig.runtime.connect(container.sandbox, address.parse().unwrap());
+            assert_eq!(connect().await.unwrap_err().kind(), ErrorKind::Unavailable);
+
+            rig.sh(&container, &format!("echo inside >/tmp/a; httpd -h /tmp -p {address}")).await;
+            let (mut stream, mut answer) = (connect().await.unwrap(), String::new());
+            stream.set_nonblocking(false).unwrap();
+            stream.write_all(b"GET /a HTTP/1.0\r\n\r\n").unwrap();
+            stream.read_to_string(&mut answer).unwrap();
+            assert!(answer.ends_with("inside\n"), "{answer}");
+        }
     });
 }

@@ -1,11 +1,14 @@
 //! Commands and files inside a container.
 
-use std::fmt;
+use std::{
+    fmt,
+    net::{SocketAddr, TcpStream},
+};
 
 use async_trait::async_trait;
 use serde::{Deserialize, Serialize};
 
-use super::{Attempt, BoxStream, ByteStream};
+use super::{Attempt, BoxStream, ByteStream, unsupported};
 use crate::{Result, SandboxId, Signal, log::Channel};
 
 /// Runs commands and moves files in a container, whatever its image holds.
@@ -39,6 +42,12 @@ pub trait Guest: Send + Sync + 'static {
     /// a directory, else as `path`. The files belong to the container's user. The container may have
     /// ended.
     async fn copy_in(&self, container: &Attempt, path: &str, archive: ByteStream) -> Result<()>;
+
+    /// Connects to `address` from inside a sandbox's network, where loopback is the sandbox's own.
+    /// The stream does not block. If nothing answers there, the error is `Unavailable`.
+    async fn connect(&self, _sandbox: SandboxId, _address: SocketAddr) -> Result<TcpStream> {
+        unsupported("connect to a sandbox's ports")
+    }
 }
 
 /// A program to run. For a command in a container, empty fields mean the container's own values,
