@@ -3,12 +3,15 @@
 //!
 //! The schema is the package `cubelet.v1`, under `proto/`. Its Rust types are private: callers use
 //! the model of `cubelet-sandbox-core` and the requests of `cubelet-engine`.
+//!
+//! A service is a file in each of `proto/`, `server/` and `client/`, and a line in the router.
 
 #![forbid(unsafe_code)]
 
 mod client;
 mod convert;
 mod limits;
+mod manifests;
 mod server;
 mod status;
 
@@ -20,4 +23,5 @@ mod wire {
 }
 
 pub use client::Client;
+pub use manifests::{ApplyRequest, ApplyResponse, MAX_APPLY_BYTES, Manifest, ManifestFile};
 pub use server::{Server, Socket};

@@ -27,6 +27,8 @@ pub struct Parsed {
     pub objects: Vec<(String, Object)>,
     /// One line for each field that was left out. Past 100, the last line counts the rest.
     pub warnings: Vec<String>,
+    /// How many documents were read. Some, such as a Namespace, give no object.
+    pub documents: usize,
 }
 
 /// Reads a file of YAML or JSON manifests. A file with no document gives no object.
@@ -50,7 +52,7 @@ pub fn parse(file_name: &str, content: &[u8], namespace: &str) -> Result<Parsed>
         let rest = format!("{file_name}: and {} more warnings", file.unlisted_warnings);
         file.parsed.warnings.push(printable(&rest));
     }
-    Ok(file.parsed)
+    Ok(Parsed { documents: documents.len(), ..file.parsed })
 }
 
 #[derive(Default)]

@@ -5,7 +5,7 @@ use cubelet_sandbox_core::adapter::{Image, ImageConfig, PullProgress, PullStage}
 use super::{Invalid, Wire, field};
 use crate::wire;
 
-message!(Image, Image { id, names, size_bytes, added_at, config });
+message!(Image, Image { id, names, size_bytes, added_at, config, pinned });
 message!(ImageConfig, ImageConfig { user, env, entrypoint, cmd, working_dir, stop_signal });
 message!(PullProgress, PullProgress { layer, stage, done_bytes, total_bytes });
 enumeration!(PullStage, PullStage { Downloading, Unpacking, Done } default Downloading);

@@ -1,8 +1,8 @@
 //! Between the model and the wire.
 //!
 //! To carry a new field, add it to the schema, and add its name to the `message!` of its type; a
-//! field of the schema that is not named there does not compile. A new message or enum is one more
-//! `message!` or `enumeration!`.
+//! field of the schema that is not named there does not compile, and one of the model fails the
+//! tests. A new message, enum or oneof is one more `message!`, `enumeration!` or `one_of!`.
 
 use std::fmt::Display;
 
@@ -59,6 +59,8 @@ macro_rules! message {
     (@pairs $model:ty, $wire:ident { $($field:ident [$name:ident $($unused:ident)?]),* }) => {
         impl Wire<wire::$wire> for $model {
             fn to_wire(&self) -> wire::$wire {
+                #[cfg(test)]
+                super::tests::assert_no_other_field(self, &[$(stringify!($field)),*]);
                 wire::$wire { $($name: self.$field.to_wire()),* }
             }
 
@@ -113,10 +115,67 @@ macro_rules! enumeration {
     };
 }
 
+/// Pairs an enum whose variants hold one value each with a oneof: `Variant`, or `Variant as Other`.
+/// `$choices` are the oneof's fields, for the error when none is set.
+macro_rules! one_of {
+    ($model:ty, $wire:ty, $choices:literal { $($variant:ident $(as $renamed:ident)?),* $(,)? }) => {
+        one_of!(@pairs $model, $wire, $choices { $($variant [$($renamed)? $variant]),* });
+    };
+    (@pairs $model:ty, $wire:ty, $choices:literal { $($variant:ident [$name:ident $($unused:ident)?]),* }) => {
+        impl Wire<Option<$wire>> for $model {
+            fn to_wire(&self) -> Option<$wire> {
+                type OneOf = $wire;
+                $(if let Self::$variant(value) = self {
+                    return Some(OneOf::$name(value.to_wire()));
+                })*
+                None
+            }
+
+            fn from_wire(wire: Option<$wire>) -> Result<Self, Invalid> {
+                type OneOf = $wire;
+                match wire {
+                    $(Some(OneOf::$name(value)) => {
+                        field(&super::field_name(stringify!($name)), value).map(Self::$variant)
+                    })*
+                    None => Err(Invalid::new(concat!("give one of ", $choices))),
+                }
+            }
+        }
+    };
+}
+
+/// Pairs such an enum with a message that holds only its oneof.
+macro_rules! wrapped {
+    ($model:ty, $wire:ident { $one_of:ident }) => {
+        impl Wire<wire::$wire> for $model {
+            fn to_wire(&self) -> wire::$wire {
+                wire::$wire { $one_of: self.to_wire() }
+            }
+
+            fn from_wire(wire: wire::$wire) -> Result<Self, Invalid> {
+                Self::from_wire(wire.$one_of)
+            }
+        }
+    };
+}
+
+/// The field of the schema that a oneof's variant stands for.
+fn field_name(variant: &str) -> String {
+    let spelt = variant.char_indices().flat_map(|(index, letter)| {
+        let gap = (index > 0 && letter.is_ascii_uppercase()).then_some('_');
+        gap.into_iter().chain([letter.to_ascii_lowercase()])
+    });
+    spelt.collect()
+}
+
+mod container;
 mod image;
+mod object;
+mod probe;
 mod request;
 mod scalar;
 mod spec;
 mod status;
 #[cfg(test)]
 mod tests;
+mod volume;

@@ -9,7 +9,7 @@ use cubelet_sandbox_core::adapter::{Command, TerminalSize};
 use super::{Invalid, Wire, field};
 use crate::wire::{self, watch_response::Change as Changed};
 
-message!(CreateRequest, CreateRequest { metadata, spec, terminal_size });
+message!(CreateRequest, CreateRequest { metadata, spec, terminal_size, ready_within });
 message!(Destroyed, DestroyResponse { sandbox, timings });
 message!(Filter, Filter { namespace, selector, states });
 message!(ListRequest, ListRequest { filter, page_size, page_token });

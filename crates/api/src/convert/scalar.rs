@@ -8,7 +8,9 @@ use std::{
     time::Duration,
 };
 
-use cubelet_sandbox_core::{Quantity, SandboxId, Selector, Signal, Timestamp, spec::Destination};
+use cubelet_sandbox_core::{
+    Quantity, SandboxId, Selector, Signal, Timestamp, object::Kind, spec::Destination,
+};
 
 use super::{Invalid, Wire};
 
@@ -28,7 +30,7 @@ macro_rules! unchanged {
     )*};
 }
 
-unchanged!(bool, i32, u32, u64, String, BTreeMap<String, String>);
+unchanged!(bool, i32, u32, u64, String, Vec<u8>, BTreeMap<String, String>);
 
 macro_rules! as_text {
     ($($type:ty),*) => {$(
@@ -44,7 +46,7 @@ macro_rules! as_text {
     )*};
 }
 
-as_text!(Destination, IpAddr, Ipv4Addr, Quantity, Selector, Signal);
+as_text!(Destination, IpAddr, Ipv4Addr, Kind, Quantity, Selector, Signal);
 
 /// An ID that is yet to be given is empty.
 impl Wire<String> for SandboxId {

@@ -1,16 +1,16 @@
 //! What is wanted of a sandbox.
 
 use cubelet_sandbox_core::{
-    Metadata, Sandbox,
+    Metadata, Origin, Sandbox,
     spec::{
-        Container, EmptyDir, EnvVar, HostPath, Medium, NetworkMode, NetworkSpec, Port, Protocol,
-        PullPolicy, ResourceList, Resources, RestartPolicy, SandboxSpec, SecurityContext, Volume,
-        VolumeMount, VolumeSource,
+        HostAlias, NetworkMode, NetworkSpec, Port, Protocol, RestartPolicy, SandboxSecurityContext,
+        SandboxSpec, ShutdownPolicy,
     },
 };
+use serde_json::{Value, json};
 
 use super::{Invalid, Wire, field};
-use crate::wire::{self, volume::Source};
+use crate::wire;
 
 message!(Sandbox, Sandbox { metadata, spec, status });
 message!(
@@ -21,6 +21,7 @@ message!(
         labels,
         annotations,
         uid,
+        origin,
         revision,
         creation_timestamp,
         deletion_timestamp,
@@ -29,45 +30,37 @@ message!(
 message!(
     SandboxSpec,
     SandboxSpec {
+        init_containers,
         containers,
         volumes,
         restart_policy,
         termination_grace_period_seconds,
         hostname,
+        host_aliases,
+        security_context,
         network,
         shm_size,
         auto_remove,
+        active_deadline_seconds,
+        progress_deadline_seconds,
+        shutdown_time,
+        shutdown_policy,
+        expand_variables,
+        command_env,
+        snapshot_name,
     }
 );
 enumeration!(RestartPolicy, RestartPolicy { Never, OnFailure, Always } default Never);
-
+enumeration!(ShutdownPolicy, ShutdownPolicy { Retain, Delete } default Retain);
 message!(
-    Container,
-    Container {
-        name,
-        image,
-        image_pull_policy,
-        command,
-        args,
-        working_dir,
-        user,
-        env,
-        ports,
-        resources,
-        volume_mounts,
-        security_context,
-        stdin,
-        tty,
-        init,
+    SandboxSecurityContext,
+    SandboxSecurityContext {
+        run_as_user,
+        run_as_group,
+        run_as_non_root,
+        fs_group,
+        supplemental_groups,
     }
-);
-enumeration!(PullPolicy, PullPolicy { IfNotPresent, Always, Never } default IfNotPresent);
-message!(EnvVar, EnvVar { name, value });
-message!(Resources, Resources { limits });
-message!(ResourceList, ResourceList { cpu, memory, pids });
-message!(
-    SecurityContext,
-    SecurityContext { allow_privilege_escalation, read_only_root_filesystem }
 );
 
 message!(NetworkSpec, NetworkSpec { mode, allow, deny });
@@ -75,27 +68,32 @@ enumeration!(NetworkMode, NetworkMode { Routed, None } default Routed);
 message!(Port, Port { name, container_port, host_port, host_ip, protocol });
 enumeration!(Protocol, Protocol { Tcp, Udp } default Tcp);
 
-message!(HostPath, HostPath { path });
-message!(EmptyDir, EmptyDir { medium, size_limit });
-enumeration!(Medium, Medium { Disk, Memory } default Disk);
-message!(VolumeMount, VolumeMount { name, mount_path, read_only });
-
-impl Wire<wire::Volume> for Volume {
-    fn to_wire(&self) -> wire::Volume {
-        let source = match &self.source {
-            VolumeSource::HostPath(source) => Some(Source::HostPath(source.to_wire())),
-            VolumeSource::EmptyDir(source) => Some(Source::EmptyDir(source.to_wire())),
-            _ => None,
-        };
-        wire::Volume { name: self.name.clone(), source }
+impl Wire<wire::HostAlias> for HostAlias {
+    fn to_wire(&self) -> wire::HostAlias {
+        wire::HostAlias { ip: self.ip.to_wire(), hostnames: self.hostnames.clone() }
     }
 
-    fn from_wire(wire: wire::Volume) -> Result<Self, Invalid> {
-        let source = match wire.source {
-            Some(Source::HostPath(source)) => VolumeSource::HostPath(field("host_path", source)?),
-            Some(Source::EmptyDir(source)) => VolumeSource::EmptyDir(field("empty_dir", source)?),
-            None => return Err(Invalid::new("give it a source, such as host_path or empty_dir")),
-        };
-        Ok(Self::new(wire.name, source))
+    fn from_wire(wire: wire::HostAlias) -> Result<Self, Invalid> {
+        Ok(Self::new(field("ip", wire.ip)?, wire.hostnames))
     }
 }
+
+/// Goes by its JSON form, `"kind"` or `{"kind": "name"}`, so a new kind of owner needs no schema.
+impl Wire<wire::Origin> for Origin {
+    fn to_wire(&self) -> wire::Origin {
+        let (kind, name) = match json!(self) {
+            Value::String(kind) => (kind, Value::Null),
+            Value::Object(owner) => owner.into_iter().next().unwrap_or_default(),
+            _ => Default::default(),
+        };
+        wire::Origin { kind, name: name.as_str().unwrap_or_default().to_owned() }
+    }
+
+    fn from_wire(wire::Origin { kind, name }: wire::Origin) -> Result<Self, Invalid> {
+        let origin = if name.is_empty() { json!(kind) } else { json!({ kind: name }) };
+        // It only informs, so that of a newer daemon must not make a sandbox unreadable.
+        Ok(serde_json::from_value(origin).unwrap_or_default())
+    }
+}
+
+optional!(Origin, wire::Origin);

@@ -14,14 +14,24 @@ use crate::wire::{self, container_state::State as Doing};
 
 message!(
     SandboxStatus,
-    SandboxStatus { phase, reason, message, conditions, ip, ports, paused, container_statuses }
+    SandboxStatus {
+        phase,
+        reason,
+        message,
+        conditions,
+        ip,
+        ports,
+        paused,
+        init_container_statuses,
+        container_statuses
+    }
 );
 enumeration!(Phase, Phase { Pending, Running, Succeeded, Failed, Unknown } default Pending);
 enumeration!(State, State { Pending, Running, Paused, Terminating, Succeeded, Failed, Unknown });
 message!(Condition, Condition { kind as r#type, status, last_transition_time, reason, message });
 message!(
     ContainerStatus,
-    ContainerStatus { name, image, image_id, state, last_state, ready, restart_count }
+    ContainerStatus { name, image, image_id, state, last_state, ready, started, restart_count }
 );
 message!(Waiting, Waiting { reason, message });
 message!(Running, Running { started_at });

@@ -2,17 +2,20 @@ use std::{fmt::Debug, sync::Arc, time::Duration};
 
 use cubelet_engine::{Change, Created, Filter, Timing, WaitFor};
 use cubelet_sandbox_core::{
-    Error, Event, Sandbox, State, Timestamp,
+    Error, Event, Origin, Sandbox, State, Timestamp,
     adapter::{Command, Image, PullProgress, TerminalSize},
     log::{Channel, Entry},
-    spec::{Container, SandboxSpec},
+    object::{Kind, ObjectKey},
+    spec::{self, Container, SandboxSpec},
+    status::Phase,
 };
 use proptest::{prelude::*, test_runner::RngSeed};
 use prost::Message;
+use serde::de::DeserializeOwned;
 use serde_json::{from_value, json};
 
 use super::Wire;
-use crate::wire;
+use crate::{ApplyRequest, Manifest, ManifestFile, wire};
 
 fn round_trip<W: Message + Default, M: Wire<W>>(model: &M) -> M {
     M::from_wire(W::decode(&*model.to_wire().encode_to_vec()).unwrap()).unwrap()
@@ -22,56 +25,98 @@ fn assert_survives<W: Message + Default, M: Wire<W> + PartialEq + Debug>(model: 
     assert_eq!(round_trip(&model), model);
 }
 
-/// Every field that the schema carries, set to something other than its default.
+/// Every `message!` calls this on what it sends. The model's structs cannot be matched in full from
+/// here, but their `Debug` form names every field.
+pub(super) fn assert_no_other_field(model: &impl Debug, carried: &[&str]) {
+    let text = format!("{model:#?}");
+    let own = text.lines().filter_map(|line| line.strip_prefix("    ")?.split_once(": "));
+    for (name, _) in own.filter(|(name, _)| !name.starts_with(' ')) {
+        assert!(carried.contains(&name), "the wire drops `{name}` of {text}");
+    }
+}
+
+/// The names of an enum's variants in JSON, which serde lists when it meets another.
+fn variants<M: DeserializeOwned + Debug>() -> Vec<String> {
+    let error = from_value::<M>(json!("?")).unwrap_err().to_string();
+    let names: Vec<_> = error.split('`').skip(3).step_by(2).map(str::to_owned).collect();
+    assert!(names.len() > 1, "{error}");
+    names
+}
+
+/// Every type and every variant that holds a value, with fields other than their defaults.
 fn full_sandbox() -> Arc<Sandbox> {
-    let time = "2030-01-31T12:00:00.5Z";
-    let port = json!({
-        "name": "dns", "containerPort": 53, "hostPort": 0, "hostIP": "127.0.0.1", "protocol": "UDP",
-    });
-    let container = json!({
-        "name": "main", "image": "busybox", "imagePullPolicy": "Always", "command": ["sh"],
-        "args": ["-c", ""], "workingDir": "/w", "user": "1:2", "env": [{"name": "A", "value": "é"}],
-        "ports": [port], "resources": {"limits": {"cpu": "250m", "memory": "1Gi", "pids": "9"}},
-        "volumeMounts": [{"name": "a", "mountPath": "/a", "readOnly": true}],
-        "securityContext": {"allowPrivilegeEscalation": false, "readOnlyRootFilesystem": true},
-        "stdin": true, "tty": true, "init": true,
-    });
-    let ended = json!({"terminated": {
-        "exitCode": 137, "reason": "OOMKilled", "message": "m", "startedAt": time, "finishedAt": time,
-    }});
-    let sandbox = json!({
-        "metadata": {
-            "name": "web", "namespace": "team", "labels": {"a": "b"}, "annotations": {"c": "d"},
-            "uid": "00000000000000ff", "revision": 7, "creationTimestamp": time,
-            "deletionTimestamp": time,
-        },
-        "spec": {
-            "containers": [container],
-            "volumes": [
-                {"name": "a", "hostPath": {"path": "/srv"}},
-                {"name": "b", "emptyDir": {"medium": "Memory", "sizeLimit": "1Mi"}},
-            ],
-            "restartPolicy": "OnFailure", "terminationGracePeriodSeconds": 0, "hostname": "h",
-            "network": {"mode": "None", "allow": ["*.a.com:443"], "deny": ["10.0.0.0/8"]},
-            "shmSize": "2Mi", "autoRemove": true,
-        },
-        "status": {
-            "phase": "Failed", "reason": "r", "message": "m", "podIP": "10.1.2.3", "ports": [port],
-            "paused": true,
-            "conditions": [{
-                "type": "Ready", "status": "True", "lastTransitionTime": time, "reason": "r",
-                "message": "m",
-            }],
-            "containerStatuses": [
-                {
-                    "name": "main", "image": "busybox", "imageID": "sha256:1", "ready": true,
-                    "state": {"running": {"startedAt": time}}, "lastState": ended, "restartCount": 2,
-                },
-                {"state": {"waiting": {"reason": "r", "message": "m"}}},
-            ],
-        },
-    });
-    from_value(sandbox).unwrap()
+    serde_json::from_str(include_str!("full-sandbox.json")).unwrap()
+}
+
+#[test]
+#[should_panic(expected = "the wire drops `columns`")]
+fn a_field_that_is_not_carried_is_noticed() {
+    assert_no_other_field(&TerminalSize::default(), &["rows"]);
+}
+
+#[test]
+fn structs_that_are_converted_by_hand_have_no_other_field() {
+    let spec = &full_sandbox().spec;
+    assert_no_other_field(&spec.host_aliases[0], &["ip", "hostnames"]);
+    assert_no_other_field(&spec.volumes[0], &["name", "source"]);
+    let probe = spec.containers[0].startup_probe.as_ref().unwrap();
+    let timing = [
+        "action",
+        "initial_delay_seconds",
+        "period_seconds",
+        "timeout_seconds",
+        "success_threshold",
+        "failure_threshold",
+        "termination_grace_period_seconds",
+    ];
+    assert_no_other_field(probe, &timing);
+}
+
+#[test]
+fn every_variant_survives_the_wire() {
+    fn plain<M: DeserializeOwned + Wire<i32> + PartialEq + Debug>() {
+        for name in variants::<M>() {
+            let variant: M = from_value(json!(name)).unwrap();
+            assert_eq!(M::from_wire(variant.to_wire()).ok(), Some(variant));
+        }
+    }
+    plain::<spec::HostPathKind>();
+    plain::<spec::Medium>();
+    plain::<spec::NetworkMode>();
+    plain::<spec::Protocol>();
+    plain::<spec::PullPolicy>();
+    plain::<spec::RestartPolicy>();
+    plain::<spec::Scheme>();
+    plain::<spec::ShutdownPolicy>();
+    plain::<spec::TerminationMessagePolicy>();
+    plain::<Phase>();
+    plain::<State>();
+
+    let sample = json!(full_sandbox()).to_string();
+    let with_values = [
+        variants::<spec::Action>(),
+        variants::<spec::EnvSource>(),
+        variants::<spec::Projection>(),
+        variants::<spec::VolumeSource>(),
+    ];
+    for name in with_values.concat() {
+        assert!(sample.contains(&format!("\"{name}\":{{")), "full-sandbox.json lacks a {name}");
+    }
+    for kind in variants::<Origin>() {
+        let origin = from_value(json!(kind)).or_else(|_| from_value(json!({ kind: "web" })));
+        assert_survives::<wire::Origin, Origin>(origin.unwrap());
+    }
+}
+
+#[test]
+fn a_manifest_survives_the_wire_with_its_whole_numbers() {
+    let json = cubelet_manifest::sandbox_to_json(&full_sandbox());
+    let key = ObjectKey::new(Kind::Sandbox, "team", "web");
+    assert_survives::<wire::Object, _>(Manifest { key, json });
+    let mut request = ApplyRequest::new(vec![ManifestFile::new("a.yaml", *b"\xff\xfe")]);
+    (request.namespace, request.dry_run, request.grace) =
+        ("team".into(), true, Some(Duration::ZERO));
+    assert_survives::<wire::ApplyRequest, _>(request);
 }
 
 #[test]
@@ -98,7 +143,8 @@ fn a_create_answers_with_its_id_address_and_ports_at_the_top() {
 #[test]
 fn images_commands_and_events_survive_the_wire() {
     let image = json!({
-        "id": "sha256:1", "names": ["a", "b"], "sizeBytes": 5, "addedAt": "2030-01-31T12:00:00Z",
+        "id": "sha256:1", "names": ["a", "b"], "sizeBytes": 5, "pinned": true,
+        "addedAt": "2030-01-31T12:00:00Z",
         "config": {
             "user": "u", "env": [["A", "b"]], "entrypoint": ["e"], "cmd": ["c"], "workingDir": "/w",
             "stopSignal": "SIGRTMIN+3",

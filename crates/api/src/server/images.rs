@@ -19,9 +19,13 @@ use tonic::{Request, Response, Streaming};
 use super::streams::{self, Answers, Closing, Reply, Step};
 use crate::{
     convert::Wire,
-    limits::MAX_IMPORT,
+    limits::{MAX_IMPORT, MAX_MESSAGE},
     status::to_status,
-    wire::{self, images_server::Images, pull_image_response::Event},
+    wire::{
+        self,
+        images_server::{Images, ImagesServer},
+        pull_image_response::Event,
+    },
 };
 
 const SPOOL_PREFIX: &str = "import-";
@@ -32,12 +36,18 @@ pub(super) struct ImageService {
     closing: Closing,
 }
 
-impl ImageService {
-    pub(super) async fn new(engine: Engine, spool: &Path, closing: Closing) -> Result<Self> {
-        clear_spool(spool).await.context(|| format!("cannot prepare {}", spool.display()))?;
-        Ok(Self { engine, spool: spool.to_owned(), closing })
-    }
+pub(super) async fn service(
+    engine: &Engine,
+    spool: &Path,
+    closing: &Closing,
+) -> Result<ImagesServer<ImageService>> {
+    clear_spool(spool).await.context(|| format!("cannot prepare {}", spool.display()))?;
+    let service =
+        ImageService { engine: engine.clone(), spool: spool.to_owned(), closing: closing.clone() };
+    Ok(ImagesServer::new(service).max_decoding_message_size(MAX_MESSAGE))
+}
 
+impl ImageService {
     async fn import(&self, archive: ByteStream, name: Option<&str>) -> Result<Vec<Image>> {
         let spooled = (self.receive(archive).await)
             .context(|| format!("cannot receive the archive in {}", self.spool.display()))?;

@@ -2,6 +2,7 @@
 
 mod authority;
 mod images;
+mod objects;
 mod router;
 mod sandboxes;
 mod socket;

@@ -11,11 +11,8 @@ use tonic::{Status, body::Body, codegen::Service, server::NamedService};
 use tonic_health::{ServingStatus, server::HealthReporter};
 use tonic_reflection::server::Builder as Reflection;
 
-use super::{images::ImageService, sandboxes::SandboxService, streams::Closing};
-use crate::{
-    limits::MAX_MESSAGE,
-    wire::{self, images_server::ImagesServer, sandboxes_server::SandboxesServer},
-};
+use super::streams::Closing;
+use crate::wire;
 
 pub(super) type Answer = BoxFuture<'static, Response<Body>>;
 
@@ -44,8 +41,6 @@ pub(super) struct Router {
 
 impl Router {
     pub(super) async fn new(engine: Engine, spool: &Path, closing: Closing) -> Result<Self> {
-        let images = ImageService::new(engine.clone(), spool, closing.clone()).await?;
-        let sandboxes = SandboxService { engine, closing };
         let (health, health_service) = tonic_health::server::health_reporter();
         let reflection = || {
             Reflection::configure()
@@ -53,8 +48,9 @@ impl Router {
                 .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
         };
         let routes = vec![
-            Route::new(SandboxesServer::new(sandboxes).max_decoding_message_size(MAX_MESSAGE)),
-            Route::new(ImagesServer::new(images).max_decoding_message_size(MAX_MESSAGE)),
+            Route::new(super::images::service(&engine, spool, &closing).await?),
+            Route::new(super::objects::service(&engine, &closing)),
+            Route::new(super::sandboxes::service(&engine, &closing)),
             Route::new(health_service),
             Route::new(reflection().build_v1().map_err(Error::internal)?),
             Route::new(reflection().build_v1alpha().map_err(Error::internal)?),

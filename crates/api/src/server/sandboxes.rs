@@ -13,7 +13,7 @@ use prost::Message;
 use tonic::{Request, Response, Streaming};
 
 use super::{
-    streams::{self, Answers, Closing, Reply, Step},
+    streams::{self, Answers, Closing, Reply, Step, reply},
     trace::note_sandbox,
 };
 use crate::{
@@ -21,23 +21,27 @@ use crate::{
     limits::{MAX_CHUNK, MAX_MESSAGE},
     status::to_status,
     wire::{
-        self, exec_request, exec_response::Event as ExecEvent, run_request,
-        run_response::Event as RunEvent, sandboxes_server::Sandboxes,
+        self, exec_request,
+        exec_response::Event as ExecEvent,
+        run_request,
+        run_response::Event as RunEvent,
+        sandboxes_server::{Sandboxes, SandboxesServer},
     },
 };
 
 pub(super) struct SandboxService {
-    pub(super) engine: Engine,
-    pub(super) closing: Closing,
+    engine: Engine,
+    closing: Closing,
+}
+
+pub(super) fn service(engine: &Engine, closing: &Closing) -> SandboxesServer<SandboxService> {
+    let service = SandboxService { engine: engine.clone(), closing: closing.clone() };
+    SandboxesServer::new(service).max_decoding_message_size(MAX_MESSAGE)
 }
 
 fn target(namespace: String, name: String) -> SandboxRef {
     note_sandbox(&name);
     SandboxRef::new(namespace, name)
-}
-
-fn reply<M: Wire<W>, W>(result: Result<M>) -> Reply<W> {
-    result.map(|model| Response::new(model.to_wire())).map_err(to_status)
 }
 
 fn no_start() -> tonic::Status {
@@ -113,9 +117,13 @@ impl Sandboxes for SandboxService {
         else {
             return Err(no_start());
         };
-        let wire::RunStart { metadata, spec, terminal_size, detach } = start;
-        let mut request =
-            CreateRequest::from_wire(wire::CreateRequest { metadata, spec, terminal_size })?;
+        let wire::RunStart { metadata, spec, terminal_size, detach, ready_within } = start;
+        let mut request = CreateRequest::from_wire(wire::CreateRequest {
+            metadata,
+            spec,
+            terminal_size,
+            ready_within,
+        })?;
         note_sandbox(&request.metadata.name);
 
         let engine = self.engine.clone();

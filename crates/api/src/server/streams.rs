@@ -14,10 +14,14 @@ use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 use tonic::{Response, Status, Streaming};
 use tracing::Instrument;
 
-use crate::status::to_status;
+use crate::{convert::Wire, status::to_status};
 
 pub(super) type Reply<T> = Result<Response<T>, Status>;
 pub(super) type Answers<T> = BoxStream<Result<T, Status>>;
+
+pub(super) fn reply<M: Wire<W>, W>(result: Result<M>) -> Reply<W> {
+    result.map(|model| Response::new(model.to_wire())).map_err(to_status)
+}
 
 /// Ends calls that could go on for ever, when the server shuts down.
 #[derive(Clone)]
