@@ -15,7 +15,11 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use cubelet_sandbox_core::{Error, Result, adapter::ContainerReport};
+use cubelet_sandbox_core::{
+    Error, Result,
+    adapter::{Attempt, ContainerReport},
+};
+use rustix::io::Errno;
 use serde::Serialize;
 
 use crate::{
@@ -49,8 +53,21 @@ impl SandboxDir {
     }
 
     pub(crate) fn remove(&self) -> Result<()> {
-        unless_missing(fs::remove_dir_all(&self.0))
-            .step(|| format!("cannot remove {}", self.0.display()))
+        cubelet_tree::remove_with_mounts(&self.0)
+    }
+
+    /// Removes a link, a file or a mount that has the directory's name: what it leads to is not ours.
+    pub(crate) fn remove_impostor(&self) -> Result<()> {
+        let Some((parent, name)) = self.0.parent().zip(self.0.file_name()) else { return Ok(()) };
+        match cubelet_tree::open(parent).map(|parent| cubelet_tree::open_below(parent, name)) {
+            Ok(Err(Errno::LOOP | Errno::XDEV | Errno::NOTDIR)) => self.remove(),
+            _ => Ok(()),
+        }
+    }
+
+    /// A socket stays until the directory goes, whatever becomes of its monitor.
+    pub(crate) fn has_socket(&self) -> bool {
+        self.0.join("monitor.sock").exists()
     }
 
     /// A name for a socket that fits in an address, however long the directory's own is. It is
@@ -105,6 +122,16 @@ impl SandboxDir {
 
     pub(crate) fn forget_run(&self, report: &ContainerReport) {
         let _ = fs::remove_file(self.run_path(report));
+    }
+
+    /// Removes the record of a run, unless it is its container's latest.
+    pub(crate) fn forget_earlier_run(&self, run: &Attempt) -> Result<()> {
+        let latest = self.runs()?.remove(&run.container).map(|latest| latest.report);
+        if let Some(mut report) = latest.filter(|latest| latest.attempt > run.number) {
+            report.attempt = run.number;
+            self.forget_run(&report);
+        }
+        Ok(())
     }
 
     /// The latest recorded run of each container, by name.

@@ -116,9 +116,27 @@ fn held(dir: &SandboxDir) -> Option<PathBuf> {
 
 /// Frees the block of a sandbox that has no process left.
 pub(crate) fn release(dir: &SandboxDir) -> Result<()> {
-    (held(dir).into_iter().chain([dir.user_ids_link()])).try_for_each(|link| {
-        unless_missing(fs::remove_file(&link)).step(|| format!("cannot remove {}", link.display()))
-    })
+    (held(dir).into_iter().chain([dir.user_ids_link()])).try_for_each(|link| unlink(&link))
+}
+
+/// The claims on the machine, each with the directory of its sandbox.
+pub(crate) fn claims() -> impl Iterator<Item = (PathBuf, PathBuf)> {
+    let entries = fs::read_dir(CLAIMS).into_iter().flatten().flatten();
+    entries.filter_map(|entry| Some((entry.path(), fs::read_link(entry.path()).ok()?)))
+}
+
+/// Like [`release`], and also if the sandbox's record of its claim is lost.
+pub(crate) fn release_by_name(dir: &SandboxDir) -> Result<()> {
+    if held(dir).is_none() {
+        claims()
+            .filter(|(_, owner)| owner == dir.path())
+            .try_for_each(|(claim, _)| unlink(&claim))?;
+    }
+    release(dir)
+}
+
+fn unlink(link: &Path) -> Result<()> {
+    unless_missing(fs::remove_file(link)).step(|| format!("cannot remove {}", link.display()))
 }
 
 /// Removes the directory of claims if there are none.

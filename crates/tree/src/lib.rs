@@ -5,6 +5,7 @@
 
 #![forbid(unsafe_code)]
 
+mod mounts;
 mod walk;
 
 use std::{
@@ -68,6 +69,19 @@ pub fn remove(path: &Path) -> Result<()> {
 /// Like [`remove`], for a path whose parents are not trusted: none of them may be a symlink.
 pub fn remove_exactly(path: &Path) -> Result<()> {
     remove_from(path, open_exactly)
+}
+
+/// Like [`remove`], but what is mounted at or in `path` is unmounted, and keeps its content.
+pub fn remove_with_mounts(path: &Path) -> Result<()> {
+    match remove(path) {
+        Err(error) if error.kind() == ErrorKind::FailedPrecondition => {
+            split(path)
+                .and_then(|(parent, name)| mounts::detach_all(&parent.canonicalize()?.join(name)))
+                .context(|| format!("cannot unmount what is in {}", path.display()))?;
+            remove(path)
+        }
+        outcome => outcome,
+    }
 }
 
 fn remove_from(path: &Path, open: fn(&Path) -> io::Result<OwnedFd>) -> Result<()> {

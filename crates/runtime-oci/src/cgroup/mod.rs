@@ -1,11 +1,13 @@
-//! Cgroups of both versions: `cubelet-INSTANCE`, and below it `monitors` and `SANDBOX/NAME.NUMBER`.
+//! Cgroups of both versions: `cubelet-INSTANCE`, with `monitors` and `sandboxes/ID/NAME.NUMBER`.
 
 mod limits;
 mod oom;
 mod parent;
 mod processes;
+mod usage;
 
 use std::{
+    collections::{BTreeMap, BTreeSet},
     fs::{self, File},
     io::{self, Write},
     path::{Path, PathBuf},
@@ -23,22 +25,33 @@ pub(crate) use self::{
     parent::{check_controllers, enter_parent, has_systemd},
 };
 
-/// The cgroup, beside those of the sandboxes, that the launcher and the monitors live in.
+/// The cgroup that the launcher and the monitors live in.
 pub(crate) const MONITORS: &str = "monitors";
+/// The cgroup, beside that, which all sandboxes are below. It has the node's limits.
+pub(crate) const SANDBOXES: &str = "sandboxes";
 
 /// One cgroup, as its directories.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub(crate) enum Cgroup {
-    V1 { cpu: PathBuf, freezer: PathBuf, memory: PathBuf, pids: PathBuf },
+    V1 {
+        cpu: PathBuf,
+        /// Only where it is mounted apart from `cpu`.
+        #[serde(default)]
+        cpuacct: Option<PathBuf>,
+        freezer: PathBuf,
+        memory: PathBuf,
+        pids: PathBuf,
+    },
     V2(PathBuf),
 }
 
 impl Cgroup {
     fn map(&self, change: impl Fn(&Path) -> PathBuf) -> Self {
         match self {
-            Self::V1 { cpu, freezer, memory, pids } => Self::V1 {
+            Self::V1 { cpu, cpuacct, freezer, memory, pids } => Self::V1 {
                 cpu: change(cpu),
+                cpuacct: cpuacct.as_deref().map(&change),
                 freezer: change(freezer),
                 memory: change(memory),
                 pids: change(pids),
@@ -51,15 +64,37 @@ impl Cgroup {
         self.map(|dir| dir.join(name))
     }
 
-    pub(crate) fn parent(&self) -> Self {
-        self.map(|dir| dir.parent().unwrap_or(dir).to_owned())
+    /// Whether any of its directories exists.
+    pub(crate) fn exists(&self) -> bool {
+        self.dirs().iter().any(|(_, dir)| dir.exists())
+    }
+
+    /// The cgroups just below it, in any hierarchy, each with its name.
+    pub(crate) fn children(&self) -> impl Iterator<Item = (String, Self)> {
+        let below = self.dirs().into_iter().flat_map(|(_, dir)| subgroups(dir));
+        let names = below.filter_map(|dir| Some(dir.file_name()?.to_str()?.to_owned()));
+        BTreeSet::from_iter(names).into_iter().map(|name| (name.clone(), self.child(&name)))
+    }
+
+    /// One directory for it, and one for each cgroup below it.
+    pub(crate) fn paths(&self) -> impl Iterator<Item = PathBuf> {
+        let mut found = BTreeMap::new();
+        for (_, top) in self.dirs().into_iter().filter(|(_, top)| top.exists()) {
+            for dir in tree(top) {
+                let below: PathBuf = dir.iter().skip(top.iter().count()).collect();
+                found.entry(below).or_insert(dir);
+            }
+        }
+        found.into_values()
     }
 
     /// Each directory, with the name that its hierarchy has under `/sys/fs/cgroup`.
     pub(crate) fn dirs(&self) -> Vec<(&'static str, &Path)> {
         match self {
-            Self::V1 { cpu, freezer, memory, pids } => {
-                vec![("cpu", cpu), ("freezer", freezer), ("memory", memory), ("pids", pids)]
+            Self::V1 { cpu, cpuacct, freezer, memory, pids } => {
+                let all = [("cpu", cpu), ("freezer", freezer), ("memory", memory), ("pids", pids)];
+                let accounts = cpuacct.as_ref().map(|dir| ("cpuacct", dir));
+                all.into_iter().chain(accounts).map(|(name, dir)| (name, dir.as_path())).collect()
             }
             Self::V2(dir) => vec![("", dir)],
         }
@@ -126,11 +161,8 @@ impl Cgroup {
 
     /// Removes an instance's parent cgroup, unless a sandbox is below it.
     pub(crate) fn remove_parent_if_unused(&self) {
-        let monitors = self.child(MONITORS);
-        let is_needed = |(_, dir): &(_, &Path)| {
-            subgroups(dir).any(|group| group.file_name().is_some_and(|name| name != MONITORS))
-        };
-        if !self.dirs().iter().any(is_needed) {
+        let (monitors, sandboxes) = (self.child(MONITORS), self.child(SANDBOXES));
+        if sandboxes.children().next().is_none() && sandboxes.remove_if_unused() {
             wait_until(Duration::from_secs(1), || monitors.remove_if_unused());
             self.remove_if_unused();
         }
@@ -143,6 +175,16 @@ fn enable_controllers(dir: &Path) -> io::Result<()> {
 
 fn write(dir: &Path, file: &str, value: impl ToString) -> io::Result<()> {
     File::options().write(true).open(dir.join(file))?.write_all(value.to_string().as_bytes())
+}
+
+/// A file that cannot be read is empty.
+fn read(dir: &Path, file: &str) -> String {
+    fs::read_to_string(dir.join(file)).unwrap_or_default()
+}
+
+/// The number that a file starts with.
+fn number(dir: &Path, file: &str) -> Option<u64> {
+    read(dir, file).split_whitespace().next()?.parse().ok()
 }
 
 /// The number after `key` in a file of keys and values.

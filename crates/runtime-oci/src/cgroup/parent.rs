@@ -8,7 +8,9 @@ use std::{
 
 use cubelet_sandbox_core::{Error, ErrorKind, InstanceId, Result, adapter::Limits};
 
-use super::{Cgroup, MONITORS, enable_controllers, processes::own_members, wait_until, write};
+use super::{
+    Cgroup, MONITORS, enable_controllers, processes::own_members, subgroups, wait_until, write,
+};
 use crate::step::Step;
 
 /// On v2 a cgroup with limits below it can hold no process, so those of the daemon's move here.
@@ -21,7 +23,13 @@ pub(crate) fn has_systemd() -> bool {
 /// Makes the instance's parent cgroup, and moves this process to its `monitors`.
 pub(crate) fn enter_parent(instance: InstanceId, configured: Option<&Path>) -> Result<Cgroup> {
     let base = locate(configured)?;
-    let parent = base.child(&format!("cubelet-{instance}"));
+    let name = format!("cubelet-{instance}");
+    if configured.is_none()
+        && let Some(parent) = join_older_scope(&base, &name)
+    {
+        return Ok(parent);
+    }
+    let parent = base.child(&name);
     for (_, dir) in parent.dirs() {
         fs::create_dir_all(dir).step(|| format!("cannot make the cgroup {}", dir.display()))?;
     }
@@ -34,6 +42,21 @@ pub(crate) fn enter_parent(instance: InstanceId, configured: Option<&Path>) -> R
     }
     parent.delegate()?;
     Ok(parent)
+}
+
+/// Under systemd each launcher starts in a new scope. If an earlier one's still runs sandboxes, this
+/// moves there, so that one cgroup goes on holding them all. On v1 systemd would not see the move.
+fn join_older_scope(own: &Cgroup, name: &str) -> Option<Cgroup> {
+    let Cgroup::V2(own) = own else { return None };
+    let is_scope = |dir: &Path| {
+        let unit = dir.file_name().unwrap_or_default().to_string_lossy();
+        unit.starts_with(&format!("{name}-")) && unit.ends_with(".scope")
+    };
+    let scopes = subgroups(own.parent().filter(|_| is_scope(own))?).filter(|dir| is_scope(dir));
+    scopes.map(|scope| Cgroup::V2(scope.join(name))).find(|parent| {
+        let monitors = parent.child(MONITORS);
+        !monitors.processes().is_empty() && monitors.join_by("cgroup.procs").is_ok()
+    })
 }
 
 fn delegate_base(dir: &Path, is_own: bool) -> Result<()> {
@@ -142,8 +165,10 @@ fn resolve(mountinfo: &str, memberships: &str, configured: Option<&Path>) -> Res
     if membership("memory").is_none() {
         return dir("").map(Cgroup::V2);
     }
+    let cpu = dir("cpu")?;
     Ok(Cgroup::V1 {
-        cpu: dir("cpu")?,
+        cpuacct: dir("cpuacct").ok().filter(|cpuacct| *cpuacct != cpu),
+        cpu,
         freezer: dir("freezer")?,
         memory: dir("memory")?,
         pids: dir("pids")?,
@@ -188,7 +213,7 @@ mod tests {
         let own = "3:cpuset:/\n2:cpu,cpuacct:/box/a\n1:memory,pids,freezer:/b\n0::/";
         let found = resolve(mounts, own, None).unwrap();
         assert_eq!(found.dirs()[0].1, Path::new("/c/cpu,cpuacct/a"));
-        assert_eq!(found.dirs()[3].1, Path::new("/c/rest/b"));
+        assert_eq!(found.dirs()[3..], [("pids", Path::new("/c/rest/b"))]);
     }
 
     #[test]

@@ -13,19 +13,33 @@ use rustix::{
     process::{Pid, PidfdFlags, Signal, kill_process, pidfd_open, pidfd_send_signal},
 };
 
-use super::{Cgroup, MONITORS, field, tree, wait_until, write};
+use super::{Cgroup, MONITORS, field, read, tree, wait_until, write};
 use crate::step::Step;
 
 /// How many pidfds are open at once.
 const BATCH: usize = 128;
+const SETTLING: Duration = Duration::from_millis(500);
 
 impl Cgroup {
     /// Whether the cgroup is frozen or freezing.
     pub(crate) fn is_frozen(&self) -> bool {
-        let read = |dir: &Path, file| fs::read_to_string(dir.join(file)).unwrap_or_default();
         match self {
             Self::V1 { freezer, .. } => read(freezer, "freezer.state").starts_with('F'),
             Self::V2(dir) => read(dir, "cgroup.freeze").starts_with('1'),
+        }
+    }
+
+    /// Whether every process has stopped. A freeze that was only asked for is none.
+    pub(crate) fn is_at_rest(&self) -> bool {
+        // A process that is killed in a frozen cgroup runs for a moment.
+        let patience = if self.is_frozen() { SETTLING } else { Duration::ZERO };
+        wait_until(patience, || self.freezer_says_frozen())
+    }
+
+    fn freezer_says_frozen(&self) -> bool {
+        match self {
+            Self::V1 { freezer, .. } => read(freezer, "freezer.state") == "FROZEN\n",
+            Self::V2(dir) => field(&read(dir, "cgroup.events"), "frozen") == Some(1),
         }
     }
 
@@ -42,15 +56,22 @@ impl Cgroup {
     /// Freezes or thaws, and waits for the kernel. A freeze that does not complete is taken back.
     pub(crate) fn set_frozen(&self, frozen: bool, patience: Duration) -> Result<()> {
         self.ask_freezer(frozen)?;
-        let read = |dir: &Path, file| fs::read_to_string(dir.join(file)).unwrap_or_default();
-        let is_complete = || match self {
-            // On v1 a process can slip past a freeze, until it is asked for again.
-            Self::V1 { freezer, .. } => {
-                self.ask_freezer(true).is_ok() && read(freezer, "freezer.state") == "FROZEN\n"
-            }
-            Self::V2(dir) => field(&read(dir, "cgroup.events"), "frozen") == Some(1),
+        if !frozen {
+            return wait_until(patience, || !self.freezer_says_frozen()).then_some(()).ok_or_else(
+                || {
+                    Error::new(
+                        ErrorKind::DeadlineExceeded,
+                        "a cgroup above the sandbox is frozen: thaw it",
+                    )
+                },
+            );
+        }
+        // On v1 a process can slip past a freeze, until it is asked for again.
+        let is_complete = || {
+            (matches!(self, Self::V2(_)) || self.ask_freezer(true).is_ok())
+                && self.freezer_says_frozen()
         };
-        if !frozen || wait_until(patience, is_complete) {
+        if wait_until(patience, is_complete) {
             return Ok(());
         }
         self.ask_freezer(false)?;
@@ -64,7 +85,7 @@ impl Cgroup {
     /// process, so each is killed and then moved to the monitors' freezer. v2 needs no help.
     pub(crate) fn kill_frozen_container(&self) {
         let Self::V1 { freezer, .. } = self else { return };
-        let Some(parent) = freezer.ancestors().nth(2).filter(|_| self.is_frozen()) else { return };
+        let Some(parent) = freezer.ancestors().nth(3).filter(|_| self.is_frozen()) else { return };
         for pid in members(freezer) {
             // A frozen process cannot end, so its PID is still its own.
             if Pid::from_raw(pid).is_some_and(|pid| kill_process(pid, Signal::KILL).is_ok()) {
@@ -73,9 +94,24 @@ impl Cgroup {
         }
     }
 
+    /// The processes in the cgroup itself.
+    pub(crate) fn processes(&self) -> Vec<Pid> {
+        let (Self::V1 { pids: dir, .. } | Self::V2(dir)) = self;
+        own_members(dir).into_iter().filter_map(Pid::from_raw).collect()
+    }
+
     /// Kills every process in and below the cgroup, and waits until none is left.
     pub(crate) fn kill_all(&self, patience: Duration) -> Result<()> {
         let (Self::V1 { pids: dir, .. } | Self::V2(dir)) = self;
+        self.kill_all_in(dir, patience)
+    }
+
+    /// Like [`Self::kill_all`], for a cgroup whose hierarchies may each have other processes.
+    pub(crate) fn kill_strays(&self, patience: Duration) -> Result<()> {
+        self.dirs().into_iter().try_for_each(|(_, dir)| self.kill_all_in(dir, patience))
+    }
+
+    fn kill_all_in(&self, dir: &Path, patience: Duration) -> Result<()> {
         let deadline = Instant::now() + patience;
         let is_empty = || {
             let found = members(dir);
@@ -136,6 +172,24 @@ fn members(top: &Path) -> BTreeSet<i32> {
 }
 
 pub(super) fn own_members(dir: &Path) -> Vec<i32> {
-    let text = fs::read_to_string(dir.join("cgroup.procs")).unwrap_or_default();
-    text.lines().filter_map(|pid| pid.parse().ok()).collect()
+    read(dir, "cgroup.procs").lines().filter_map(|pid| pid.parse().ok()).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Plain files stand in for a kernel that does not do as it is asked.
+    #[test]
+    fn a_pause_or_resume_that_does_not_finish_is_an_error_and_a_pause_is_taken_back() {
+        let dir = tempfile::tempdir().unwrap();
+        let cgroup = Cgroup::V2(dir.path().into());
+        for (wanted, stuck_at) in [(true, "frozen 0\n"), (false, "frozen 1\n")] {
+            fs::write(dir.path().join("cgroup.freeze"), "").unwrap();
+            fs::write(dir.path().join("cgroup.events"), stuck_at).unwrap();
+            let error = cgroup.set_frozen(wanted, Duration::ZERO).unwrap_err();
+            assert_eq!(error.kind(), ErrorKind::DeadlineExceeded);
+            assert_eq!(read(dir.path(), "cgroup.freeze"), "0");
+        }
+    }
 }

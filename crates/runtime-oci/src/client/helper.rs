@@ -84,14 +84,14 @@ impl Helper {
         .await
     }
 
-    /// Ends the launcher, and returns its parent cgroup. A later call starts another.
-    pub(super) async fn stop(&self) -> Result<Option<Cgroup>> {
-        let Some(Running { process, parent, .. }) = self.running.lock().await.take() else {
-            return Ok(None);
+    /// Ends the launcher. A later call starts another.
+    pub(super) async fn stop(&self) -> Result<()> {
+        let Some(Running { process, .. }) = self.running.lock().await.take() else {
+            return Ok(());
         };
         blocking(move || {
             drop(process);
-            Ok(Some(parent))
+            Ok(())
         })
         .await
     }

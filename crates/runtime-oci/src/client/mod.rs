@@ -3,7 +3,9 @@
 mod attached;
 mod commands;
 mod helper;
+mod holdings;
 mod link;
+mod parents;
 mod watch;
 
 use std::{
@@ -19,8 +21,8 @@ use cubelet_events::{Event, EventKind};
 use cubelet_sandbox_core::{
     Error, ErrorKind, InstanceId, Result, SandboxId, Signal,
     adapter::{
-        Attempt, BoxStream, ContainerConfig, Limits, MemoryVolume, NetworkNamespace, Process,
-        Runtime, SandboxConfig, SandboxReport, Verdict,
+        Attempt, BoxStream, ContainerConfig, Holding, Limits, MemoryVolume, NetworkNamespace,
+        Process, ProcessUsage, Runtime, SandboxConfig, SandboxReport, Verdict,
     },
 };
 use rustix::{
@@ -32,6 +34,7 @@ use tokio::sync::OwnedMutexGuard;
 use self::{
     helper::Helper,
     link::{Link, MONITOR, PATIENCE, in_time, too_slow, unexpected},
+    parents::Parents,
     watch::Watches,
 };
 use crate::{
@@ -49,6 +52,7 @@ use crate::{
 pub struct BuiltinRuntime {
     dir: PathBuf,
     helper: Helper,
+    parents: Arc<Parents>,
     user_ids: Arc<UserIds>,
     watches: Watches,
     turns: Mutex<HashMap<SandboxId, Weak<tokio::sync::Mutex<()>>>>,
@@ -67,7 +71,7 @@ impl BuiltinRuntime {
     pub async fn start(dir: &Path, instance: InstanceId, settings: Settings) -> Result<Self> {
         let helper = Helper::new(instance, &settings)?;
         let dir = dir.to_owned();
-        let (dir, user_ids) = blocking(move || {
+        let (parents, dir, user_ids) = blocking(move || {
             let checks = crate::checks(&dir, &settings);
             if let Some(failed) = checks.iter().find(|check| check.verdict == Verdict::Failed) {
                 let is_root = rustix::process::geteuid().is_root();
@@ -79,16 +83,15 @@ impl BuiltinRuntime {
                 return Err(Error::new(kind, &failed.detail));
             }
             let made = fs::create_dir_all(dir.join("stage")).and_then(|()| dir.canonicalize());
-            Ok((
-                made.step(|| format!("cannot make {}", dir.display()))?,
-                UserIds::available(&settings)?,
-            ))
+            let dir = made.step(|| format!("cannot make {}", dir.display()))?;
+            Ok((Parents::load(&dir), dir, UserIds::available(&settings)?))
         })
         .await?;
-        helper.parent_cgroup().await?;
+        parents.note(helper.parent_cgroup().await?);
         Ok(Self {
             dir,
             helper,
+            parents: parents.into(),
             user_ids: user_ids.into(),
             watches: Watches::new(),
             turns: Mutex::default(),
@@ -97,6 +100,12 @@ impl BuiltinRuntime {
 
     fn sandbox_dir(&self, sandbox: SandboxId) -> SandboxDir {
         SandboxDir::new(self.dir.join("sandboxes").join(sandbox.to_string()))
+    }
+
+    /// A sandbox's directory for an undo, which must follow no link and enter no mount.
+    async fn own_dir(&self, sandbox: SandboxId) -> Result<SandboxDir> {
+        let dir = self.sandbox_dir(sandbox);
+        blocking(move || dir.remove_impostor().map(|()| dir)).await
     }
 
     /// Copies come at any time, and may start a monitor. So they take turns with whatever else
@@ -162,9 +171,10 @@ impl Runtime for BuiltinRuntime {
     }
 
     async fn create_cgroup(&self, sandbox: SandboxId, limits: &Limits) -> Result<()> {
-        let fresh = self.helper.parent_cgroup().await?.child(&sandbox.to_string());
+        let (parent, parents) = (self.helper.parent_cgroup().await?, self.parents.clone());
         let (dir, limits) = (self.sandbox_dir(sandbox), limits.clone());
         blocking(move || {
+            let fresh = parents.prepare(parent)?.child(&sandbox.to_string());
             dir.create()?;
             if let Some(old) = dir.cgroup()?.filter(|old| *old != fresh) {
                 old.remove()?;
@@ -244,7 +254,7 @@ impl Runtime for BuiltinRuntime {
         blocking(move || {
             let mut report = SandboxReport::default();
             report.alive = live.is_some();
-            report.paused = report.alive && dir.cgroup()?.is_some_and(|cgroup| cgroup.is_frozen());
+            report.paused = report.alive && dir.cgroup()?.is_some_and(|cgroup| cgroup.is_at_rest());
             // The records also know of runs from before the sandbox was last stopped.
             let mut recorded = dir.runs()?;
             report.containers = live.unwrap_or_default();
@@ -257,33 +267,38 @@ impl Runtime for BuiltinRuntime {
     }
 
     async fn stop_sandbox(&self, sandbox: SandboxId) -> Result<()> {
-        let dir = self.sandbox_dir(sandbox);
         let _turn = self.turn(sandbox).await;
+        let (dir, parents) = (self.own_dir(sandbox).await?, self.parents.clone());
         shut_down(&dir, Socket::Monitor).await?;
         shut_down(&dir, Socket::Copies).await?;
         blocking(move || {
-            dir.cgroup()?.map_or(Ok(()), |cgroup| cgroup.kill_all(PATIENCE))?;
-            user_ids::release(&dir)
+            if !dir.has_socket() {
+                holdings::kill_monitors(&parents, sandbox)?;
+            }
+            let recorded = dir.cgroup()?;
+            recorded.iter().try_for_each(|cgroup| cgroup.kill_all(PATIENCE))?;
+            (parents.cgroups_of(sandbox).iter().filter(|found| Some(*found) != recorded.as_ref()))
+                .try_for_each(|found| found.kill_strays(PATIENCE))?;
+            user_ids::release_by_name(&dir)
         })
         .await
     }
 
     async fn remove_cgroup(&self, sandbox: SandboxId) -> Result<()> {
-        let (dir, current) = (self.sandbox_dir(sandbox), self.helper.current_parent_cgroup().await);
+        let (dir, parents) = (self.own_dir(sandbox).await?, self.parents.clone());
+        let current = self.helper.current_parent_cgroup().await;
         blocking(move || {
-            let Some(cgroup) = dir.cgroup()? else { return Ok(()) };
-            cgroup.remove()?;
+            dir.cgroup()?.iter().try_for_each(Cgroup::remove)?;
+            parents.cgroups_of(sandbox).iter().try_for_each(Cgroup::remove)?;
             // An earlier daemon may have had another parent, which goes with its last sandbox.
-            if Some(cgroup.parent()) != current {
-                cgroup.parent().remove_parent_if_unused();
-            }
+            parents.remove_unused(current.as_ref());
             dir.forget_cgroup()
         })
         .await
     }
 
     async fn remove_sandbox(&self, sandbox: SandboxId) -> Result<()> {
-        let dir = self.sandbox_dir(sandbox);
+        let dir = self.own_dir(sandbox).await?;
         let _turn = self.turn(sandbox).await;
         if Link::connect(&dir, Socket::Monitor).await?.is_some() {
             return Err(Error::new(
@@ -295,11 +310,66 @@ impl Runtime for BuiltinRuntime {
         blocking(move || user_ids::release(&dir).and_then(|()| dir.remove())).await
     }
 
+    async fn limit_node(&self, limits: &Limits) -> Result<()> {
+        let (parent, parents) = (self.helper.parent_cgroup().await?, self.parents.clone());
+        let limits = limits.clone();
+        blocking(move || parents.limit(parent, limits)).await
+    }
+
+    async fn resize_container(&self, container: &Attempt, limits: &Limits) -> Result<()> {
+        let (dir, run, limits) =
+            (self.sandbox_dir(container.sandbox), container.clone(), limits.clone());
+        blocking(move || {
+            let Some(cgroup) = container_cgroup(&dir, &run)? else { return Ok(()) };
+            // The monitor removes the cgroup of a container that ends.
+            cgroup.resize(&limits).or_else(|error| match cgroup.processes().is_empty() {
+                true => Ok(()),
+                false => Err(error),
+            })
+        })
+        .await
+    }
+
+    async fn remove_container(&self, container: &Attempt) -> Result<()> {
+        let report = self.inspect(container.sandbox).await?;
+        let latest = report.containers.iter().find(|latest| latest.name == container.container);
+        let Some(latest) = latest.filter(|latest| latest.attempt >= container.number) else {
+            return Ok(());
+        };
+        if report.alive && latest.attempt == container.number && latest.exit.is_none() {
+            return Err(Error::new(
+                ErrorKind::FailedPrecondition,
+                format_args!("the container {} still runs: stop it first", latest.name),
+            ));
+        }
+        let (dir, run) = (self.sandbox_dir(container.sandbox), container.clone());
+        blocking(move || {
+            if let Some(cgroup) = container_cgroup(&dir, &run)?.filter(Cgroup::exists) {
+                cgroup.kill_frozen_container();
+                cgroup.kill_strays(PATIENCE)?;
+                cgroup.remove()?;
+            }
+            dir.forget_earlier_run(&run)
+        })
+        .await
+    }
+
+    async fn usage(&self, sandbox: SandboxId) -> Result<ProcessUsage> {
+        let dir = self.sandbox_dir(sandbox);
+        blocking(move || Ok(dir.cgroup()?.as_ref().map(Cgroup::usage).unwrap_or_default())).await
+    }
+
+    async fn holdings(&self) -> Result<Vec<Holding>> {
+        let (sandboxes, parents) = (self.dir.join("sandboxes"), self.parents.clone());
+        blocking(move || holdings::find(&sandboxes, &parents)).await
+    }
+
     async fn shutdown(&self) -> Result<()> {
         self.watches.stop();
-        let parent = self.helper.stop().await?;
+        self.helper.stop().await?;
+        let parents = self.parents.clone();
         blocking(move || {
-            parent.inspect(Cgroup::remove_parent_if_unused);
+            parents.remove_unused(None);
             user_ids::tidy();
             Ok(())
         })
@@ -311,16 +381,16 @@ impl Runtime for BuiltinRuntime {
 async fn shut_down(dir: &SandboxDir, socket: Socket) -> Result<()> {
     let answer = Link::call(dir, socket, &Request::Shutdown).await?;
     let Some(pidfd) = answer.and_then(|(_, mut link)| link.take_fd()) else { return Ok(()) };
-    blocking(move || {
-        let limit = Timespec::try_from(PATIENCE).ok();
-        let ended =
-            retry_on_intr(|| poll(&mut [PollFd::new(&pidfd, PollFlags::IN)], limit.as_ref()));
-        match ended.step(|| format!("cannot wait for {MONITOR}"))? {
-            0 => Err(too_slow(MONITOR)),
-            _ => Ok(()),
-        }
-    })
-    .await
+    blocking(move || await_end(&pidfd)).await
+}
+
+fn await_end(monitor: &OwnedFd) -> Result<()> {
+    let limit = Timespec::try_from(PATIENCE).ok();
+    let ended = retry_on_intr(|| poll(&mut [PollFd::new(monitor, PollFlags::IN)], limit.as_ref()));
+    match ended.step(|| format!("cannot wait for {MONITOR}"))? {
+        0 => Err(too_slow(MONITOR)),
+        _ => Ok(()),
+    }
 }
 
 /// The daemon binds a monitor's socket, so that there is no moment when it runs and cannot be found.
@@ -335,6 +405,11 @@ fn listen(dir: &SandboxDir, socket: Socket) -> Result<UnixListener> {
 fn require_cgroup(dir: &SandboxDir) -> Result<Cgroup> {
     dir.cgroup()?
         .ok_or_else(|| Error::new(ErrorKind::FailedPrecondition, "the sandbox has no cgroup"))
+}
+
+fn container_cgroup(dir: &SandboxDir, run: &Attempt) -> Result<Option<Cgroup>> {
+    let name = format!("{}.{}", run.container, run.number);
+    Ok(dir.cgroup()?.filter(|_| !name.contains('/')).map(|sandbox| sandbox.child(&name)))
 }
 
 fn not_running() -> Error {

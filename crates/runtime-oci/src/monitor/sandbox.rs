@@ -32,6 +32,9 @@ use crate::{
 pub(super) fn create(config: &MonitorConfig, filter: &'static Filter) -> Result<Sandbox> {
     mount_change("/", MountPropagationFlags::DOWNSTREAM | MountPropagationFlags::REC)
         .step(|| "cannot set up a mount namespace")?;
+    // By this a monitor is found when its socket is gone.
+    rustix::process::chdir(&config.dir)
+        .step(|| format!("cannot enter {}", config.dir.display()))?;
     let shared = CloneFlags::CLONE_NEWNET | CloneFlags::CLONE_NEWIPC | CloneFlags::CLONE_NEWUTS;
     let users = Users::create(config.first_id, shared)?;
     set_dumpable_behavior(DumpableBehavior::NotDumpable).step(|| "cannot protect the monitor")?;

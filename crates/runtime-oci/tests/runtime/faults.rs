@@ -197,13 +197,13 @@ fn a_configured_cgroup_parent_is_used_and_an_older_one_goes_with_its_last_sandbo
         rig.restart(elsewhere).await;
         let newer = rig.idle().await.sandbox;
         let dirs = cgroup_dirs(newer);
-        let expected = format!("elsewhere/cubelet-{INSTANCE}/{newer}");
+        let expected = format!("elsewhere/cubelet-{INSTANCE}/sandboxes/{newer}");
         assert!(!dirs.is_empty() && dirs.iter().all(|dir| dir.ends_with(&expected)), "{dirs:?}");
 
         rig.destroy(older).await;
         rig.destroy(newer).await;
         rig.runtime.shutdown().await.unwrap();
-        dirs.iter().for_each(|dir| fs::remove_dir(dir.ancestors().nth(2).unwrap()).unwrap());
+        dirs.iter().for_each(|dir| fs::remove_dir(dir.ancestors().nth(3).unwrap()).unwrap());
     });
 }
 

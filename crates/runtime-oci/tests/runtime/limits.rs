@@ -12,12 +12,6 @@ use crate::rig::*;
 
 const GREEDY: &str = "exec dd if=/dev/zero of=/dev/null bs=200M count=1";
 
-fn limits(set: impl FnOnce(&mut Limits)) -> Limits {
-    let mut limits = Limits::default();
-    set(&mut limits);
-    limits
-}
-
 #[test]
 fn going_over_either_memory_limit_is_reported_with_137() {
     with_rig(async |rig| {

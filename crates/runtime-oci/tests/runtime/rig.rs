@@ -232,6 +232,12 @@ pub(crate) fn sandbox_config(id: SandboxId) -> SandboxConfig {
     config
 }
 
+pub(crate) fn limits(set: impl FnOnce(&mut Limits)) -> Limits {
+    let mut limits = Limits::default();
+    set(&mut limits);
+    limits
+}
+
 pub(crate) fn shell(script: &str) -> Command {
     Command::new(["sh", "-c", script])
 }

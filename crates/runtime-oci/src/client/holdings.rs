@@ -1,0 +1,71 @@
+//! Finds what the instance has on the machine by its names, whatever the records say.
+
+use std::{collections::BTreeMap, fs, io, os::fd::OwnedFd, path::Path};
+
+use cubelet_sandbox_core::{
+    Result, SandboxId,
+    adapter::{Holding, HoldingKind},
+};
+use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
+
+use super::{await_end, parents::Parents};
+use crate::{
+    cgroup::{MONITORS, SANDBOXES},
+    step::Step,
+    user_ids,
+};
+
+/// `sandboxes` is the directory of the sandboxes' directories.
+pub(super) fn find(sandboxes: &Path, parents: &Parents) -> Result<Vec<Holding>> {
+    let at = |kind, path: &Path, owner| Holding::new(kind, path.to_string_lossy(), Some(owner));
+    // A monitor's child looks like it for a moment.
+    let monitors: BTreeMap<_, _> = monitors(parents).into_iter().rev().collect();
+    let mut found = Vec::from_iter(monitors.into_iter().map(|(owner, pid)| {
+        Holding::new(HoldingKind::Monitor, format!("process {pid}"), Some(owner))
+    }));
+    for parent in parents.all() {
+        for (name, cgroup) in parent.child(SANDBOXES).children() {
+            let Ok(owner) = name.parse() else { continue };
+            found.extend(cgroup.paths().map(|path| at(HoldingKind::Cgroup, &path, owner)));
+        }
+    }
+    let entries = match fs::read_dir(sandboxes) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Vec::new()),
+        entries => entries.and_then(Iterator::collect),
+    };
+    for entry in entries.step(|| format!("cannot read {}", sandboxes.display()))? {
+        let path = entry.path();
+        found.extend(owner_of(&path).map(|owner| at(HoldingKind::Directory, &path, owner)));
+    }
+    for (claim, dir) in user_ids::claims().filter(|(_, dir)| dir.parent() == Some(sandboxes)) {
+        found.extend(owner_of(&dir).map(|owner| at(HoldingKind::Lease, &claim, owner)));
+    }
+    Ok(found)
+}
+
+fn owner_of(dir: &Path) -> Option<SandboxId> {
+    dir.file_name()?.to_str()?.trim_end_matches(" (deleted)").parse().ok()
+}
+
+/// A monitor works in its sandbox's directory, whose name the kernel keeps when it is removed.
+fn sandbox_of(monitor: Pid) -> Option<SandboxId> {
+    owner_of(&fs::read_link(format!("/proc/{monitor}/cwd")).ok()?)
+}
+
+fn monitors(parents: &Parents) -> Vec<(SandboxId, Pid)> {
+    let pids = parents.all().into_iter().flat_map(|parent| parent.child(MONITORS).processes());
+    pids.filter_map(|pid| Some((sandbox_of(pid)?, pid))).collect()
+}
+
+/// Ends the monitors of a sandbox that cannot be asked to, for their sockets are gone.
+pub(super) fn kill_monitors(parents: &Parents, sandbox: SandboxId) -> Result<()> {
+    let open = |pid: Pid| -> Option<OwnedFd> {
+        // A PID that is the sandbox's after its pidfd was opened was not reused before.
+        pidfd_open(pid, PidfdFlags::empty()).ok().filter(|_| sandbox_of(pid) == Some(sandbox))
+    };
+    let own = monitors(parents).into_iter().filter(|(owner, _)| *owner == sandbox);
+    own.filter_map(|(_, pid)| open(pid)).try_for_each(|monitor| {
+        let _ = pidfd_send_signal(&monitor, Signal::KILL);
+        await_end(&monitor)
+    })
+}

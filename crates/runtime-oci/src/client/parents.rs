@@ -1,0 +1,90 @@
+//! The instance's parent cgroups: the launcher's, and those of earlier daemons that still hold
+//! sandboxes. They are listed in the runtime's directory, so that no sandbox's own record is needed
+//! to find its cgroup.
+
+use std::{
+    fs,
+    path::{Path, PathBuf},
+    sync::{Mutex, MutexGuard, PoisonError},
+};
+
+use cubelet_sandbox_core::{Result, SandboxId, adapter::Limits};
+
+use crate::cgroup::{Cgroup, SANDBOXES};
+
+pub(super) struct Parents {
+    record: PathBuf,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    known: Vec<Cgroup>,
+    limits: Limits,
+}
+
+impl Parents {
+    pub(super) fn load(dir: &Path) -> Self {
+        let record = dir.join("cgroups.json");
+        let mut known: Vec<Cgroup> =
+            serde_json::from_slice(&fs::read(&record).unwrap_or_default()).unwrap_or_default();
+        known.retain(Cgroup::exists);
+        Self { record, state: Mutex::new(State { known, limits: Limits::default() }) }
+    }
+
+    fn lock(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub(super) fn all(&self) -> Vec<Cgroup> {
+        self.lock().known.clone()
+    }
+
+    /// The list is best effort: a daemon has to start on a full disk.
+    pub(super) fn note(&self, parent: Cgroup) {
+        let known = &mut self.lock().known;
+        if !known.contains(&parent) {
+            known.push(parent);
+            let draft = self.record.with_extension("new");
+            let _ = fs::write(&draft, serde_json::to_vec(known).unwrap_or_default())
+                .and_then(|()| fs::rename(&draft, &self.record));
+        }
+    }
+
+    /// Gives the cgroup that new sandboxes go below, which has the node's limits.
+    pub(super) fn prepare(&self, parent: Cgroup) -> Result<Cgroup> {
+        let sandboxes = parent.child(SANDBOXES);
+        self.note(parent);
+        let state = self.lock();
+        if !sandboxes.dirs().iter().all(|(_, dir)| dir.exists()) {
+            sandboxes.create(&state.limits)?;
+        }
+        sandboxes.delegate().map(|()| sandboxes)
+    }
+
+    /// Sets the node's limits on every parent, and on those to come.
+    pub(super) fn limit(&self, current: Cgroup, limits: Limits) -> Result<()> {
+        self.prepare(current)?;
+        let mut state = self.lock();
+        let groups = state.known.iter().map(|parent| parent.child(SANDBOXES));
+        groups.filter(Cgroup::exists).try_for_each(|group| group.replace_limits(&limits))?;
+        state.limits = limits;
+        Ok(())
+    }
+
+    /// The cgroups that have a sandbox's name.
+    pub(super) fn cgroups_of(&self, sandbox: SandboxId) -> Vec<Cgroup> {
+        let named = |parent: Cgroup| parent.child(SANDBOXES).child(&sandbox.to_string());
+        self.all().into_iter().map(named).filter(Cgroup::exists).collect()
+    }
+
+    /// Removes each parent that holds no sandbox, but for one.
+    pub(super) fn remove_unused(&self, kept: Option<&Cgroup>) {
+        self.lock().known.retain(|parent| {
+            Some(parent) == kept || {
+                parent.remove_parent_if_unused();
+                parent.exists()
+            }
+        });
+    }
+}
