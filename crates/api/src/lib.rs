@@ -23,5 +23,7 @@ mod wire {
 }
 
 pub use client::Client;
-pub use manifests::{ApplyRequest, ApplyResponse, MAX_APPLY_BYTES, Manifest, ManifestFile};
+pub use manifests::{
+    ApplyRequest, ApplyResponse, Declared, MAX_APPLY_BYTES, Manifest, ManifestFile,
+};
 pub use server::{Server, Socket};

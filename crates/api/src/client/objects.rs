@@ -67,6 +67,12 @@ impl Client {
         }
     }
 
+    /// Changes how many members a set keeps, and nothing else.
+    pub async fn scale(&self, key: &ObjectKey, replicas: u32) -> Result<Manifest> {
+        let request = wire::ScaleRequest { key: Some(key.to_wire()), replicas };
+        read(answer(stub!(self, ObjectsClient).scale(request).await)?)
+    }
+
     /// Waits until a set has rolled out, with every member available. It is an error if its
     /// progress deadline passes first.
     pub async fn wait_for_set(&self, key: &ObjectKey) -> Result<Manifest> {

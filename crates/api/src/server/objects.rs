@@ -11,7 +11,7 @@ use tonic::{Request, Response};
 
 use super::streams::{Closing, Reply, reply};
 use crate::{
-    ApplyRequest, ApplyResponse, MAX_APPLY_BYTES, Manifest,
+    ApplyRequest, ApplyResponse, Declared, MAX_APPLY_BYTES, Manifest,
     convert::{Wire, field},
     limits::MAX_MESSAGE,
     status::to_status,
@@ -23,7 +23,6 @@ use crate::{
 
 /// The framing of the files of an apply, or of the objects of a page, fits in this.
 const OVERHEAD: usize = 1 << 20;
-const MAX_WARNINGS: usize = 1000;
 
 pub(super) struct ObjectService {
     engine: Engine,
@@ -39,40 +38,10 @@ fn manifest(object: &Object) -> Manifest {
     Manifest { key: object.key(), json: to_json(object) }
 }
 
-/// What the files of a request declare.
-#[derive(Default)]
-struct Declared {
-    objects: Vec<(String, Object)>,
-    warnings: Vec<String>,
-}
-
-fn parse(request: &ApplyRequest) -> Result<Declared> {
-    request.check_size()?;
-    let (mut declared, mut manifests) = (Declared::default(), 0);
-    for file in &request.files {
-        let parsed = cubelet_manifest::parse(&file.name, &file.content, &request.namespace)?;
-        manifests += parsed.documents;
-        declared.objects.extend(parsed.objects);
-        declared.warnings.extend(parsed.warnings);
-    }
-    // Mostly a pipe whose writer failed.
-    if manifests == 0 {
-        return Err(match &request.files[..] {
-            [file] => Error::invalid(format_args!("{}: it holds no manifest", file.name)),
-            _ => Error::invalid("no file holds a manifest"),
-        });
-    }
-    if let Some(more @ 1..) = declared.warnings.len().checked_sub(MAX_WARNINGS) {
-        declared.warnings.truncate(MAX_WARNINGS);
-        declared.warnings.push(format!("and {more} more warnings"));
-    }
-    Ok(declared)
-}
-
 impl ObjectService {
     async fn apply_files(&self, request: ApplyRequest) -> Result<ApplyResponse> {
         let ApplyRequest { dry_run, delete, grace, .. } = request;
-        let parsed = tokio::task::spawn_blocking(move || parse(&request));
+        let parsed = tokio::task::spawn_blocking(move || request.parse());
         let Declared { objects, warnings } = parsed.await.map_err(Error::internal)??;
         if !delete {
             return Ok(ApplyResponse {
@@ -144,6 +113,12 @@ impl Objects for ObjectService {
             last = format!("{namespace}/{name}");
         }
         Ok(Response::new(page))
+    }
+
+    async fn scale(&self, request: Request<wire::ScaleRequest>) -> Reply<wire::Object> {
+        let wire::ScaleRequest { key, replicas } = request.into_inner();
+        let key: ObjectKey = field("key", key.unwrap_or_default())?;
+        reply(self.engine.scale(&key, replicas).await.map(|set| manifest(&set)))
     }
 
     async fn wait_for_set(&self, request: Request<wire::ObjectKey>) -> Reply<wire::Object> {

@@ -1,28 +1,40 @@
 //! `cubelet wait`, `rm`, `pause` and `resume`.
 
-use std::{process::ExitCode, time::Duration};
+use std::{fmt::Display, process::ExitCode, time::Duration};
 
 use clap::{Args, ValueEnum};
-use cubelet_engine::WaitFor;
-use cubelet_sandbox_core::{Error, ErrorKind, Sandbox, status::ContainerState};
+use cubelet_api::Client;
+use cubelet_engine::{Action, WaitFor};
+use cubelet_manifest::sandbox_to_json;
+use cubelet_sandbox_core::{
+    Error, ErrorKind, Result, Sandbox,
+    object::ObjectKey,
+    status::{ContainerState, ContainerStatus},
+};
 use futures_util::future::join_all;
+use serde_json::Value;
 use tokio::time;
 
 use super::{
     Globals,
     connect::connect,
-    failure::{Outcome, report_each},
+    failure::{Failure, Outcome, report_each},
     output::{self, Format},
+    target::Target,
     values,
 };
 
+/// How often to look whether an object other than a sandbox is gone.
+const LOOK_AGAIN: Duration = Duration::from_millis(100);
+
 #[derive(Debug, Args)]
 pub(super) struct Wait {
-    /// The sandbox's name or ID
-    name: String,
-    /// What to wait for; `exited` prints the exit code
-    #[arg(long = "for", value_name = "WHAT", default_value = "exited", ignore_case = true)]
-    until: Until,
+    /// A sandbox's name or ID, or an object such as set/web
+    #[arg(value_name = "[KIND/]NAME")]
+    target: Target,
+    /// What to wait for; `exited` prints the exit code [default: exited, or ready for a set]
+    #[arg(long = "for", value_name = "WHAT", ignore_case = true)]
+    until: Option<Until>,
     /// Fail after this long, such as 30 or 5m
     #[arg(long, value_name = "TIME", value_parser = values::duration, allow_negative_numbers = true)]
     timeout: Option<Duration>,
@@ -32,6 +44,7 @@ pub(super) struct Wait {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 enum Until {
+    #[value(aliases = ["condition=ready", "available", "condition=available"])]
     Ready,
     Exited,
     #[value(alias = "delete")]
@@ -40,82 +53,131 @@ enum Until {
 
 impl Wait {
     pub(super) async fn run(self, globals: &Globals) -> Outcome {
-        let (until, unmet) = match self.until {
+        let object = self.target.object(globals);
+        let usual = if object.is_some() { Until::Ready } else { Until::Exited };
+        let (until, unmet) = match self.until.unwrap_or(usual) {
             Until::Ready => (WaitFor::Ready, "is not ready"),
             Until::Exited => (WaitFor::Exited, "has not exited"),
             Until::Deleted => (WaitFor::Deleted, "is not deleted"),
         };
-        let (client, target) = (connect(globals).await?, globals.target(&self.name));
+        let client = connect(globals).await?;
+        let waiting = async {
+            if let Some(key) = &object {
+                return Ok((wait_for_object(&client, key, until).await?, None));
+            }
+            let sandbox = client.wait(&globals.target(&self.target.name), until).await?;
+            let sandbox = sandbox.as_deref();
+            Ok::<_, Error>((sandbox.map(sandbox_to_json), sandbox.and_then(exit_code)))
+        };
         // A timeout of zero still asks once.
         let patience =
             self.timeout.map_or(Duration::MAX, |timeout| timeout.max(Duration::from_millis(250)));
-        let sandbox =
-            time::timeout(patience, client.wait(&target, until)).await.map_err(|_| {
-                let timeout = humantime::format_duration(self.timeout.unwrap_or_default());
-                let message = format!("timed out: sandbox {} {unmet} after {timeout}", self.name);
-                Error::new(ErrorKind::DeadlineExceeded, message)
-            })??;
+        let (manifest, code) = time::timeout(patience, waiting).await.map_err(|_| {
+            let timeout = humantime::format_duration(self.timeout.unwrap_or_default());
+            let message = format!("timed out: {} {unmet} after {timeout}", self.target);
+            Error::new(ErrorKind::DeadlineExceeded, message)
+        })??;
         if self.format.is_json() {
-            output::json(&sandbox)?;
-        } else if self.until == Until::Exited {
-            let unknown = || {
-                Error::new(
-                    ErrorKind::Aborted,
-                    format_args!("sandbox {} ended with no exit code", self.name),
-                )
-            };
-            output::line(sandbox.as_deref().and_then(exit_code).ok_or_else(unknown)?)?;
+            output::json(&manifest)?;
+        } else if until == WaitFor::Exited {
+            let unknown = format!("{} ended with no exit code", self.target);
+            output::line(code.ok_or_else(|| Error::new(ErrorKind::Aborted, unknown))?)?;
         }
         Ok(ExitCode::SUCCESS)
     }
 }
 
+async fn wait_for_object(
+    client: &Client,
+    key: &ObjectKey,
+    until: WaitFor,
+) -> Result<Option<Value>> {
+    match until {
+        WaitFor::Ready => Ok(Some(client.wait_for_set(key).await?.json)),
+        WaitFor::Deleted => loop {
+            match client.object(key).await {
+                Ok(_) => time::sleep(LOOK_AGAIN).await,
+                Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
+                Err(error) => return Err(error),
+            }
+        },
+        _ => Err(Error::invalid(format_args!("{key} does not exit; wait for ready or deleted"))),
+    }
+}
+
 /// That of the first container that failed, else 0.
 fn exit_code(sandbox: &Sandbox) -> Option<i32> {
-    let codes =
-        sandbox.status.container_statuses.iter().filter_map(|container| match &container.state {
+    let code = |containers: &[ContainerStatus]| {
+        let codes = containers.iter().filter_map(|container| match &container.state {
             ContainerState::Terminated(end) => Some(end.exit_code),
             _ => None,
         });
-    codes.reduce(|first, next| if first == 0 { next } else { first })
+        codes.reduce(|first, next| if first == 0 { next } else { first })
+    };
+    // A sidecar is stopped with a signal, so its code says nothing about the sandbox.
+    let inits = sandbox.spec.init_containers.iter().zip(&sandbox.status.init_container_statuses);
+    let inits = inits.filter(|(init, _)| init.restart_policy.is_none());
+    let inits: Vec<_> = inits.map(|(_, status)| status.clone()).collect();
+    code(&inits).filter(|code| *code != 0).or_else(|| code(&sandbox.status.container_statuses))
 }
 
+/// How long a delete lets sandboxes take.
 #[derive(Debug, Args)]
-pub(super) struct Remove {
+pub(super) struct Grace {
     /// The time between the stop signal and SIGKILL [default: the sandbox's]
     #[arg(long, alias = "grace-period", value_name = "SECONDS", value_parser = values::duration, allow_negative_numbers = true)]
     grace: Option<Duration>,
     /// Kill at once
-    #[arg(short, long)]
+    #[arg(long)]
     force: bool,
-    /// Names or IDs
-    #[arg(required = true, value_name = "[sandbox/]NAME", value_parser = without_kind)]
-    names: Vec<String>,
 }
 
-fn without_kind(text: &str) -> Result<String, Error> {
-    match text.split_once('/') {
-        None => Ok(text.to_owned()),
-        Some(("sandbox" | "sandboxes" | "pod" | "pods", name)) => Ok(name.to_owned()),
-        Some(_) => Err(Error::invalid("the only kind is sandbox; give a namespace with -n")),
+impl Grace {
+    pub(super) fn time(&self) -> Option<Duration> {
+        if self.force { Some(Duration::ZERO) } else { self.grace }
     }
+}
+
+#[derive(Debug, Args)]
+#[command(mut_arg("force", |force| force.short('f')))]
+pub(super) struct Remove {
+    #[command(flatten)]
+    grace: Grace,
+    /// Names or IDs of sandboxes, or objects such as set/web
+    #[arg(required = true, value_name = "[KIND/]NAME")]
+    targets: Vec<Target>,
 }
 
 impl Remove {
     pub(super) async fn run(self, globals: &Globals) -> Outcome {
-        let grace = if self.force { Some(Duration::ZERO) } else { self.grace };
-        let client = connect(globals).await?;
-        let remove =
-            async |name: &String| match client.destroy(&globals.target(name), grace).await?.sandbox
-            {
-                Some(_) => output::line(name),
-                None => {
-                    output::note(format_args!("there is no sandbox {name}; nothing to remove"));
-                    Ok(())
-                }
-            };
-        report_each(join_all(self.names.iter().map(remove)).await)
+        let (client, grace) = (connect(globals).await?, self.grace.time());
+        let destroy = async |target: &Target| {
+            let destroyed = client.destroy(&globals.target(&target.name), grace).await?;
+            report_removal(&target.name, target, destroyed.sandbox.is_some())
+        };
+        let sandboxes = self.targets.iter().filter(|target| target.object(globals).is_none());
+        let mut results = join_all(sandboxes.map(destroy)).await;
+
+        // These come last, since the sandboxes may have used them.
+        let keys: Vec<_> = self.targets.iter().filter_map(|it| it.object(globals)).collect();
+        if !keys.is_empty() {
+            match client.delete_objects(keys, grace, false).await {
+                Ok(deleted) => results.extend(deleted.iter().map(|each| {
+                    report_removal(&each.key, &each.key, each.action == Action::Deleted)
+                })),
+                Err(error) => results.push(Err(error.into())),
+            }
+        }
+        report_each(results)
     }
+}
+
+fn report_removal(name: impl Display, what: impl Display, existed: bool) -> Result<(), Failure> {
+    if existed {
+        return output::line(name);
+    }
+    output::note(format_args!("there is no {what}; nothing to remove"));
+    Ok(())
 }
 
 #[derive(Debug, Args)]

@@ -1,5 +1,6 @@
 //! The command line.
 
+mod apply;
 mod archive;
 mod attach;
 mod completions;
@@ -19,14 +20,16 @@ mod logs;
 mod output;
 mod progress;
 mod run;
+mod scale;
 mod sys;
+mod target;
 mod values;
 
 use std::{path::PathBuf, process::ExitCode};
 
 use clap::{Args, CommandFactory, Parser, Subcommand, error::ErrorKind as Usage};
 use cubelet_engine::SandboxRef;
-use cubelet_sandbox_core::{Context, DEFAULT_NAMESPACE, Error};
+use cubelet_sandbox_core::{Context, DEFAULT_NAMESPACE, Error, object::Kind};
 
 use self::failure::{Failure, OWN_FAILURE, Outcome};
 
@@ -52,7 +55,10 @@ struct Globals {
 }
 
 impl Globals {
+    /// A sandbox by its name or ID, with or without the kind that `apply` prints before it.
     fn target(&self, name: &str) -> SandboxRef {
+        let with_kind = name.split_once('/').filter(|(kind, _)| kind.parse() == Ok(Kind::Sandbox));
+        let name = with_kind.map_or(name, |(_, name)| name);
         SandboxRef::new(self.namespace.clone().unwrap_or_default(), name)
     }
 
@@ -69,19 +75,25 @@ enum Command {
     Run(Box<run::Run>),
     /// Run a command in a running sandbox
     Exec(exec::Exec),
-    /// List sandboxes
-    #[command(alias = "ps")]
+    /// Make, change or delete what Kubernetes manifests declare
+    Apply(apply::Apply),
+    /// List sandboxes, or objects of another kind
+    #[command(aliases = ["ps", "get"])]
     Ls(list::List),
-    /// Describe a sandbox
+    /// Describe a sandbox or another object, with its recent events
+    #[command(alias = "describe")]
     Inspect(describe::Inspect),
     /// Print a container's output
     Logs(logs::Logs),
     /// Copy files to or from a sandbox
     Cp(copy::Cp),
-    /// Wait until a sandbox is ready, has exited, or is deleted
+    /// Wait until a sandbox or a set is ready, has exited, or is deleted
     Wait(lifecycle::Wait),
-    /// Stop and delete sandboxes
+    /// Stop and delete sandboxes, or delete other objects
+    #[command(alias = "delete")]
     Rm(lifecycle::Remove),
+    /// Change how many members a set keeps
+    Scale(scale::Scale),
     /// Freeze sandboxes
     Pause(lifecycle::Names),
     /// Thaw paused sandboxes
@@ -116,12 +128,14 @@ fn dispatch(command: Command, globals: &Globals) -> Outcome {
     match command {
         Command::Run(run) => block_on(run.run(globals)),
         Command::Exec(exec) => block_on(exec.run(globals)),
+        Command::Apply(apply) => block_on(apply.run(globals)),
         Command::Ls(list) => block_on(list.run(globals)),
         Command::Inspect(inspect) => block_on(inspect.run(globals)),
         Command::Logs(logs) => block_on(logs.run(globals)),
         Command::Cp(copy) => block_on(copy.run(globals)),
         Command::Wait(wait) => block_on(wait.run(globals)),
         Command::Rm(remove) => block_on(remove.run(globals)),
+        Command::Scale(scale) => block_on(scale.run(globals)),
         Command::Pause(names) => block_on(names.set_paused(globals, true)),
         Command::Resume(names) => block_on(names.set_paused(globals, false)),
         Command::Image(image) => block_on(image.run(globals)),

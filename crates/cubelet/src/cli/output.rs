@@ -14,6 +14,7 @@ use nix::{
     poll::{PollFd, PollFlags, PollTimeout, poll},
 };
 use serde::Serialize;
+use serde_json::Value;
 
 use super::failure::Failure;
 
@@ -151,6 +152,15 @@ pub(super) fn ports(ports: &[Port]) -> String {
         Some(format!("{address}{}->{}/{}", port.host_port?, port.container_port, port.protocol))
     });
     published.collect::<Vec<_>>().join(",")
+}
+
+/// A JSON value for people: text has no quotes, and null is nothing.
+pub(super) fn plain(value: &Value) -> String {
+    match value {
+        Value::Null => String::new(),
+        Value::String(text) => text.clone(),
+        other => other.to_string(),
+    }
 }
 
 /// Keeps an empty cell from shifting the columns for `awk`.

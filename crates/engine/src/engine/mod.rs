@@ -4,6 +4,7 @@ mod declared;
 mod images;
 mod processes;
 mod sandboxes;
+mod scale;
 
 use std::{
     fmt,

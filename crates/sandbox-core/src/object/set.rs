@@ -221,6 +221,11 @@ impl Set {
         let mut status = self.status.clone();
         if spec != self.spec {
             status.rollout = Rollout::default();
+            status.conditions.retain(|each| each.kind != "Progressing");
+        }
+        // Whoever waits for the rollout must not take the last one's end for it.
+        if spec.template != self.spec.template {
+            status.updated_replicas = 0;
         }
         Self { spec, status }
     }

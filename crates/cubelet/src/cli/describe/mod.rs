@@ -1,0 +1,118 @@
+//! `cubelet inspect`.
+
+mod object;
+mod sandbox;
+
+use std::{fmt::Display, process::ExitCode};
+
+use clap::Args;
+use cubelet_api::Client;
+use cubelet_engine::EventsRequest;
+use cubelet_manifest::sandbox_to_json;
+use cubelet_sandbox_core::{Event, SandboxId, status::Condition};
+use futures_util::TryStreamExt;
+
+use super::{
+    Globals,
+    connect::connect,
+    failure::{Failure, Outcome},
+    output::{self, Format, age, plain, row},
+    target::Target,
+};
+
+const MAX_EVENTS: usize = 20;
+
+#[derive(Debug, Args)]
+pub(super) struct Inspect {
+    /// A sandbox's name or ID, or an object such as set/web
+    #[arg(value_name = "[KIND/]NAME")]
+    target: Target,
+    #[command(flatten)]
+    format: Format,
+}
+
+impl Inspect {
+    pub(super) async fn run(self, globals: &Globals) -> Outcome {
+        let client = connect(globals).await?;
+        if let Some(key) = self.target.object(globals) {
+            let object = client.object(&key).await?.json;
+            if self.format.is_json() {
+                output::json(&object)?;
+            } else {
+                object::print(&object)?;
+                print_events(&client, plain(&object["metadata"]["uid"]).parse()?).await?;
+            }
+            return Ok(ExitCode::SUCCESS);
+        }
+        let sandbox = client.get(&globals.target(&self.target.name)).await?;
+        if self.format.is_json() {
+            output::json(&sandbox_to_json(&sandbox))?;
+        } else {
+            sandbox::print(&sandbox)?;
+            print_events(&client, sandbox.metadata.uid).await?;
+        }
+        Ok(ExitCode::SUCCESS)
+    }
+}
+
+/// Keys and their values. A key with no value is left out.
+#[derive(Default)]
+struct Fields(Vec<Vec<String>>);
+
+impl Fields {
+    fn one(&mut self, key: &str, value: impl Display) {
+        self.each(key, [value]);
+    }
+
+    fn each(&mut self, key: &str, values: impl IntoIterator<Item = impl Display>) {
+        let mut key = format!("{key}:");
+        for value in values.into_iter().map(|value| value.to_string()) {
+            if !value.is_empty() {
+                self.0.push(vec![std::mem::take(&mut key), value]);
+            }
+        }
+    }
+}
+
+/// Prints rows under a title, unless there are none.
+fn section(title: &str, rows: impl IntoIterator<Item = Vec<String>>) -> Result<(), Failure> {
+    let mut rows: Vec<_> = rows.into_iter().collect();
+    if rows.is_empty() {
+        return Ok(());
+    }
+    rows.iter_mut().for_each(|row| row[0].insert_str(0, "  "));
+    output::line("")?;
+    output::line(format_args!("{title}:"))?;
+    output::table(rows)
+}
+
+fn print_conditions(conditions: &[Condition]) -> Result<(), Failure> {
+    let rows = conditions.iter().map(|it| {
+        row([&it.kind, &if it.status { "True" } else { "False" }, &it.reason, &it.message])
+    });
+    section("Conditions", rows)
+}
+
+async fn print_events(client: &Client, about: SandboxId) -> Result<(), Failure> {
+    let mut request = EventsRequest::default();
+    request.sandbox = Some(about);
+    let events: Vec<Event> = client.events(&request).await?.try_collect().await?;
+    if events.is_empty() {
+        return output::line("").and_then(|()| output::line("Events: none"));
+    }
+    // A probe that keeps failing must not push out what came before.
+    let mut rows: Vec<(&Event, usize)> = Vec::new();
+    for event in &events {
+        let repeats = |(seen, _): &(&Event, usize)| {
+            (&seen.reason, &seen.message) == (&event.reason, &event.message)
+        };
+        let before = rows.iter().position(repeats).map_or(0, |index| rows.remove(index).1);
+        rows.push((event, before + 1));
+    }
+    let rows = rows[rows.len().saturating_sub(MAX_EVENTS)..].iter().map(|(event, count)| {
+        let times = if *count > 1 { format!(" (x{count})") } else { String::new() };
+        let when = format!("{} ago{times}", age(event.time));
+        row([&when, &format!("{:?}", event.severity), &event.reason, &event.message])
+    });
+    section("Events", rows)
+}
