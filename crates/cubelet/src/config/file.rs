@@ -23,6 +23,9 @@ pub(super) fn load(path: &Path) -> Result<Config> {
     }
     let paths = [&mut config.root, &mut config.socket, &mut config.network.resolv_conf];
     let paths = paths.into_iter().chain(&mut config.extra_cas);
+    let allowed = config.engine.allowed_host_paths.iter_mut();
+    // An empty one stays so, and is refused: it must not open the file's own directory.
+    let paths = paths.chain(allowed.filter(|path| !path.as_os_str().is_empty()));
     for path in paths.chain(&mut config.images.docker_config).chain(&mut config.runtime.helper) {
         *path = directory.join(&path);
     }
@@ -32,6 +35,8 @@ pub(super) fn load(path: &Path) -> Result<Config> {
 fn options() -> Options {
     let mut options = Options::default();
     options.with_snippet = false;
+    // This is also what lets a section or a list have nothing under it.
+    options.null_as_string = true;
     options.alias_limits.max_total_replayed_events = 10_000;
     if let Some(budget) = &mut options.budget {
         budget.max_depth = 16;
@@ -52,6 +57,9 @@ fn parse(text: &str, path: &Path) -> Result<Config> {
         let key = failing_key(text).map(|key| format!(" {key}:")).unwrap_or_default();
         let problem = error.render_with_formatter(&UserMessageFormatter);
         let problem = problem.rsplit_once(" at line ").map_or(&*problem, |(problem, _)| problem);
+        let source =
+            error.location().and_then(|at| text.lines().nth(at.line().checked_sub(1)? as usize));
+        let problem = in_plain_words(problem, source.unwrap_or_default());
         Error::invalid(format_args!("{file}{line}:{key} {problem}"))
     })?;
     if documents.len() > 1 {
@@ -59,6 +67,22 @@ fn parse(text: &str, path: &Path) -> Result<Config> {
         return Err(Error::invalid(format_args!("{file}: {message}")));
     }
     Ok(documents.pop().unwrap_or_default())
+}
+
+/// The parser's message about a line, or a better one.
+fn in_plain_words<'a>(problem: &'a str, line: &str) -> &'a str {
+    match problem {
+        _ if line.starts_with("```") => "remove the Markdown fence",
+        _ if line.contains(":\u{a0}") || line.trim_start_matches(' ').starts_with('\u{a0}') => {
+            "it has a no-break space; use plain spaces"
+        }
+        "expected mapping start" => "expected keys with values, as in `key: value`",
+        "expected sequence start" => "expected a list, as in `[one, two]`",
+        "invalid u64" | "invalid u32" | "invalid u16" | "invalid u8" | "invalid usize" => {
+            "expected a whole number in its range, without quotes"
+        }
+        _ => problem,
+    }
 }
 
 /// Reads the text again, to learn under which key it fails.
@@ -88,8 +112,7 @@ mod tests {
 
     #[test]
     fn files_that_say_nothing_give_the_defaults() {
-        let sections =
-            "log:\nproxy:\n  # http: x\nextraCas:\nengine:\nruntime:\nimages:\nnetwork:\n";
+        let sections = "socketGroup:\nlog:\nproxy:\n  # http: x\nextraCas:\nengine:\nruntime:\nimages:\nnetwork:\n";
         for text in ["", "\n", "# all off\n", "---\n", "---\n...\n---\n", "{}", sections] {
             assert_eq!(summary(text), format!("{:?}", Config::default()), "{text:?}");
         }
@@ -111,7 +134,10 @@ mod tests {
             ("root: /x\nsokcet: /y\n", "c.yaml:2: sokcet: "),
             ("\nlog:\n  levle: info\n", "c.yaml:3: log.levle: "),
             ("log:\n  level: loud\n", "c.yaml:2: log.level: "),
-            ("engine:\n  pidsLimit: many\n", "c.yaml:2: engine.pidsLimit: "),
+            ("engine:\n  pidsLimit: many\n", "c.yaml:2: engine.pidsLimit: expected a whole"),
+            ("extraCas: ca.pem\n", "c.yaml:1: extraCas: expected a list"),
+            ("\nroot:\u{a0}/x\n", "c.yaml:2: it has a no-break space"),
+            ("```yaml\nroot: /x\n```\n", "c.yaml:1: remove the Markdown fence"),
             ("\nproxy:\n  http: a:1\n  https: ftp://u:secret@x\n", "c.yaml:4: proxy.https: "),
             ("root: /x\nroot: /y\n", "c.yaml:2: "),
             ("root: /x\n---\nsocket: /y\n", "c.yaml: it has several documents"),
@@ -133,8 +159,10 @@ mod tests {
     fn relative_paths_start_from_the_file() {
         let directory = tempfile::tempdir().unwrap();
         let file = directory.path().join("config.yaml");
-        fs::write(&file, "\u{feff}root: state\r\nextraCas: [ca.pem, /etc/ca.pem]\r\n").unwrap();
+        let text = "\u{feff}root: state\r\nextraCas: [ca.pem, /etc/ca.pem]\r\n";
+        fs::write(&file, format!("{text}engine: {{allowedHostPaths: [data, '']}}")).unwrap();
         let config = load(&file).unwrap();
+        assert_eq!(config.engine.allowed_host_paths, [directory.path().join("data"), "".into()]);
         assert_eq!(config.root, directory.path().join("state"));
         assert_eq!(
             config.extra_cas,
