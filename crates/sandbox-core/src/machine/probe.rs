@@ -1,6 +1,9 @@
 //! When a probe runs, and when its results count.
 
-use std::time::Duration;
+use std::{
+    hash::{DefaultHasher, Hash, Hasher},
+    time::Duration,
+};
 
 use super::{Machine, Purpose};
 use crate::{
@@ -41,6 +44,8 @@ pub(super) struct Prober {
     ever_passed: bool,
     /// How many results in a row were like the last.
     streak: u32,
+    /// A hash of why it last failed.
+    complaint: u64,
 }
 
 fn seconds(count: u32) -> Duration {
@@ -102,11 +107,16 @@ impl Machine {
             run.ready |= counts && purpose == Purpose::Readiness;
             return;
         };
+        // A server that refused connections while it started may now fail for a lasting reason.
+        let mut complaint = DefaultHasher::new();
+        error.message().hash(&mut complaint);
+        let is_news =
+            std::mem::replace(&mut prober.complaint, complaint.finish()) != prober.complaint;
         let counts = streak >= probe.failure_threshold;
         run.ready &= !(counts && purpose == Purpose::Readiness);
         let name = container.name.clone();
         let grace = probe.termination_grace_period_seconds.map(Duration::from_secs);
-        if streak == 1 || streak == probe.failure_threshold {
+        if is_news || streak == 1 || streak == probe.failure_threshold {
             let message = format!("{purpose:?} probe of container {name} failed: {error}");
             self.tell(Severity::Warning, "Unhealthy", message);
         }
