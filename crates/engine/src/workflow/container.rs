@@ -68,6 +68,7 @@ impl Workflows {
         };
         config.rootfs = self.step(Step::RootFs, rootfs).await.context(doing)?;
         let start = self.shared.adapters.runtime.start_container(&config);
+        let start = async { start.await.map_err(|error| discreet(error, sandbox, container)) };
         let attached = self.step(Step::Containers, start).await.context(doing);
         // An earlier request for this run went through after all: the machine has to look again.
         let attached = attached.map_err(|error| match error.kind() {
@@ -179,6 +180,21 @@ impl Workflows {
             ended.message = blocking(move || Ok(last_words(&file, log.as_deref()))).await?;
         }
         Ok(report)
+    }
+}
+
+/// The runtime names a program that it cannot run, and that name may be made from a Secret.
+fn discreet(error: Error, sandbox: &Sandbox, container: &Container) -> Error {
+    let why = match error.kind() {
+        ErrorKind::ProgramNotFound => "no such file in the container",
+        ErrorKind::ProgramNotExecutable => "it is not a program",
+        _ => return error,
+    };
+    match container.command.iter().chain(&container.args).find(|word| !word.is_empty()) {
+        Some(program) if program.contains("$(") && sandbox.spec.uses_secrets() => {
+            Error::new(error.kind(), format_args!("cannot run {program:?}: {why}"))
+        }
+        _ => error,
     }
 }
 
