@@ -12,6 +12,7 @@ use super::{
     connect::connect,
     environment::Environment,
     failure::{Outcome, exit_code},
+    target::Target,
 };
 
 const FORWARDED: [i32; 6] =
@@ -34,8 +35,8 @@ pub(super) struct Exec {
     user: Option<String>,
     #[command(flatten)]
     environment: Environment,
-    /// The sandbox's name or ID
-    name: String,
+    /// The sandbox's name or ID, or set/NAME for one of its members
+    name: Target,
     /// The program and its arguments
     #[arg(required = true, trailing_var_arg = true)]
     command: Vec<String>,
@@ -51,7 +52,8 @@ impl Exec {
         command.terminal = self.streams.tty.then(attach::terminal_size);
 
         let client = connect(globals).await?;
-        let (target, container) = (globals.target(&self.name), self.container.unwrap_or_default());
+        let target = self.name.sandbox(&client, globals).await?;
+        let container = self.container.unwrap_or_default();
         let mut signals = Signals::catch(&FORWARDED)?;
         let mut starting = std::pin::pin!(client.exec(&target, &container, &command));
         let (process, early) = tokio::select! {

@@ -13,6 +13,7 @@ use super::{
     connect::connect,
     failure::Outcome,
     output::{self, Format},
+    target::Target,
     values::{self, Tail},
 };
 
@@ -38,8 +39,8 @@ pub(super) struct Logs {
     container: Option<String>,
     #[command(flatten)]
     format: Format,
-    /// The sandbox's name or ID
-    name: String,
+    /// The sandbox's name or ID, or set/NAME for one of its members
+    name: Target,
 }
 
 impl Logs {
@@ -49,7 +50,8 @@ impl Logs {
         (request.follow, request.previous) = (self.follow, self.previous);
         (request.tail, request.since) = (self.tail.0, self.since);
         let client = connect(globals).await?;
-        let mut batches = client.logs(&globals.target(&self.name), &request).await?;
+        let target = self.name.sandbox(&client, globals).await?;
+        let mut batches = client.logs(&target, &request).await?;
 
         let mut within_line = [false; 2];
         while let Some(batch) = batches.try_next().await? {

@@ -1,13 +1,15 @@
 //! What a command is about: `NAME` or `KIND/NAME`.
 
-use std::{fmt, str::FromStr};
+use std::{fmt, str::FromStr, sync::Arc};
 
+use cubelet_api::Client;
+use cubelet_engine::{ListRequest, SandboxRef};
 use cubelet_sandbox_core::{
-    Error, Result,
+    Error, ErrorKind, Origin, Result, Sandbox,
     object::{Kind, ObjectKey},
 };
 
-use super::Globals;
+use super::{Globals, list::every_page};
 
 #[derive(Clone, Debug)]
 pub(super) struct Target {
@@ -48,4 +50,28 @@ impl Target {
     pub(super) fn object(&self, globals: &Globals) -> Option<ObjectKey> {
         Some(self.key(Kind::Sandbox, globals)).filter(|key| key.kind != Kind::Sandbox)
     }
+
+    /// The sandbox or, of a set, its oldest ready member if it has one, else its oldest.
+    pub(super) async fn sandbox(&self, client: &Client, globals: &Globals) -> Result<SandboxRef> {
+        let Some(key) = self.object(globals) else { return Ok(globals.target(&self.name)) };
+        client.object(&key).await?;
+        let best = members(client, &key).await?.into_iter().min_by_key(|member| {
+            let is_leaving = member.metadata.deletion_timestamp.is_some();
+            (is_leaving, !member.status.is_ready(), member.metadata.creation_timestamp)
+        });
+        let none = || Error::new(ErrorKind::NotFound, format_args!("{key} has no sandboxes"));
+        Ok(best.ok_or_else(none)?.metadata.uid.into())
+    }
+}
+
+/// The members of a set. Other objects have none.
+pub(super) async fn members(client: &Client, key: &ObjectKey) -> Result<Vec<Arc<Sandbox>>> {
+    if key.kind != Kind::Set {
+        return Ok(Vec::new());
+    }
+    let mut request = ListRequest::default();
+    request.filter.namespace.clone_from(&key.namespace);
+    let mut found = every_page(client, request).await?;
+    found.retain(|each| matches!(&each.metadata.origin, Origin::Set(set) if *set == key.name));
+    Ok(found)
 }

@@ -3,24 +3,26 @@
 mod object;
 mod sandbox;
 
-use std::{fmt::Display, process::ExitCode};
+use std::{fmt::Display, process::ExitCode, sync::Arc};
 
 use clap::Args;
 use cubelet_api::Client;
 use cubelet_engine::EventsRequest;
 use cubelet_manifest::sandbox_to_json;
-use cubelet_sandbox_core::{Event, SandboxId, status::Condition};
+use cubelet_sandbox_core::{Event, Sandbox, SandboxId, status::Condition};
 use futures_util::TryStreamExt;
 
 use super::{
     Globals,
     connect::connect,
     failure::{Failure, Outcome},
+    list,
     output::{self, Format, age, plain, row},
-    target::Target,
+    target::{Target, members},
 };
 
 const MAX_EVENTS: usize = 20;
+const MAX_MEMBERS: usize = 20;
 
 #[derive(Debug, Args)]
 pub(super) struct Inspect {
@@ -40,6 +42,7 @@ impl Inspect {
                 output::json(&object)?;
             } else {
                 object::print(&object)?;
+                print_members(members(&client, &key).await?)?;
                 print_events(&client, plain(&object["metadata"]["uid"]).parse()?).await?;
             }
             return Ok(ExitCode::SUCCESS);
@@ -91,6 +94,23 @@ fn print_conditions(conditions: &[Condition]) -> Result<(), Failure> {
         row([&it.kind, &if it.status { "True" } else { "False" }, &it.reason, &it.message])
     });
     section("Conditions", rows)
+}
+
+/// Those that are not ready come first, with the reason.
+fn print_members(mut members: Vec<Arc<Sandbox>>) -> Result<(), Failure> {
+    if members.is_empty() {
+        return Ok(());
+    }
+    let count = members.len();
+    members.sort_by_key(|member| member.status.is_ready());
+    members.truncate(MAX_MEMBERS);
+    let rows = members.iter().map(|member| {
+        let ready = member.status.conditions.iter().find(|each| each.kind == "Ready");
+        let why = ready.map_or("", |ready| if ready.status { "ready" } else { &ready.message });
+        row([&member.metadata.name, &list::sandboxes::state(member), &why])
+    });
+    let title = format!("Members ({} of {count})", members.len());
+    section(if count > members.len() { &title } else { "Members" }, rows)
 }
 
 async fn print_events(client: &Client, about: SandboxId) -> Result<(), Failure> {

@@ -1,7 +1,7 @@
 //! `cubelet ls`.
 
 mod objects;
-mod sandboxes;
+pub(super) mod sandboxes;
 
 use std::{process::ExitCode, sync::Arc};
 
@@ -78,7 +78,10 @@ impl List {
     }
 }
 
-async fn every_page(client: &Client, mut request: ListRequest) -> Result<Vec<Arc<Sandbox>>> {
+pub(super) async fn every_page(
+    client: &Client,
+    mut request: ListRequest,
+) -> Result<Vec<Arc<Sandbox>>> {
     let mut sandboxes = Vec::new();
     loop {
         let page = client.list(&request).await?;

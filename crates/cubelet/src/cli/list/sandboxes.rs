@@ -40,7 +40,7 @@ fn summary(sandbox: &Sandbox) -> Vec<String> {
 }
 
 /// The state, with what is wrong or awaited if anything is.
-fn state(sandbox: &Sandbox) -> String {
+pub(in crate::cli) fn state(sandbox: &Sandbox) -> String {
     let (status, state) = (&sandbox.status, sandbox.state());
     let inits = &status.init_container_statuses;
     let initialized = status.conditions.iter().any(|it| it.kind == "Initialized" && it.status);
