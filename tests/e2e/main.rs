@@ -6,6 +6,7 @@ mod commands;
 mod faults;
 mod images;
 mod network;
+mod pods;
 mod recovery;
 mod run;
 mod support;

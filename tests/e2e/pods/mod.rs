@@ -1,0 +1,168 @@
+//! The pod lifecycle, driven by manifests.
+
+mod apply;
+mod containers;
+mod deadlines;
+mod probes;
+mod restarts;
+mod sets;
+mod termination;
+mod volumes;
+
+use cubelet_sandbox_core::Timestamp;
+use serde_json::{Value, json};
+
+use crate::support::{Finished, Node, Run, eventually, on_host, sh};
+
+/// Stays up until it is told to stop.
+const IDLE: &str = "trap 'exit 0' TERM; sleep 1000 & wait";
+const FIRST: &str = "/status/containerStatuses/0";
+
+/// Runs a test with a daemon that lets manifests mount `host` in the scratch directory.
+fn with_daemon(test: impl FnOnce(&mut Node)) {
+    on_host(|node| {
+        sh(&format!("mkdir -m 777 {}", node.path("host")));
+        node.configure(&format!("engine: {{allowedHostPaths: [{}]}}", node.path("host")));
+        node.start();
+        test(node);
+        for kind in ["sets", "sandboxes", "pvc", "pv"] {
+            for name in node.ok(&format!("ls {kind} -q")).lines() {
+                node.ok(&format!("rm --force {name}"));
+            }
+        }
+    });
+}
+
+/// `base`, with the fields of `more`.
+fn with(mut base: Value, more: Value) -> Value {
+    base.as_object_mut().unwrap().extend(more.as_object().unwrap().clone());
+    base
+}
+
+/// A container that runs a script.
+fn shell(name: &str, script: &str, more: Value) -> Value {
+    with(json!({ "name": name, "image": "host", "command": ["sh", "-c", script] }), more)
+}
+
+fn exec(script: &str) -> Value {
+    json!({ "exec": { "command": ["sh", "-c", script] } })
+}
+
+/// A script that returns once the test has made this file in `host`.
+fn gate(name: &str) -> String {
+    format!("until [ -e /host/{name} ]; do sleep 0.05; done")
+}
+
+fn object(kind: &str, name: &str, fields: Value) -> Value {
+    with(json!({ "apiVersion": "v1", "kind": kind, "metadata": { "name": name } }), fields)
+}
+
+fn time(value: &Value) -> Timestamp {
+    value.as_str().unwrap_or_else(|| panic!("{value} is no time")).parse().unwrap()
+}
+
+fn condition<'a>(object: &'a Value, kind: &str) -> &'a Value {
+    let conditions = object["status"]["conditions"].as_array().unwrap();
+    conditions.iter().find(|each| each["type"] == kind).unwrap_or(&Value::Null)
+}
+
+#[track_caller]
+fn assert_holds(text: &str, words: &[&str]) {
+    for word in words {
+        assert!(text.contains(word), "{word:?} is not in:\n{text}");
+    }
+}
+
+impl Node {
+    /// A pod's spec in which every container has the test's `host` directory at `/host`.
+    fn sharing(&self, mut spec: Value) -> Value {
+        let add = |list: &mut Value, item: Value| {
+            *list = list.as_array().into_iter().flatten().cloned().chain([item]).collect();
+        };
+        add(
+            &mut spec["volumes"],
+            json!({ "name": "host", "hostPath": { "path": self.path("host") } }),
+        );
+        for list in ["initContainers", "containers"] {
+            for container in spec[list].as_array_mut().into_iter().flatten() {
+                add(
+                    &mut container["volumeMounts"],
+                    json!({ "name": "host", "mountPath": "/host" }),
+                );
+            }
+        }
+        spec
+    }
+
+    fn try_apply(&self, flags: &str, manifest: &Value) -> Finished {
+        self.command(&format!("apply -f - {flags}")).feed(manifest.to_string().as_bytes())
+    }
+
+    #[track_caller]
+    fn apply(&self, manifest: Value) -> String {
+        self.try_apply("", &manifest).ok()
+    }
+
+    #[track_caller]
+    fn pod(&self, name: &str, spec: Value) -> String {
+        self.apply(object("Pod", name, json!({ "spec": self.sharing(spec) })))
+    }
+
+    /// Runs a pod to its end, and returns what its first container wrote.
+    #[track_caller]
+    fn job(&self, name: &str, spec: Value) -> String {
+        self.pod(name, with(spec, json!({ "restartPolicy": "Never" })));
+        let code = self.ended(name)["status"]["phase"].clone();
+        let logs = self.attempt(&format!("logs {name}"));
+        assert_eq!(code, "Succeeded", "{}{}", logs.stderr, self.ok(&format!("inspect {name}")));
+        logs.ok()
+    }
+
+    #[track_caller]
+    fn awaited(&self, name: &str, what: &str) -> Value {
+        let limit = cubelet_test_host::scaled(std::time::Duration::from_secs(30)).as_secs();
+        let waited = self.attempt(&format!("wait {name} --for {what} --timeout {limit} -o json"));
+        let why = || self.attempt(&format!("inspect {name}")).stdout();
+        assert_eq!(waited.code, Some(0), "{}{}", waited.stderr, why());
+        serde_json::from_str(&waited.stdout()).unwrap()
+    }
+
+    #[track_caller]
+    fn ready(&self, name: &str) -> Value {
+        self.awaited(name, "ready")
+    }
+
+    #[track_caller]
+    fn ended(&self, name: &str) -> Value {
+        self.awaited(name, "exited")
+    }
+
+    /// Waits until the first container waits for a reason.
+    #[track_caller]
+    fn until_waiting(&self, name: &str, reason: &str) {
+        self.until(name, &format!("{FIRST}/state/waiting/reason"), reason);
+    }
+
+    #[track_caller]
+    fn until_described(&self, name: &str, text: &str) {
+        eventually(&format!("the description of {name} has {text:?}"), || {
+            self.ok(&format!("inspect {name}")).contains(text)
+        });
+    }
+
+    #[track_caller]
+    fn until_written(&self, name: &str, text: &str) {
+        eventually(&format!("{name} holds {text:?}"), || {
+            self.read(&format!("host/{name}")).contains(text)
+        });
+    }
+
+    fn open(&self, gate: &str) {
+        self.write(&format!("host/{gate}"), "");
+    }
+
+    fn crash_and_start(&mut self) {
+        self.crash();
+        self.start();
+    }
+}
