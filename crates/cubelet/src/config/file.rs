@@ -76,6 +76,7 @@ fn in_plain_words<'a>(problem: &'a str, line: &str) -> &'a str {
         _ if line.contains(":\u{a0}") || line.trim_start_matches(' ').starts_with('\u{a0}') => {
             "it has a no-break space; use plain spaces"
         }
+        _ if problem.contains("total_replayed_events") => "its aliases repeat too much",
         "expected mapping start" => "expected keys with values, as in `key: value`",
         "expected sequence start" => "expected a list, as in `[one, two]`",
         "invalid u64" | "invalid u32" | "invalid u16" | "invalid u8" | "invalid usize" => {
