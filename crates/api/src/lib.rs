@@ -15,7 +15,7 @@ mod manifests;
 mod server;
 mod status;
 
-#[allow(unreachable_pub, clippy::large_enum_variant, reason = "generated")]
+#[allow(unreachable_pub, clippy::all, reason = "generated")]
 mod wire {
     tonic::include_proto!("cubelet.v1");
 
