@@ -2,7 +2,6 @@
 
 mod plan;
 mod policy;
-mod space;
 
 use std::fmt;
 use std::time::Duration;
@@ -10,7 +9,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 pub use self::policy::ImagePolicy;
-pub use self::space::{Filesystem, Space};
+use crate::Space;
 use crate::setting::GoDuration;
 
 /// An image. List whatever else holds layers, a snapshot or a pull, as an image that is in use.

@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use super::space::Gauge;
-use super::{Filesystem, Image, ImagePlan, ImagePolicy, ImageReason, ImageRemoval, Space};
+use super::{Image, ImagePlan, ImagePolicy, ImageReason, ImageRemoval};
+use crate::space::{Filesystem, Gauge, Space};
 
 impl ImagePolicy {
     /// Chooses the images to remove at the time `now`, in O(n log n) of images and their layers.
@@ -20,8 +20,22 @@ impl ImagePolicy {
         filesystem: Filesystem,
         now: Duration,
     ) -> ImagePlan<Id> {
+        self.plan_to_free(Space::ZERO, images, filesystem, now)
+    }
+
+    /// Like [`ImagePolicy::plan`], and frees at least `needed` if it can, whatever the thresholds.
+    pub fn plan_to_free<Id: Clone, LayerId: Ord>(
+        &self,
+        needed: Space,
+        images: &[Image<Id, LayerId>],
+        filesystem: Filesystem,
+        now: Duration,
+    ) -> ImagePlan<Id> {
         let (bytes, inodes) = (filesystem.bytes(), filesystem.inodes());
-        let excess = Space::new(self.excess(bytes), self.excess(inodes));
+        let excess = Space::new(
+            self.excess(bytes.counted()).max(needed.bytes),
+            self.excess(inodes.counted()).max(needed.inodes),
+        );
         let mut layers = Layers::of(images);
         let mut removals = Vec::new();
         let mut freed = Space::ZERO;

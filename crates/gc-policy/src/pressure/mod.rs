@@ -1,0 +1,187 @@
+//! What a node is short of, and whom to evict for it.
+
+mod plan;
+mod policy;
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+pub use self::policy::{PressurePolicy, Threshold};
+use crate::space::{ByteSize, Filesystem, Gauge, Space};
+
+/// Something that a node can run short of. It displays as the kubelet's name for it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum Signal {
+    /// `memory.available`
+    Memory,
+    /// `nodefs.available`
+    NodeBytes,
+    /// `nodefs.inodesFree`
+    NodeInodes,
+    /// `imagefs.available`
+    ImageBytes,
+    /// `imagefs.inodesFree`
+    ImageInodes,
+}
+
+impl Signal {
+    /// Every signal, the most urgent first.
+    pub const ALL: &[Self] =
+        &[Self::Memory, Self::NodeBytes, Self::NodeInodes, Self::ImageBytes, Self::ImageInodes];
+
+    /// Whether it counts inodes, and not bytes.
+    pub fn counts_inodes(self) -> bool {
+        matches!(self, Self::NodeInodes | Self::ImageInodes)
+    }
+
+    /// An amount of it, for people.
+    pub fn amount(self, amount: u64) -> String {
+        if self.counts_inodes() { format!("{amount} inodes") } else { ByteSize(amount).to_string() }
+    }
+}
+
+impl fmt::Display for Signal {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Memory => "memory.available",
+            Self::NodeBytes => "nodefs.available",
+            Self::NodeInodes => "nodefs.inodesFree",
+            Self::ImageBytes => "imagefs.available",
+            Self::ImageInodes => "imagefs.inodesFree",
+        })
+    }
+}
+
+/// What a node has, and has left.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+#[non_exhaustive]
+pub struct Readings {
+    /// Bytes of memory in all.
+    pub memory_capacity: u64,
+    /// Bytes of memory that can be had without swapping.
+    pub memory_available: u64,
+    /// The filesystem of logs and volumes.
+    pub nodefs: Filesystem,
+    /// The filesystem of images and writable layers, if it is another.
+    pub imagefs: Option<Filesystem>,
+}
+
+impl Readings {
+    /// A node with one filesystem.
+    pub fn new(memory_capacity: u64, memory_available: u64, nodefs: Filesystem) -> Self {
+        Self { memory_capacity, memory_available, nodefs, imagefs: None }
+    }
+
+    /// Says that images are on a filesystem of their own.
+    #[must_use]
+    pub fn with_imagefs(self, imagefs: Filesystem) -> Self {
+        Self { imagefs: Some(imagefs), ..self }
+    }
+
+    fn gauge(&self, signal: Signal) -> Gauge {
+        let imagefs = self.imagefs.unwrap_or(self.nodefs);
+        match signal {
+            Signal::Memory => {
+                Gauge { capacity: self.memory_capacity, available: self.memory_available, ceiling: None }
+            }
+            Signal::NodeBytes => self.nodefs.bytes(),
+            Signal::NodeInodes => self.nodefs.inodes(),
+            Signal::ImageBytes => imagefs.bytes(),
+            Signal::ImageInodes => imagefs.inodes(),
+        }
+    }
+}
+
+/// A signal that is below its threshold. It displays as a phrase for an operator.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Shortage {
+    /// Which.
+    pub signal: Signal,
+    /// What is left.
+    pub available: u64,
+    /// What should be left.
+    pub threshold: u64,
+}
+
+impl Shortage {
+    /// What has to be freed to end it.
+    pub fn missing(&self) -> u64 {
+        self.threshold.saturating_sub(self.available)
+    }
+}
+
+impl fmt::Display for Shortage {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { signal, available, threshold } = *self;
+        write!(f, "{signal} is {}, below {}", signal.amount(available), signal.amount(threshold))
+    }
+}
+
+/// A sandbox, and what its eviction would free. Leave out those that must not be evicted.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+#[non_exhaustive]
+pub struct Consumer<Id> {
+    /// The caller's name for it.
+    pub id: Id,
+    /// Its working set, in bytes.
+    pub memory: u64,
+    /// Its logs and volumes.
+    pub nodefs: Space,
+    /// Its writable layers.
+    pub imagefs: Space,
+    /// The bytes of memory that it requested.
+    #[serde(default)]
+    pub memory_request: u64,
+    /// The bytes of ephemeral storage that it requested.
+    #[serde(default)]
+    pub storage_request: u64,
+    /// It has ended, so its files go before anything that runs is touched.
+    #[serde(default)]
+    pub finished: bool,
+}
+
+impl<Id> Consumer<Id> {
+    /// A running sandbox that requested nothing.
+    pub fn new(id: Id, memory: u64, nodefs: Space, imagefs: Space) -> Self {
+        Self { id, memory, nodefs, imagefs, memory_request: 0, storage_request: 0, finished: false }
+    }
+
+    /// Says how many bytes of memory and of ephemeral storage it requested.
+    #[must_use]
+    pub fn requesting(self, memory_request: u64, storage_request: u64) -> Self {
+        Self { memory_request, storage_request, ..self }
+    }
+
+    /// Says whether it has ended.
+    #[must_use]
+    pub fn finished(self, finished: bool) -> Self {
+        Self { finished, ..self }
+    }
+}
+
+/// Who should go, and what nobody's going would help.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct PressurePlan<Id> {
+    /// The worst offender first.
+    pub evictions: Vec<Eviction<Id>>,
+    /// The shortages that would outlast every sandbox, each with what they all hold of its signal.
+    pub foreign: Vec<(Shortage, u64)>,
+}
+
+/// A sandbox that should go.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Eviction<Id> {
+    /// Which.
+    pub id: Id,
+    /// Why.
+    pub reason: Shortage,
+    /// What it holds of that signal.
+    pub frees: u64,
+}

@@ -1,0 +1,79 @@
+//! The plan for a node under pressure.
+
+use std::cmp::Reverse;
+
+use super::{Consumer, Eviction, PressurePlan, PressurePolicy, Readings, Shortage, Signal};
+
+impl PressurePolicy {
+    /// The signals that are below their thresholds, the most urgent first.
+    pub fn shortages(&self, readings: &Readings) -> Vec<Shortage> {
+        let shortages = self.thresholds.iter().filter_map(|(&signal, threshold)| {
+            let gauge = readings.gauge(signal).counted();
+            let (available, threshold) = (gauge.available, threshold.of(gauge.capacity));
+            (gauge.capacity > 0 && available < threshold)
+                .then_some(Shortage { signal, available, threshold })
+        });
+        shortages.collect()
+    }
+
+    /// Chooses whom to evict, in O(n log n). Collect dead containers and images first, and take the
+    /// readings after that.
+    ///
+    /// For each shortage, finished sandboxes go first, then those that are furthest above their
+    /// request, until it is made up. Nobody goes for a shortage that all together cannot make up.
+    pub fn plan<Id: Clone>(
+        &self,
+        consumers: &[Consumer<Id>],
+        readings: &Readings,
+    ) -> PressurePlan<Id> {
+        let mut plan = PressurePlan { evictions: Vec::new(), foreign: Vec::new() };
+        let mut chosen = vec![false; consumers.len()];
+        for shortage in self.shortages(readings) {
+            let holds = |index: usize| consumers[index].holds(shortage.signal, readings);
+            let all = 0..consumers.len();
+            let held = all.clone().map(holds).fold(0, u64::saturating_add);
+            if held < shortage.missing() {
+                plan.foreign.push((shortage, held));
+                continue;
+            }
+            let (gone, mut left): (Vec<_>, Vec<_>) =
+                all.filter(|index| holds(*index) > 0).partition(|index| chosen[*index]);
+            let mut freed = gone.into_iter().map(holds).fold(0, u64::saturating_add);
+            left.sort_by_cached_key(|&index| {
+                let consumer = &consumers[index];
+                let excess = i128::from(holds(index)) - i128::from(consumer.request(shortage.signal));
+                Reverse((consumer.finished, excess))
+            });
+            for index in left {
+                if freed >= shortage.missing() {
+                    break;
+                }
+                let (id, frees) = (consumers[index].id.clone(), holds(index));
+                plan.evictions.push(Eviction { id, reason: shortage, frees });
+                freed = freed.saturating_add(frees);
+                chosen[index] = true;
+            }
+        }
+        plan
+    }
+}
+
+impl<Id> Consumer<Id> {
+    fn holds(&self, signal: Signal, readings: &Readings) -> u64 {
+        let space = match signal {
+            Signal::Memory => return self.memory,
+            _ if readings.imagefs.is_none() => self.nodefs.plus(self.imagefs),
+            Signal::NodeBytes | Signal::NodeInodes => self.nodefs,
+            Signal::ImageBytes | Signal::ImageInodes => self.imagefs,
+        };
+        if signal.counts_inodes() { space.inodes } else { space.bytes }
+    }
+
+    fn request(&self, signal: Signal) -> u64 {
+        match signal {
+            Signal::Memory => self.memory_request,
+            Signal::NodeBytes | Signal::ImageBytes => self.storage_request,
+            Signal::NodeInodes | Signal::ImageInodes => 0,
+        }
+    }
+}
