@@ -70,7 +70,9 @@ impl AdmissionPolicy {
     pub fn new(capacity: Compute, reserved: Compute) -> Result<Self, PolicyError> {
         let allocatable = capacity.zip(reserved, u64::saturating_sub);
         let (key, has) = match allocatable {
-            Compute { cpu_millis: 0, .. } => ("systemReserved.cpu", format!("{}m", capacity.cpu_millis)),
+            Compute { cpu_millis: 0, .. } => {
+                ("systemReserved.cpu", format!("{}m", capacity.cpu_millis))
+            }
             Compute { memory_bytes: 0, .. } => {
                 ("systemReserved.memory", ByteSize(capacity.memory_bytes).to_string())
             }

@@ -1,12 +1,24 @@
 #![doc = include_str!("../README.md")]
 #![forbid(unsafe_code)]
 
+mod admission;
 mod containers;
+pub mod go_duration;
 mod images;
+mod orphans;
+mod pressure;
 mod setting;
+mod space;
 
+pub use admission::{AdmissionPolicy, Compute, Refusal};
 pub use containers::{Container, ContainerPolicy, ContainerReason, ContainerRemoval};
-pub use images::{
-    Filesystem, Image, ImagePlan, ImagePolicy, ImageReason, ImageRemoval, Layer, Space,
+pub use images::{Image, ImagePlan, ImagePolicy, ImageReason, ImageRemoval, Layer};
+pub use orphans::{
+    DoubtfulRecords, Failures, OrphanPlan, OrphanPolicy, OrphanReason, OrphanRemoval, Records,
+    Resource,
+};
+pub use pressure::{
+    Consumer, Eviction, PressurePlan, PressurePolicy, Readings, Shortage, Signal, Threshold,
 };
 pub use setting::PolicyError;
+pub use space::{ByteSize, Filesystem, Space};

@@ -161,7 +161,8 @@ impl OrphanPolicy {
         }
         let mut plan = OrphanPlan { removals: Vec::new(), deferred: Vec::new() };
         for Resource { id, owner, failures } in orphans {
-            let reason = owner.as_ref().map_or(OrphanReason::Abandoned, |_| OrphanReason::Unrecorded);
+            let reason =
+                owner.as_ref().map_or(OrphanReason::Abandoned, |_| OrphanReason::Unrecorded);
             match self.retry_at(*failures).filter(|time| *time > now) {
                 Some(time) => plan.deferred.push((id.clone(), time)),
                 None => plan.removals.push(OrphanRemoval { id: id.clone(), reason }),

@@ -84,9 +84,11 @@ impl Readings {
     fn gauge(&self, signal: Signal) -> Gauge {
         let imagefs = self.imagefs.unwrap_or(self.nodefs);
         match signal {
-            Signal::Memory => {
-                Gauge { capacity: self.memory_capacity, available: self.memory_available, ceiling: None }
-            }
+            Signal::Memory => Gauge {
+                capacity: self.memory_capacity,
+                available: self.memory_available,
+                ceiling: None,
+            },
             Signal::NodeBytes => self.nodefs.bytes(),
             Signal::NodeInodes => self.nodefs.inodes(),
             Signal::ImageBytes => imagefs.bytes(),

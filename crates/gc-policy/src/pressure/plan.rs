@@ -10,8 +10,11 @@ impl PressurePolicy {
         let shortages = self.thresholds.iter().filter_map(|(&signal, threshold)| {
             let gauge = readings.gauge(signal).counted();
             let (available, threshold) = (gauge.available, threshold.of(gauge.capacity));
-            (gauge.capacity > 0 && available < threshold)
-                .then_some(Shortage { signal, available, threshold })
+            (gauge.capacity > 0 && available < threshold).then_some(Shortage {
+                signal,
+                available,
+                threshold,
+            })
         });
         shortages.collect()
     }
@@ -41,7 +44,8 @@ impl PressurePolicy {
             let mut freed = gone.into_iter().map(holds).fold(0, u64::saturating_add);
             left.sort_by_cached_key(|&index| {
                 let consumer = &consumers[index];
-                let excess = i128::from(holds(index)) - i128::from(consumer.request(shortage.signal));
+                let excess =
+                    i128::from(holds(index)) - i128::from(consumer.request(shortage.signal));
                 Reverse((consumer.finished, excess))
             });
             for index in left {

@@ -58,7 +58,9 @@ impl Threshold {
         }
         let units = [(BINARY_UNITS, 1024_f64), (["k", "M", "G", "T", "P", "E"], 1000_f64)];
         let scaled = units.into_iter().find_map(|(units, base)| {
-            (1..).zip(units).find_map(|(power, unit)| Some((text.strip_suffix(unit)?, base.powi(power))))
+            (1..)
+                .zip(units)
+                .find_map(|(power, unit)| Some((text.strip_suffix(unit)?, base.powi(power))))
         });
         let (digits, scale) = scaled.unwrap_or((text, 1.0));
         Some(Self::Amount((number(digits)? * scale).ceil() as u64))
@@ -114,7 +116,8 @@ impl PressurePolicy {
             if IGNORED.contains(&name) {
                 return Ok(self);
             }
-            let known = "about memory.available, or the available or inodesFree of nodefs or imagefs";
+            let known =
+                "about memory.available, or the available or inodesFree of nodefs or imagefs";
             return Err(Setting::Text(name.to_owned()).wrong(KEY, known));
         };
         if self.thresholds.contains_key(signal) {
@@ -152,7 +155,8 @@ enum Written {
 
 impl From<PressurePolicy> for Written {
     fn from(policy: PressurePolicy) -> Self {
-        let written = |(signal, it): (Signal, Threshold)| (signal.to_string(), Setting::Text(it.text()));
+        let written =
+            |(signal, it): (Signal, Threshold)| (signal.to_string(), Setting::Text(it.text()));
         Self::Map(policy.thresholds.into_iter().map(written).collect())
     }
 }

@@ -2,6 +2,8 @@
 
 mod containers;
 mod images;
+mod orphans;
+mod pressure;
 mod settings;
 
 use std::time::Duration;

@@ -38,8 +38,12 @@ fn the_flag_and_the_key_give_the_kubelets_defaults() {
     assert_eq!(written["imagefs.available"], "15%");
     assert_eq!(from_value::<PressurePolicy>(written).unwrap(), PressurePolicy::default());
     for (text, bytes) in [("1.5Gi", 3 * GI / 2), ("2M", 2_000_000), ("1e3", 1000), ("7", 7)] {
-        let expected = PressurePolicy::off().with_threshold(Signal::Memory, Threshold::Amount(bytes));
-        assert_eq!(from_value::<PressurePolicy>(json!({ "memory.available": text })).unwrap(), expected);
+        let expected =
+            PressurePolicy::off().with_threshold(Signal::Memory, Threshold::Amount(bytes));
+        assert_eq!(
+            from_value::<PressurePolicy>(json!({ "memory.available": text })).unwrap(),
+            expected
+        );
     }
     for off in ["", "nodefs.available<0%", "nodefs.available<100%"] {
         assert_eq!(off.parse::<PressurePolicy>().unwrap().shortages(&with_free_bytes(0)), []);
@@ -75,11 +79,17 @@ fn a_ceiling_keeps_a_huge_disk_with_room_from_counting_as_short() {
     let capped = |free| huge(free).with_ceiling(Space::new(20 * GI, 1000));
     let shortages = |disk| PressurePolicy::default().shortages(&Readings::new(GI, GI, disk));
     assert_eq!((shortages(huge(160 * GI)).len(), shortages(capped(160 * GI)).len()), (2, 0));
-    assert_eq!(shortages(capped(5 * GI / 2))[0].to_string(), "imagefs.available is 2.5Gi, below 3Gi");
+    assert_eq!(
+        shortages(capped(5 * GI / 2))[0].to_string(),
+        "imagefs.available is 2.5Gi, below 3Gi"
+    );
 
     let images = [Image::new("old", [Layer::new(0, Space::new(GI, 1))], at(0))];
     let removed = |needed, disk| {
-        ImagePolicy::default().plan_to_free(Space::new(needed, 0), &images, disk, at(1000)).freed.bytes
+        ImagePolicy::default()
+            .plan_to_free(Space::new(needed, 0), &images, disk, at(1000))
+            .freed
+            .bytes
     };
     assert_eq!([removed(0, huge(160 * GI)), removed(0, capped(160 * GI))], [GI, 0]);
     assert_eq!([removed(1, capped(160 * GI)), removed(0, capped(GI))], [GI, GI]);
@@ -102,7 +112,10 @@ fn a_node_under_pressure_or_with_no_room_admits_nothing() {
 }
 
 /// The readings once `gone` are, worked out without the planner.
-fn without<'a>(mut node: Readings, gone: impl IntoIterator<Item = &'a Consumer<usize>>) -> Readings {
+fn without<'a>(
+    mut node: Readings,
+    gone: impl IntoIterator<Item = &'a Consumer<usize>>,
+) -> Readings {
     let free = |disk: &mut Filesystem, space: Space| {
         disk.available.bytes += space.bytes;
         disk.available.inodes += space.inodes;
@@ -117,15 +130,17 @@ fn without<'a>(mut node: Readings, gone: impl IntoIterator<Item = &'a Consumer<u
 
 fn nodes() -> impl Strategy<Value = (PressurePolicy, Readings, Vec<Consumer<usize>>)> {
     let space = |most| (0..most, 0..most).prop_map(|(bytes, inodes)| Space::new(bytes, inodes));
-    let readings = (0..300u64, space(300u64), option::of(space(300))).prop_map(|(memory, own, images)| {
-        let node = Readings::new(1000, memory, disk(own));
-        images.map_or(node, |images| node.with_imagefs(disk(images)))
-    });
+    let readings =
+        (0..300u64, space(300u64), option::of(space(300))).prop_map(|(memory, own, images)| {
+            let node = Readings::new(1000, memory, disk(own));
+            images.map_or(node, |images| node.with_imagefs(disk(images)))
+        });
     let consumer = (0..40u64, space(20), space(20), 0..30u64, prop::bool::weighted(0.2));
     let consumers = collection::vec(consumer, 0..10).prop_map(|all| {
-        let listed = all.into_iter().enumerate().map(|(id, (memory, own, layers, request, ended))| {
-            Consumer::new(id, memory, own, layers).requesting(request, request).finished(ended)
-        });
+        let listed =
+            all.into_iter().enumerate().map(|(id, (memory, own, layers, request, ended))| {
+                Consumer::new(id, memory, own, layers).requesting(request, request).finished(ended)
+            });
         listed.collect()
     });
     let policy = (0..300u64).prop_map(|bytes| {
