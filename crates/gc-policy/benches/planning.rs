@@ -57,22 +57,23 @@ fn evictions(count: u64) -> impl Fn() -> usize {
     move || PressurePolicy::default().plan(&consumers, &readings).evictions.len()
 }
 
+/// The small inventory is planned for in ten copies, so that it is no warmer in the caches than the
+/// large one, and both samples are as likely to be interrupted.
 fn compare<Plan: Fn() -> usize>(name: &str, prepare: impl Fn(u64) -> Plan) {
-    let [small, large] = [10_000, 100_000].map(|count| {
-        let plan = prepare(count);
-        let mut times = [(); ROUNDS].map(|()| {
+    let [small, large] = [(10_000, 10), (100_000, 1)].map(|(count, copies)| {
+        let plans: Vec<_> = (0..copies).map(|_| prepare(count)).collect();
+        let times = (0..ROUNDS).map(|_| {
             let began = Instant::now();
-            assert!(black_box(plan()) > 0, "the plan is empty");
-            began.elapsed()
+            plans.iter().for_each(|plan| assert!(black_box(plan()) > 0, "the plan is empty"));
+            began.elapsed() / copies
         });
-        times.sort();
-        times[ROUNDS / 2].as_secs_f64() * 1000.0
+        times.min().unwrap_or_default().as_secs_f64() * 1000.0
     });
     println!("{name:<12}{small:>10.2} ms{large:>10.2} ms{:>8.1}", large / small);
 }
 
 fn main() {
-    println!("{:<12}{:>13}{:>13}{:>8}", "median of 21", "10,000", "100,000", "ratio");
+    println!("{:<12}{:>13}{:>13}{:>8}", format!("best of {ROUNDS}"), "10,000", "100,000", "ratio");
     compare("containers", containers);
     compare("images", images);
     compare("orphans", orphans);

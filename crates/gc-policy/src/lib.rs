@@ -5,6 +5,7 @@ mod admission;
 mod containers;
 pub mod go_duration;
 mod images;
+mod numbering;
 mod orphans;
 mod pressure;
 mod setting;

@@ -1,9 +1,10 @@
 //! The plan for dead containers.
 
-use std::collections::BTreeMap;
+use std::hash::Hash;
 use std::time::Duration;
 
 use super::{Container, ContainerPolicy, ContainerReason, ContainerRemoval};
+use crate::numbering::first_equal;
 
 impl ContainerPolicy {
     /// Chooses the dead containers to remove at the time `now`, oldest first, in O(n log n).
@@ -13,7 +14,7 @@ impl ContainerPolicy {
     /// go. Containers below the minimum age count towards the limits, but stay.
     ///
     /// Of two that ended at the same time, the later in `containers` is the newer.
-    pub fn plan<Id: Clone, History: Ord>(
+    pub fn plan<Id: Clone, History: Eq + Hash>(
         &self,
         containers: &[Container<Id, History>],
         now: Duration,
@@ -30,92 +31,105 @@ impl ContainerPolicy {
             dead.cut_histories(share, ContainerReason::NodeShare { share });
             dead.cut_node(limit);
         }
-        let removal =
-            |run: Run<Id>| Some(ContainerRemoval { reason: run.verdict?, id: run.id.clone() });
-        dead.runs.into_iter().filter_map(removal).collect()
+        dead.removals()
     }
 }
 
 struct Dead<'a, Id> {
     /// Oldest first.
     runs: Vec<Run<'a, Id>>,
+    /// The reasons that verdicts point to.
+    reasons: Vec<ContainerReason>,
     /// How many runs have no verdict: in each history, and in all.
-    kept_by_history: Vec<usize>,
+    kept_by_history: Vec<u32>,
     kept: usize,
     minimum_age: Duration,
+    now: Duration,
 }
 
+/// It is small, and has all that a rule needs: a large plan's time goes into moving memory.
 struct Run<'a, Id> {
     id: &'a Id,
     history: usize,
-    age: Duration,
+    ended_at: Duration,
+    in_live_sandbox: bool,
     can_expire: bool,
-    verdict: Option<ContainerReason>,
+    verdict: Option<u8>,
 }
 
-impl<'a, Id> Dead<'a, Id> {
-    fn among<History: Ord>(
+impl<'a, Id: Clone> Dead<'a, Id> {
+    fn among<History: Eq + Hash>(
         containers: &'a [Container<Id, History>],
         now: Duration,
         minimum_age: Duration,
     ) -> Self {
-        let mut ended: Vec<_> =
-            containers.iter().filter_map(|it| Some((it.ended_at?, it))).collect();
-        ended.sort_by_key(|(ended_at, _)| *ended_at);
-
-        let mut numbers = BTreeMap::new();
-        let mut kept_by_history = Vec::new();
-        let mut runs = Vec::with_capacity(ended.len());
-        for (ended_at, container) in ended.into_iter().rev() {
-            let history = *numbers.entry(&container.history).or_insert_with(|| {
-                kept_by_history.push(0);
-                kept_by_history.len() - 1
-            });
-            let is_newest = kept_by_history[history] == 0;
-            kept_by_history[history] += 1;
-            runs.push(Run {
+        let histories = first_equal(&containers.iter().map(|it| &it.history).collect::<Vec<_>>());
+        let mut runs = Vec::with_capacity(containers.len());
+        runs.extend(containers.iter().zip(histories).filter_map(|(container, history)| {
+            Some(Run {
                 id: &container.id,
                 history,
-                age: now.saturating_sub(ended_at),
-                can_expire: !(container.retained || (container.in_live_sandbox && is_newest)),
+                ended_at: container.ended_at?,
+                in_live_sandbox: container.in_live_sandbox,
+                can_expire: !container.retained,
                 verdict: None,
-            });
+            })
+        }));
+        runs.sort_by_key(|run| run.ended_at);
+
+        let mut kept_by_history = vec![0; containers.len()];
+        for run in runs.iter_mut().rev() {
+            let is_newest = kept_by_history[run.history] == 0;
+            run.can_expire &= !(run.in_live_sandbox && is_newest);
+            kept_by_history[run.history] += 1;
         }
-        runs.reverse();
-        Self { kept: runs.len(), runs, kept_by_history, minimum_age }
+        Self { kept: runs.len(), runs, reasons: Vec::new(), kept_by_history, minimum_age, now }
     }
 
     fn histories(&self) -> usize {
         self.kept_by_history.iter().filter(|kept| **kept > 0).count()
     }
 
+    fn age(&self, run: &Run<Id>) -> Duration {
+        self.now.saturating_sub(run.ended_at)
+    }
+
     fn expire(&mut self, ttl: Duration) {
-        self.judge(|_, run| {
-            (run.can_expire && run.age >= ttl)
-                .then_some(ContainerReason::Expired { dead_for: run.age })
-        });
+        let reason = ContainerReason::Expired { dead_for: ttl };
+        self.judge(reason, |dead, run| run.can_expire && dead.age(run) >= ttl);
     }
 
     fn cut_histories(&mut self, limit: usize, reason: ContainerReason) {
-        self.judge(|dead, run| (dead.kept_by_history[run.history] > limit).then_some(reason));
+        self.judge(reason, |dead, run| dead.kept_by_history[run.history] as usize > limit);
     }
 
     fn cut_node(&mut self, limit: usize) {
-        self.judge(|dead, _| (dead.kept > limit).then_some(ContainerReason::NodeLimit { limit }));
+        self.judge(ContainerReason::NodeLimit { limit }, |dead, _| dead.kept > limit);
     }
 
     /// Applies `rule` to each run that is still kept and old enough to go, oldest first.
-    fn judge(&mut self, rule: impl Fn(&Self, &Run<Id>) -> Option<ContainerReason>) {
+    fn judge(&mut self, reason: ContainerReason, rule: impl Fn(&Self, &Run<Id>) -> bool) {
+        let verdict = Some(self.reasons.len() as u8);
+        self.reasons.push(reason);
         for index in 0..self.runs.len() {
             let run = &self.runs[index];
-            if run.verdict.is_none()
-                && run.age >= self.minimum_age
-                && let Some(reason) = rule(self, run)
-            {
+            if run.verdict.is_none() && self.age(run) >= self.minimum_age && rule(self, run) {
                 self.kept_by_history[run.history] -= 1;
                 self.kept -= 1;
-                self.runs[index].verdict = Some(reason);
+                self.runs[index].verdict = verdict;
             }
         }
+    }
+
+    fn removals(&self) -> Vec<ContainerRemoval<Id>> {
+        let mut removals = Vec::with_capacity(self.runs.len() - self.kept);
+        removals.extend(self.runs.iter().filter_map(|run| {
+            let mut reason = self.reasons[usize::from(run.verdict?)];
+            if let ContainerReason::Expired { dead_for } = &mut reason {
+                *dead_for = self.age(run);
+            }
+            Some(ContainerRemoval { id: run.id.clone(), reason })
+        }));
+        removals
     }
 }

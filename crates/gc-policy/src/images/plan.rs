@@ -1,9 +1,10 @@
 //! The plan for images.
 
-use std::collections::BTreeMap;
+use std::hash::Hash;
 use std::time::Duration;
 
 use super::{Image, ImagePlan, ImagePolicy, ImageReason, ImageRemoval};
+use crate::numbering::first_equal;
 use crate::space::{Filesystem, Gauge, Space};
 
 impl ImagePolicy {
@@ -14,7 +15,7 @@ impl ImagePolicy {
     /// freed only when all that hold it go, and an image whose going would free nothing stays.
     ///
     /// Others write to the disk too: measure it again after carrying out a plan.
-    pub fn plan<Id: Clone, LayerId: Ord>(
+    pub fn plan<Id: Clone, LayerId: Eq + Hash>(
         &self,
         images: &[Image<Id, LayerId>],
         filesystem: Filesystem,
@@ -24,7 +25,7 @@ impl ImagePolicy {
     }
 
     /// Like [`ImagePolicy::plan`], and frees at least `needed` if it can, whatever the thresholds.
-    pub fn plan_to_free<Id: Clone, LayerId: Ord>(
+    pub fn plan_to_free<Id: Clone, LayerId: Eq + Hash>(
         &self,
         needed: Space,
         images: &[Image<Id, LayerId>],
@@ -36,11 +37,12 @@ impl ImagePolicy {
             self.excess(bytes.counted()).max(needed.bytes),
             self.excess(inodes.counted()).max(needed.inodes),
         );
-        let mut layers = Layers::of(images);
-        let mut removals = Vec::new();
+        let candidates = self.candidates(images, now);
+        let turns = Turn::all(images, &candidates);
         let mut freed = Space::ZERO;
-        for index in self.candidates(images, now) {
-            let unused_for = now.saturating_sub(images[index].idle_since());
+        let mut removals = Vec::with_capacity(candidates.len());
+        for (&(idle_since, _, index), turn) in candidates.iter().zip(&turns) {
+            let unused_for = now.saturating_sub(idle_since);
             let missing = excess.minus(freed);
             let reason = if self.maximum_age.is_some_and(|maximum| unused_for > maximum) {
                 ImageReason::Expired { unused_for }
@@ -51,16 +53,19 @@ impl ImagePolicy {
             } else {
                 break;
             };
-            let frees = layers.release(index);
-            freed = freed.plus(frees);
-            removals.push((index, ImageRemoval { id: images[index].id.clone(), reason, frees }));
+            freed = freed.plus(turn.frees);
+            removals.push(ImageRemoval { id: &images[index].id, reason, frees: turn.frees });
         }
         // Only now is it known which layers go.
-        removals.retain(|(index, removal)| {
-            matches!(removal.reason, ImageReason::Expired { .. }) || layers.loses_any(*index)
+        let (taken, mut turns) = (removals.len(), turns.iter());
+        removals.retain(|removal| {
+            let helps = turns.next().is_some_and(|turn| turn.helps_from < taken);
+            helps || matches!(removal.reason, ImageReason::Expired { .. })
         });
-        let removals = removals.into_iter().map(|(_, removal)| removal).collect();
-        ImagePlan { removals, freed, shortfall: excess.minus(freed) }
+        let removals = (removals.into_iter()).map(|ImageRemoval { id, reason, frees }| {
+            ImageRemoval { id: id.clone(), reason, frees }
+        });
+        ImagePlan { removals: removals.collect(), freed, shortfall: excess.minus(freed) }
     }
 
     fn excess(&self, gauge: Gauge) -> u64 {
@@ -68,61 +73,63 @@ impl ImagePolicy {
         if is_due { gauge.excess_over(self.low) } else { 0 }
     }
 
-    /// The indices of the images that may go, least recently used first.
-    fn candidates<Id, L>(&self, images: &[Image<Id, L>], now: Duration) -> Vec<usize> {
+    /// The images that may go, least recently used first.
+    fn candidates<Id, L>(&self, images: &[Image<Id, L>], now: Duration) -> Vec<Candidate> {
         let mut candidates: Vec<_> = (images.iter().enumerate())
             .filter(|(_, image)| !image.in_use && !image.pinned)
             .filter(|(_, image)| now.saturating_sub(image.added_at) >= self.minimum_age)
             .map(|(index, image)| (image.idle_since(), image.added_at, index))
             .collect();
         candidates.sort_unstable();
-        candidates.into_iter().map(|(_, _, index)| index).collect()
+        candidates
     }
 }
 
-/// Counts the references to each layer.
-struct Layers {
-    stored: Vec<Stored>,
-    /// For each image, indices into `stored`.
-    by_image: Vec<Vec<usize>>,
+/// Since when an image is idle, when it was added, and its index.
+type Candidate = (Duration, Duration, usize);
+
+/// The turn of an image that stays.
+const NEVER: usize = usize::MAX;
+
+/// What a candidate's going does, if all before it have gone.
+#[derive(Clone, Copy)]
+struct Turn {
+    /// The layers that it is the last to hold.
+    frees: Space,
+    /// The first turn in which one of its layers goes that takes space.
+    helps_from: usize,
 }
 
-struct Stored {
-    size: Space,
-    references: usize,
-}
-
-impl Layers {
-    fn of<Id, LayerId: Ord>(images: &[Image<Id, LayerId>]) -> Self {
-        let mut numbers = BTreeMap::new();
-        let mut stored = Vec::new();
-        let mut by_image = Vec::with_capacity(images.len());
-        for image in images {
-            let references = image.layers.iter().map(|layer| {
-                let number = *numbers.entry(&layer.id).or_insert_with(|| {
-                    stored.push(Stored { size: layer.size, references: 0 });
-                    stored.len() - 1
-                });
-                stored[number].references += 1;
-                number
-            });
-            by_image.push(references.collect());
+impl Turn {
+    fn all<Id, L: Eq + Hash>(images: &[Image<Id, L>], candidates: &[Candidate]) -> Vec<Self> {
+        let mut turn_of_image = vec![NEVER; images.len()];
+        for (turn, &(.., index)) in candidates.iter().enumerate() {
+            turn_of_image[index] = turn;
         }
-        Self { stored, by_image }
-    }
+        let holds = || {
+            let images = images.iter().zip(&turn_of_image);
+            images.flat_map(|(image, turn)| image.layers.iter().map(|layer| (layer, *turn)))
+        };
+        // A layer's number is the position of the first hold on it.
+        let numbers = first_equal(&holds().map(|(layer, _)| &layer.id).collect::<Vec<_>>());
+        let mut goes_in = vec![0; numbers.len()];
+        for ((_, turn), &number) in holds().zip(&numbers) {
+            goes_in[number] = turn.max(goes_in[number]);
+        }
 
-    /// Drops an image's references, and returns what that frees.
-    fn release(&mut self, image: usize) -> Space {
-        self.by_image[image].iter().fold(Space::ZERO, |freed, number| {
-            let layer = &mut self.stored[*number];
-            layer.references -= 1;
-            if layer.references == 0 { freed.plus(layer.size) } else { freed }
-        })
-    }
-
-    /// Whether a layer of the image takes space and has no reference left.
-    fn loses_any(&self, image: usize) -> bool {
-        let mut layers = self.by_image[image].iter().map(|number| &self.stored[*number]);
-        layers.any(|layer| layer.references == 0 && layer.size != Space::ZERO)
+        let mut turns = vec![Self { frees: Space::ZERO, helps_from: NEVER }; candidates.len()];
+        for (position, ((layer, turn), &number)) in holds().zip(&numbers).enumerate() {
+            if position == number {
+                if layer.size == Space::ZERO {
+                    goes_in[number] = NEVER;
+                } else if let Some(last) = turns.get_mut(goes_in[number]) {
+                    last.frees = last.frees.plus(layer.size);
+                }
+            }
+            if let Some(own) = turns.get_mut(turn) {
+                own.helps_from = own.helps_from.min(goes_in[number]);
+            }
+        }
+        turns
     }
 }
