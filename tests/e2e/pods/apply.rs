@@ -5,7 +5,7 @@ use std::process::Command;
 use serde_json::{Value, json};
 
 use super::{IDLE, assert_holds, object, shell, with_daemon};
-use crate::support::{Run, busybox_layout, on_host, require};
+use crate::support::{Run, busybox_layout, eventually, on_host, require};
 
 const MANIFEST_CRATE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../crates/manifest");
 
@@ -225,5 +225,19 @@ fn grpcurl_applies_scales_and_deletes() {
         );
         call("DeleteObjects", json!({ "keys": [key], "grace": "0s" }));
         node.assert_nothing_is_left();
+    });
+}
+
+#[test]
+fn apply_starts_a_daemon_on_demand_which_leaves_once_all_is_deleted() {
+    on_host(|node| {
+        let sample = format!("apply -f {MANIFEST_CRATE}/samples/deployment.yaml");
+        node.ok(&sample);
+        node.ready("set/greeter");
+        node.ok(&format!("{sample} --delete"));
+        node.apply(config_map("kept"));
+        eventually("the daemon exits", || !node.socket.exists());
+        assert_eq!(node.names("configmaps"), ["kept"]);
+        eventually("the next one exits", || !node.socket.exists());
     });
 }

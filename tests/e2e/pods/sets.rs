@@ -1,9 +1,11 @@
 //! Deployments and ReplicaSets.
 
+use std::{collections::BTreeSet, thread, time::Duration};
+
 use serde_json::{Value, json};
 
 use super::{IDLE, assert_holds, condition, exec, object, shell, with, with_daemon};
-use crate::support::{Node, eventually};
+use crate::support::{Node, Run, eventually};
 
 fn set(node: &Node, kind: &str, version: &str, pod: Value, more: Value) -> Value {
     let template = json!({
@@ -167,5 +169,51 @@ fn a_template_that_can_never_work_gives_a_back_off_and_a_condition_not_a_storm()
         node.crash_and_start();
         node.until_waiting(&members[0], "ImagePullBackOff");
         assert_eq!(node.names("-l version=2"), members);
+    });
+}
+
+#[test]
+fn rollouts_and_a_delete_come_to_their_end_through_crashes_of_the_daemon() {
+    with_daemon(|node| {
+        node.apply(object("Secret", "key", json!({ "stringData": { "key": "value" } })));
+        node.apply(object("PersistentVolumeClaim", "data", json!({ "spec": {} })));
+        let mounts = json!([{ "name": "key", "mountPath": "/key" }, { "name": "data", "mountPath": "/data" }]);
+        let more = json!({
+            "init": true,
+            "volumeMounts": mounts,
+            "lifecycle": { "postStart": exec("true"), "preStop": exec("true") },
+            "readinessProbe": with(exec("test -s /key/key"), json!({ "timeoutSeconds": 20 })),
+        });
+        let pod = json!({
+            "initContainers": [shell("init", "hostname >>/host/inits", json!({}))],
+            "containers": [shell("main", "hostname >>/data/starts; exec sleep 1000", more)],
+            "volumes": [
+                { "name": "key", "secret": { "secretName": "key" } },
+                { "name": "data", "persistentVolumeClaim": { "claimName": "data" } },
+            ],
+        });
+        for round in 0..8 {
+            let more = json!({ "replicas": 4 });
+            node.apply(set(node, "Deployment", &(round / 2).to_string(), pod.clone(), more));
+            // Any moment will do: this only varies it.
+            thread::sleep(Duration::from_millis(25 * round));
+            node.crash_and_start();
+        }
+        node.ready("set/web");
+        assert_eq!(until_there_are(node, 4, "app=web"), node.names("-l version=3"));
+        for starts in [node.read("host/inits"), node.ok("exec set/web -- cat /data/starts")] {
+            let distinct: BTreeSet<_> = starts.lines().collect();
+            assert_eq!(distinct.len(), starts.lines().count(), "one started twice: {starts}");
+        }
+
+        let _delete = node.command("rm set/web").background();
+        eventually("the delete is stored", || {
+            let set = node.attempt("inspect -o json set/web");
+            set.code != Some(0) || set.stdout().contains("deletionTimestamp")
+        });
+        node.crash_and_start();
+        node.awaited("set/web", "deleted");
+        node.ok("rm pvc/data");
+        node.assert_nothing_is_left();
     });
 }
