@@ -7,13 +7,13 @@ use std::{
 };
 
 use cubelet_sandbox_core::{
-    Context, Error, ErrorKind, Result, SandboxId, Timestamp,
-    adapter::{Image, ImageConfig},
+    Error, ErrorKind, Result, SandboxId, Timestamp,
+    adapter::{Image, ImageConfig, StoredImage},
 };
 
 use crate::{
     digest::Digest,
-    layers::{Layer, Layers, chain_id},
+    layers::{Layer, Layers, chain_id, is_dir_name},
     lock,
     records::{ImageRecord, LayerRecord, NameRecord, Records},
     reference::Target,
@@ -25,11 +25,14 @@ pub(crate) struct Unpacked {
     pub(crate) config: ImageConfig,
     pub(crate) top: Arc<Layer>,
     pub(crate) names: Vec<String>,
+    pub(crate) pinned: bool,
 }
 
 #[derive(Clone)]
 struct Entry {
     added_at: Timestamp,
+    last_used_at: Option<Timestamp>,
+    pinned: bool,
     config: ImageConfig,
     top: Arc<Layer>,
 }
@@ -46,9 +49,25 @@ struct Index {
     images: BTreeMap<Digest, Entry>,
     names: BTreeMap<String, Digest>,
     holds: HashMap<SandboxId, Vec<Hold>>,
+    /// The images that each snapshot rests on.
+    snapshots: HashMap<SandboxId, Vec<Digest>>,
+    /// The names that are being pulled, once for each caller.
+    awaited: Vec<String>,
 }
 
-/// Look-ups and holds touch only memory. Changes block on the disk, one at a time.
+/// Keeps the collector from the image of a name, between its pull and its hold.
+pub(crate) struct Awaited<'a>(&'a Catalog, String);
+
+impl Drop for Awaited<'_> {
+    fn drop(&mut self) {
+        let awaited = &mut lock(&self.0.index).awaited;
+        if let Some(position) = awaited.iter().position(|name| *name == self.1) {
+            awaited.swap_remove(position);
+        }
+    }
+}
+
+/// Look-ups touch only memory, and holds wait for no flush. Changes block on the disk, one at a time.
 pub(crate) struct Catalog {
     index: Mutex<Index>,
     changing: Mutex<()>,
@@ -70,7 +89,10 @@ impl Catalog {
         let (mut used, mut complete) = (HashSet::new(), true);
         for record in image_records {
             match record.and_then(|record| restore(record, &layers, &mut used)) {
-                Ok((id, entry)) => drop(index.images.insert(id, entry)),
+                Ok((id, entry)) => {
+                    let last_used_at = images.stamped(id.hex());
+                    index.images.insert(id, Entry { last_used_at, ..entry });
+                }
                 Err(error) => {
                     tracing::warn!(%error, "ignoring an image: pull it again, or delete the file");
                     complete = false;
@@ -90,9 +112,34 @@ impl Catalog {
         Ok((catalog, complete.then_some(used)))
     }
 
-    pub(crate) fn list(&self) -> Vec<Image> {
+    pub(crate) fn inventory(&self) -> Vec<StoredImage> {
         let index = lock(&self.index);
-        index.images.keys().filter_map(|id| index.describe(id)).collect()
+        let mut names = HashMap::<_, Vec<_>>::new();
+        index.names.iter().for_each(|(name, id)| names.entry(id).or_default().push(name.clone()));
+        let held = index.holds.values().flatten().map(|hold| &hold.image);
+        let awaited = index.awaited.iter().filter_map(|name| index.names.get(name));
+        let in_use: HashSet<_> =
+            held.chain(index.snapshots.values().flatten()).chain(awaited).collect();
+        let describe = |(id, entry): (&Digest, &Entry)| {
+            let mut stored = StoredImage::default();
+            stored.image = entry.describe(id, names.remove(id).unwrap_or_default());
+            stored.layers = entry.top.stack().map(|it| (it.dir.name(), it.usage)).collect();
+            stored.last_used_at = entry.last_used_at;
+            stored.in_use = in_use.contains(id);
+            stored
+        };
+        index.images.iter().map(describe).collect()
+    }
+
+    pub(crate) fn await_name(&self, name: String) -> Awaited<'_> {
+        lock(&self.index).awaited.push(name.clone());
+        Awaited(self, name)
+    }
+
+    /// An image and its top layer.
+    pub(crate) fn get(&self, id: &Digest) -> Option<(Image, Arc<Layer>)> {
+        let index = lock(&self.index);
+        Some((index.describe(id)?, index.images.get(id)?.top.clone()))
     }
 
     /// Finds an image and, in the same step, holds it.
@@ -117,24 +164,72 @@ impl Catalog {
     pub(crate) fn release(&self, sandbox: SandboxId, rootfs: Option<&str>) {
         let mut index = lock(&self.index);
         let Some(holds) = index.holds.get_mut(&sandbox) else { return };
-        holds.retain(|hold| rootfs.is_some() && hold.rootfs.as_deref() != rootfs);
+        let ends = |hold: &mut Hold| rootfs.is_none() || hold.rootfs.as_deref() == rootfs;
+        let used: HashSet<_> = holds.extract_if(.., ends).map(|hold| hold.image).collect();
         if holds.is_empty() {
             index.holds.remove(&sandbox);
         }
+        // Before the lock goes, so that no collector sees the image both free and long unused.
+        let now = SystemTime::now().into();
+        used.iter().for_each(|id| index.note_use(id, now));
+        drop(index);
+        used.iter().for_each(|id| self.images.stamp(id.hex(), now));
+    }
+
+    pub(crate) fn note_use(&self, id: &Digest) {
+        let now = SystemTime::now().into();
+        lock(&self.index).note_use(id, now);
+        self.images.stamp(id.hex(), now);
+    }
+
+    /// Keeps an image for a snapshot. Answers whether it is there.
+    pub(crate) fn hold_for_snapshot(&self, snapshot: SandboxId, id: &Digest) -> bool {
+        let mut index = lock(&self.index);
+        index.snapshots.entry(snapshot).or_default().push(id.clone());
+        index.images.contains_key(id)
+    }
+
+    pub(crate) fn release_snapshot(&self, snapshot: SandboxId) {
+        lock(&self.index).snapshots.remove(&snapshot);
+    }
+
+    /// Answers with the image, if there is one.
+    pub(crate) fn set_pinned(&self, target: &Target, pinned: bool) -> Result<Option<Image>> {
+        let _changing = lock(&self.changing);
+        let Some((id, _)) = lock(&self.index).resolve(target)? else { return Ok(None) };
+        self.repin(&id, pinned)?;
+        Ok(lock(&self.index).describe(&id))
+    }
+
+    fn repin(&self, id: &Digest, pinned: bool) -> Result<()> {
+        let entry = lock(&self.index).images.get(id).filter(|it| it.pinned != pinned).cloned();
+        let Some(entry) = entry else { return Ok(()) };
+        self.images.write(id.hex(), &Entry { pinned, ..entry }.record(id))?;
+        let last_used_at = lock(&self.index).images.get_mut(id).and_then(|entry| {
+            entry.pinned = pinned;
+            entry.last_used_at
+        });
+        last_used_at.inspect(|time| self.images.stamp(id.hex(), *time));
+        Ok(())
     }
 
     /// Makes an image durable, and moves its names to it.
     pub(crate) fn add(&self, image: Unpacked) -> Result<Image> {
-        let Unpacked { id, config, top, names } = image;
+        let Unpacked { id, config, top, names, pinned } = image;
         let _changing = lock(&self.changing);
         let is_new = !lock(&self.index).images.contains_key(&id);
-        let entry = Entry { added_at: SystemTime::now().into(), config, top };
-        let mut written = if is_new { self.write_image(&id, &entry) } else { Ok(()) };
+        let added_at = SystemTime::now().into();
+        let entry = Entry { added_at, last_used_at: None, pinned, config, top };
+        let mut written = match (is_new, pinned) {
+            (true, _) => self.write_image(&id, &entry),
+            (false, true) => self.repin(&id, true),
+            (false, false) => Ok(()),
+        };
         let mut moved = Vec::new();
         for name in names {
             if written.is_ok() && lock(&self.index).names.get(&name) != Some(&id) {
                 let record = NameRecord { name, image: id.clone() };
-                written = self.names.write(&name_key(&record.name), &record);
+                written = self.names.write(name_key(&record.name).hex(), &record);
                 moved.extend(written.is_ok().then_some((record.name, record.image)));
             }
         }
@@ -152,9 +247,32 @@ impl Catalog {
 
     /// Removes a name, and the image with its last name. Answers whether there was one.
     pub(crate) fn remove(&self, target: &Target) -> Result<bool> {
+        self.remove_unless(target, |_, _| Ok(()))
+    }
+
+    /// Like [`Self::remove`], but spares what is pinned, or about to be held.
+    pub(crate) fn collect(&self, id: &Digest) -> Result<bool> {
+        self.remove_unless(&Target::Id(id.hex().to_owned()), |index, id| {
+            let refuse = |why| Err(Error::new(ErrorKind::FailedPrecondition, why));
+            if index.images.get(id).is_some_and(|entry| entry.pinned) {
+                refuse("it is pinned")
+            } else if index.awaited.iter().any(|name| index.names.get(name) == Some(id)) {
+                refuse("it is being pulled")
+            } else {
+                Ok(())
+            }
+        })
+    }
+
+    fn remove_unless(
+        &self,
+        target: &Target,
+        objection: impl FnOnce(&Index, &Digest) -> Result<()>,
+    ) -> Result<bool> {
         let _changing = lock(&self.changing);
         let mut index = lock(&self.index);
         let Some((id, name)) = index.resolve(target)? else { return Ok(false) };
+        objection(&index, &id)?;
         let all_names = index.names_of(&id);
         let doomed = name.map_or_else(|| all_names.clone(), |name| vec![name]);
         let mut entry = None;
@@ -167,7 +285,7 @@ impl Catalog {
 
         let deleted = (|| {
             for name in &doomed {
-                self.names.delete(&name_key(name))?;
+                self.names.delete(name_key(name).hex())?;
                 lock(&self.index).names.remove(name);
             }
             entry.as_ref().map_or(Ok(()), |entry| self.delete_image(&id, entry))
@@ -179,23 +297,13 @@ impl Catalog {
     }
 
     fn write_image(&self, id: &Digest, entry: &Entry) -> Result<()> {
-        let mut layers = Vec::new();
-        for layer in entry.top.stack() {
-            layer.dir.pin();
-            let (dir, diff_id) = (layer.dir.name(), layer.diff_id.clone());
-            layers.push(LayerRecord { dir, diff_id, size_bytes: layer.size_bytes });
-        }
-        layers.reverse();
-        // One flush of the filesystem costs far less than one for each file.
-        cubelet_tree::open(self.layers.dir())
-            .and_then(|dir| Ok(rustix::fs::syncfs(dir)?))
-            .context(|| format!("cannot flush {}", self.layers.dir().display()))?;
-        let (added_at, config) = (entry.added_at, entry.config.clone());
-        self.images.write(id, &ImageRecord { id: id.clone(), added_at, config, layers })
+        entry.top.stack().for_each(|layer| layer.dir.pin());
+        self.layers.flush()?;
+        self.images.write(id.hex(), &entry.record(id))
     }
 
     fn delete_image(&self, id: &Digest, entry: &Entry) -> Result<()> {
-        self.images.delete(id)?;
+        self.images.delete(id.hex())?;
         entry.top.stack().for_each(|layer| layer.dir.unpin());
         Ok(())
     }
@@ -211,23 +319,49 @@ fn restore(
     used: &mut HashSet<String>,
 ) -> Result<(Digest, Entry)> {
     let damaged = || Error::internal(format_args!("the record of {} is damaged", record.id));
-    let is_name = |dir: &str| !dir.is_empty() && dir.bytes().all(|b| b.is_ascii_alphanumeric());
-    if !record.layers.iter().all(|layer| is_name(&layer.dir)) {
+    if !record.layers.iter().all(|layer| is_dir_name(&layer.dir)) {
         return Err(damaged());
     }
     let mut top: Option<Arc<Layer>> = None;
-    for LayerRecord { dir, diff_id, size_bytes } in record.layers {
+    for LayerRecord { dir, diff_id, size_bytes, usage } in record.layers {
         let chain_id = chain_id(top.as_ref().map(|parent| &parent.chain_id), &diff_id);
         let layer = layers.find(&chain_id).unwrap_or_else(|| {
             let dir = layers.adopt(&dir);
-            layers.share(Layer { dir, diff_id, chain_id, size_bytes, parent: top.take() })
+            layers.share(Layer { dir, diff_id, chain_id, size_bytes, usage, parent: top.take() })
         });
         layer.dir.pin();
         used.insert(dir);
         top = Some(layer);
     }
     let top = top.ok_or_else(damaged)?;
-    Ok((record.id, Entry { added_at: record.added_at, config: record.config, top }))
+    let ImageRecord { id, added_at, config, pinned, .. } = record;
+    Ok((id, Entry { added_at, last_used_at: None, pinned, config, top }))
+}
+
+impl Entry {
+    fn describe(&self, id: &Digest, names: Vec<String>) -> Image {
+        let mut image = Image::default();
+        image.id = id.to_string();
+        image.names = names;
+        image.size_bytes = self.top.stack_bytes();
+        image.added_at = self.added_at;
+        image.config = self.config.clone();
+        image.pinned = self.pinned;
+        image
+    }
+
+    fn record(&self, id: &Digest) -> ImageRecord {
+        let record = |layer: &Layer| LayerRecord {
+            dir: layer.dir.name(),
+            diff_id: layer.diff_id.clone(),
+            size_bytes: layer.size_bytes,
+            usage: layer.usage,
+        };
+        let mut layers: Vec<_> = self.top.stack().map(record).collect();
+        layers.reverse();
+        let Self { added_at, pinned, .. } = *self;
+        ImageRecord { id: id.clone(), added_at, config: self.config.clone(), pinned, layers }
+    }
 }
 
 impl Index {
@@ -259,14 +393,13 @@ impl Index {
     }
 
     fn describe(&self, id: &Digest) -> Option<Image> {
-        let entry = self.images.get(id)?;
-        let mut image = Image::default();
-        image.id = id.to_string();
-        image.names = self.names_of(id);
-        image.size_bytes = entry.top.stack_bytes();
-        image.added_at = entry.added_at;
-        image.config = entry.config.clone();
-        Some(image)
+        Some(self.images.get(id)?.describe(id, self.names_of(id)))
+    }
+
+    fn note_use(&mut self, id: &Digest, now: Timestamp) {
+        if let Some(entry) = self.images.get_mut(id) {
+            entry.last_used_at = Some(now);
+        }
     }
 
     fn hold(&mut self, sandbox: SandboxId, hold: Hold) {
@@ -277,12 +410,15 @@ impl Index {
     }
 
     fn refuse_if_held(&self, id: &Digest) -> Result<()> {
-        match self.holds.iter().find(|(_, holds)| holds.iter().any(|hold| hold.image == *id)) {
-            Some((sandbox, _)) => Err(Error::new(
-                ErrorKind::FailedPrecondition,
-                format_args!("sandbox {sandbox} uses it; remove that sandbox first"),
-            )),
-            None => Ok(()),
-        }
+        let sandbox = self.holds.iter().find(|(_, holds)| holds.iter().any(|it| it.image == *id));
+        let snapshot = self.snapshots.iter().find(|(_, images)| images.contains(id));
+        let why = match (sandbox, snapshot) {
+            (Some((user, _)), _) => format!("sandbox {user} uses it; remove that sandbox first"),
+            (_, Some((user, _))) => {
+                format!("snapshot {user} rests on it; remove that snapshot first")
+            }
+            (None, None) => return Ok(()),
+        };
+        Err(Error::new(ErrorKind::FailedPrecondition, why))
     }
 }

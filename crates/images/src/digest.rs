@@ -20,7 +20,7 @@ pub(crate) struct Digest(String);
 impl Digest {
     /// The SHA-256 of `bytes`.
     pub(crate) fn of(bytes: &[u8]) -> Self {
-        let mut hasher = Hasher(Context::new(&SHA256));
+        let mut hasher = Hasher::sha256();
         hasher.update(bytes);
         hasher.finish()
     }
@@ -108,6 +108,10 @@ impl fmt::Display for Digest {
 pub(crate) struct Hasher(Context);
 
 impl Hasher {
+    pub(crate) fn sha256() -> Self {
+        Self(Context::new(&SHA256))
+    }
+
     pub(crate) fn update(&mut self, bytes: &[u8]) {
         self.0.update(bytes);
     }

@@ -1,7 +1,7 @@
 //! The directories of unpacked layers, and how long each lives.
 
 use std::{
-    collections::HashMap,
+    collections::{HashMap, HashSet},
     fs, io, iter,
     path::{Path, PathBuf},
     sync::{
@@ -10,7 +10,7 @@ use std::{
     },
 };
 
-use cubelet_sandbox_core::{Context, Error, Result};
+use cubelet_sandbox_core::{Context, Error, Result, adapter::DiskUsage};
 use ring::rand::{SystemRandom, generate};
 use tokio::{runtime::Handle, sync::watch};
 
@@ -19,26 +19,43 @@ use crate::{
     lock,
 };
 
-/// Removes directories in the background. What it misses, the next start removes.
+/// Removes directories in the background. What it misses counts as abandoned.
 #[derive(Clone)]
 pub(crate) struct Janitor {
     runtime: Handle,
     busy: watch::Sender<usize>,
+    /// What is in use, or being removed. All else in the store's directories is abandoned.
+    claimed: Arc<Mutex<HashSet<PathBuf>>>,
 }
 
 impl Janitor {
     pub(crate) fn new() -> Self {
-        Self { runtime: Handle::current(), busy: watch::Sender::new(0) }
+        Self { runtime: Handle::current(), busy: watch::Sender::new(0), claimed: Arc::default() }
+    }
+
+    /// Answers whether nobody had claimed `path`.
+    pub(crate) fn claim(&self, path: &Path) -> bool {
+        lock(&self.claimed).insert(path.to_owned())
+    }
+
+    pub(crate) fn unclaim(&self, path: &Path) {
+        lock(&self.claimed).remove(path);
+    }
+
+    pub(crate) fn is_claimed(&self, path: &Path) -> bool {
+        lock(&self.claimed).contains(path)
     }
 
     pub(crate) fn discard(&self, path: PathBuf) {
-        let busy = self.busy.clone();
-        busy.send_modify(|count| *count += 1);
+        let janitor = self.clone();
+        self.claim(&path);
+        self.busy.send_modify(|count| *count += 1);
         self.runtime.spawn_blocking(move || {
             if let Err(error) = cubelet_tree::remove(&path) {
-                tracing::warn!(%error, "an unused directory stays until the next start");
+                tracing::warn!(%error, "an unused directory stays until the next sweep");
             }
-            busy.send_modify(|count| *count -= 1);
+            janitor.unclaim(&path);
+            janitor.busy.send_modify(|count| *count -= 1);
         });
     }
 
@@ -87,6 +104,7 @@ pub(crate) struct Layer {
     pub(crate) diff_id: Digest,
     pub(crate) chain_id: Digest,
     pub(crate) size_bytes: u64,
+    pub(crate) usage: DiskUsage,
     pub(crate) parent: Option<Arc<Layer>>,
 }
 
@@ -94,6 +112,11 @@ impl Layer {
     /// This layer, then those below it.
     pub(crate) fn stack(&self) -> impl Iterator<Item = &Self> {
         iter::successors(Some(self), |layer| layer.parent.as_deref())
+    }
+
+    /// The directories of [`Self::stack`].
+    pub(crate) fn dirs(&self) -> Vec<PathBuf> {
+        self.stack().map(|layer| layer.dir.path().to_owned()).collect()
     }
 
     pub(crate) fn stack_bytes(&self) -> u64 {
@@ -109,6 +132,11 @@ pub(crate) fn chain_id(parent: Option<&Digest>, diff_id: &Digest) -> Digest {
         // Hashed too, so that no image can pass a chain ID off as the diff ID of its first layer.
         None => Digest::of(diff_id.as_str().as_bytes()),
     }
+}
+
+/// Whether a record's text can be the name of a layer's directory.
+pub(crate) fn is_dir_name(name: &str) -> bool {
+    !name.is_empty() && name.bytes().all(|byte| byte.is_ascii_alphanumeric())
 }
 
 /// Every layer on the machine.
@@ -133,7 +161,9 @@ impl Layers {
 
     /// Takes charge of a directory that exists.
     pub(crate) fn adopt(&self, name: &str) -> LayerDir {
-        LayerDir { path: self.dir.join(name), pins: 0.into(), janitor: self.janitor.clone() }
+        let path = self.dir.join(name);
+        self.janitor.claim(&path);
+        LayerDir { path, pins: 0.into(), janitor: self.janitor.clone() }
     }
 
     /// Makes an empty directory. Its name is short, since a mount's options must fit in one page.
@@ -142,7 +172,11 @@ impl Layers {
             let random = generate::<[u8; 4]>(&SystemRandom::new())
                 .map_err(|_| Error::internal("cannot name a layer: no random numbers"))?;
             let name = format!("{prefix}{}", to_hex(&random.expose()));
-            match fs::create_dir(self.dir.join(&name)) {
+            let path = self.dir.join(&name);
+            if !self.janitor.claim(&path) {
+                continue;
+            }
+            match fs::create_dir(&path).inspect_err(|_| self.janitor.unclaim(&path)) {
                 Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {}
                 made => {
                     made.context(|| format!("cannot make a layer in {}", self.dir.display()))?;
@@ -150,6 +184,13 @@ impl Layers {
                 }
             }
         }
+    }
+
+    /// One flush of the filesystem costs far less than one for each file.
+    pub(crate) fn flush(&self) -> Result<()> {
+        cubelet_tree::open(&self.dir)
+            .and_then(|dir| Ok(rustix::fs::syncfs(dir)?))
+            .context(|| format!("cannot flush {}", self.dir.display()))
     }
 
     /// Offers a finished layer to other images. If an equal one came first, that is the answer.

@@ -1,14 +1,14 @@
 //! Pulls, imports and unpacks OCI images, and makes root filesystems on them.
 //!
 //! [`ImageStore`] implements [`cubelet_sandbox_core::adapter::Images`]. It needs root, since layers
-//! keep their owners and overlayfs's markers, but it mounts nothing itself.
-
-#![forbid(unsafe_code)]
+//! keep their owners and overlayfs's markers, but it mounts only the disks of sandboxes.
 
 mod catalog;
 mod compression;
 mod digest;
+mod disk;
 mod flight;
+mod holdings;
 mod host;
 mod import;
 mod layers;
@@ -19,6 +19,7 @@ mod reference;
 mod registry;
 mod rootfs;
 mod settings;
+mod snapshot;
 mod store;
 mod tarball;
 mod unpack;

@@ -53,17 +53,20 @@ pub(crate) struct Platform {
     variant: String,
 }
 
+pub(crate) fn our_architecture() -> &'static str {
+    match std::env::consts::ARCH {
+        "x86_64" => "amd64",
+        "x86" => "386",
+        "aarch64" => "arm64",
+        "powerpc64" => "ppc64le",
+        "loongarch64" => "loong64",
+        same => same,
+    }
+}
+
 impl Platform {
     fn ours() -> Self {
-        let architecture = match std::env::consts::ARCH {
-            "x86_64" => "amd64",
-            "x86" => "386",
-            "aarch64" => "arm64",
-            "powerpc64" => "ppc64le",
-            "loongarch64" => "loong64",
-            same => same,
-        };
-        Self { os: "linux".into(), architecture: architecture.into(), variant: String::new() }
+        Self { os: "linux".into(), architecture: our_architecture().into(), variant: String::new() }
     }
 
     /// Lower is better; `None` does not run here.

@@ -1,13 +1,17 @@
-//! The files that say which images there are. One file per image and per name, so that each change
-//! is one rename, and a removal needs no space.
+//! The files that say which images and snapshots there are. One file for each, and for each name,
+//! so that a change is one rename, and a removal needs no space.
 
 use std::{
     fs::{self, File},
     io::{self, Write},
     path::{Path, PathBuf},
+    time::SystemTime,
 };
 
-use cubelet_sandbox_core::{Context, Error, ErrorKind, Result, Timestamp, adapter::ImageConfig};
+use cubelet_sandbox_core::{
+    Context, Error, ErrorKind, Result, Timestamp,
+    adapter::{DiskUsage, ImageConfig},
+};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use crate::digest::Digest;
@@ -20,6 +24,8 @@ pub(crate) struct ImageRecord {
     pub(crate) id: Digest,
     pub(crate) added_at: Timestamp,
     pub(crate) config: ImageConfig,
+    #[serde(default)]
+    pub(crate) pinned: bool,
     /// Lowest first.
     pub(crate) layers: Vec<LayerRecord>,
 }
@@ -30,6 +36,8 @@ pub(crate) struct LayerRecord {
     pub(crate) dir: String,
     pub(crate) diff_id: Digest,
     pub(crate) size_bytes: u64,
+    #[serde(default)]
+    pub(crate) usage: DiskUsage,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -52,8 +60,8 @@ pub(crate) struct Records {
 }
 
 impl Records {
-    fn path(&self, key: &Digest) -> PathBuf {
-        self.dir.join(format!("{}.json", key.hex()))
+    fn path(&self, key: &str) -> PathBuf {
+        self.dir.join(format!("{key}.json"))
     }
 
     /// Every record, or why it is damaged. One from a later version fails the whole.
@@ -76,11 +84,12 @@ impl Records {
         Ok(records)
     }
 
-    pub(crate) fn write(&self, key: &Digest, record: &impl Serialize) -> Result<()> {
+    pub(crate) fn write(&self, key: &str, record: &impl Serialize) -> Result<()> {
         let path = self.path(key);
         let write = || {
             let mut file = tempfile::NamedTempFile::new_in(&self.scratch)?;
             file.write_all(&serde_json::to_vec(&Versioned { version: VERSION, record })?)?;
+            file.as_file().set_modified(SystemTime::UNIX_EPOCH)?;
             file.as_file().sync_all()?;
             file.persist(&path)?;
             sync(&self.dir)
@@ -88,7 +97,30 @@ impl Records {
         write().context(|| format!("cannot write {}", path.display()))
     }
 
-    pub(crate) fn delete(&self, key: &Digest) -> Result<()> {
+    /// Keeps a time in the record's inode, which needs neither space nor a flush. A write clears it.
+    pub(crate) fn stamp(&self, key: &str, time: Timestamp) {
+        let time = SystemTime::UNIX_EPOCH + time.since(Timestamp::default());
+        if let Err(error) = File::open(self.path(key)).and_then(|file| file.set_modified(time)) {
+            tracing::debug!(%error, key, "cannot note when an image was used");
+        }
+    }
+
+    pub(crate) fn stamped(&self, key: &str) -> Option<Timestamp> {
+        let time = self.path(key).metadata().and_then(|record| record.modified()).ok()?;
+        (time != SystemTime::UNIX_EPOCH).then(|| time.into())
+    }
+
+    pub(crate) fn has(&self, key: &str) -> bool {
+        self.path(key).exists()
+    }
+
+    pub(crate) fn rename(&self, key: &str, new_key: &str) -> Result<()> {
+        let path = self.path(key);
+        (fs::rename(&path, self.path(new_key)).and_then(|()| sync(&self.dir)))
+            .context(|| format!("cannot rename {}", path.display()))
+    }
+
+    pub(crate) fn delete(&self, key: &str) -> Result<()> {
         let path = self.path(key);
         match fs::remove_file(&path) {
             Err(error) if error.kind() != io::ErrorKind::NotFound => Err(error),
@@ -101,6 +133,6 @@ impl Records {
 #[derive(Deserialize)]
 struct Anything {}
 
-fn sync(dir: &Path) -> io::Result<()> {
+pub(crate) fn sync(dir: &Path) -> io::Result<()> {
     File::open(dir)?.sync_all()
 }

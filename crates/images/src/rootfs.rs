@@ -1,7 +1,7 @@
 //! The writable directories of containers: `SANDBOX/CONTAINER.ATTEMPT/{upper,work,image}`.
 //!
-//! `image` is a symlink whose text says what the directory rests on. It is how holds survive a
-//! restart.
+//! `image` and, for a clone, `snapshot` are symlinks whose texts say what the directory rests on.
+//! They are how holds survive a restart. If the sandbox has a disk, all but the links is there.
 
 use std::{
     fs, io,
@@ -10,41 +10,55 @@ use std::{
 };
 
 use cubelet_sandbox_core::{
-    Context, Error, Result, SandboxId,
-    adapter::{Attempt, Overlay, RootFs},
+    Context, Error, ErrorKind, Result, SandboxId,
+    adapter::{Attempt, DiskUsage, Overlay, RootFs},
 };
 use rustix::fs::{CWD, FileType, Mode, mknodat};
 
-use crate::excerpt;
+use crate::{disk::Disks, excerpt};
 
 const BASE_LINK: &str = "image";
+const SNAPSHOT_LINK: &str = "snapshot";
+const UPPER: &str = "upper";
 
 /// The read-only side of one overlay.
 pub(crate) struct Lower {
     pub(crate) target: String,
-    /// Topmost first.
+    /// The layers of a snapshot, topmost first.
+    pub(crate) changes: Vec<PathBuf>,
+    /// Those of the image below them.
     pub(crate) dirs: Vec<PathBuf>,
     pub(crate) may_be_unmapped: bool,
-    /// Paths in the top directory that start out deleted.
+    /// Paths in the first of `dirs` that start out deleted.
     pub(crate) hidden: Vec<&'static Path>,
 }
 
 impl Lower {
     /// Our own layers, at `/`.
     pub(crate) fn root(dirs: Vec<PathBuf>) -> Self {
-        Self { target: "/".to_owned(), dirs, may_be_unmapped: false, hidden: Vec::new() }
+        let (changes, hidden) = (Vec::new(), Vec::new());
+        Self { target: "/".to_owned(), changes, dirs, may_be_unmapped: false, hidden }
     }
+}
+
+/// What a root filesystem rests on.
+pub(crate) struct Base {
+    /// An image's ID, or the name of a skeleton of `host`.
+    pub(crate) image: String,
+    /// The image ID of a snapshot's container, which lies on top of that.
+    pub(crate) snapshot: Option<String>,
 }
 
 /// A root filesystem that was found on disk.
 pub(crate) struct Existing {
     pub(crate) sandbox: SandboxId,
     pub(crate) name: String,
-    pub(crate) base: String,
+    pub(crate) base: Base,
 }
 
 pub(crate) struct RootFilesystems {
     pub(crate) dir: PathBuf,
+    pub(crate) disks: Disks,
 }
 
 /// The name of a container's directory within its sandbox's.
@@ -72,41 +86,72 @@ impl RootFilesystems {
         for (sandbox, dir) in children(&self.dir)? {
             let Ok(sandbox) = sandbox.parse() else { continue };
             for (name, dir) in children(&dir)? {
-                let link = dir.join(BASE_LINK);
-                match fs::read_link(&link) {
-                    Err(error) if error.kind() == io::ErrorKind::NotFound => {}
-                    base => {
-                        let base = base.context(|| format!("cannot read {}", link.display()))?;
-                        found.push(Existing { sandbox, name, base: base.display().to_string() });
-                    }
-                }
+                found.extend(base_of(&dir)?.map(|base| Existing { sandbox, name, base }));
             }
         }
         Ok(found)
+    }
+
+    /// Where a root filesystem's files are.
+    fn writable_dir(&self, sandbox: SandboxId, name: &str) -> Result<PathBuf> {
+        let on_disk = self.disks.rootfs_dir(sandbox)?;
+        Ok(on_disk.unwrap_or_else(|| self.sandbox_dir(sandbox)).join(name))
     }
 
     pub(crate) fn create(
         &self,
         sandbox: SandboxId,
         name: &str,
-        base: &str,
+        base: &Base,
         lowers: Vec<Lower>,
     ) -> Result<RootFs> {
         let dir = self.sandbox_dir(sandbox).join(name);
         let making = || format!("cannot make the root filesystem {}", dir.display());
+        let writable = self.writable_dir(sandbox, name)?;
         match fs::create_dir(self.sandbox_dir(sandbox)) {
             Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
-                cubelet_tree::remove(&dir)?
+                self.remove(sandbox, name)?
             }
             made => made.context(making)?,
         }
-        populate(&dir, base, lowers).context(making).inspect_err(|_| {
+        let made = link(&dir, base).and_then(|()| {
+            if writable != dir {
+                fs::create_dir(&writable)?;
+            }
+            populate(&writable, lowers)
+        });
+        made.context(making).inspect_err(|_| {
             // The caller's undo tries again, and reports.
-            let _ = cubelet_tree::remove(&dir);
+            let _ = self.remove(sandbox, name);
         })
     }
 
+    /// What a root filesystem rests on, and the writable directory of each overlay by its target.
+    pub(crate) fn open(
+        &self,
+        sandbox: SandboxId,
+        name: &str,
+    ) -> Result<(Base, Vec<(String, PathBuf)>)> {
+        let base = base_of(&self.sandbox_dir(sandbox).join(name))?.ok_or_else(|| {
+            let why = "it has no root filesystem: it has not started, or it has ended for good";
+            Error::new(ErrorKind::FailedPrecondition, why)
+        })?;
+        let by_target = |(name, path): (String, PathBuf)| {
+            Some((format!("/{}", name.strip_prefix(UPPER)?.trim_start_matches('-')), path))
+        };
+        let all = children(&self.writable_dir(sandbox, name)?)?;
+        Ok((base, all.into_iter().filter_map(by_target).collect()))
+    }
+
+    pub(crate) fn usage(&self, sandbox: SandboxId) -> Result<DiskUsage> {
+        let of_disk = self.disks.usage(sandbox)?;
+        Ok(of_disk.unwrap_or_else(|| cubelet_tree::usage(&self.sandbox_dir(sandbox))))
+    }
+
     pub(crate) fn remove(&self, sandbox: SandboxId, name: &str) -> Result<()> {
+        if let Some(on_disk) = self.disks.rootfs_dir(sandbox)? {
+            cubelet_tree::remove(&on_disk.join(name))?;
+        }
         cubelet_tree::remove(&self.sandbox_dir(sandbox).join(name))
     }
 
@@ -118,27 +163,52 @@ impl RootFilesystems {
     }
 
     pub(crate) fn purge(&self, sandbox: SandboxId) -> Result<()> {
-        cubelet_tree::remove(&self.sandbox_dir(sandbox))
+        self.disks.remove(sandbox).and(cubelet_tree::remove(&self.sandbox_dir(sandbox)))
     }
 }
 
-fn populate(dir: &Path, base: &str, lowers: Vec<Lower>) -> io::Result<RootFs> {
+fn base_of(dir: &Path) -> Result<Option<Base>> {
+    let text = |name| match fs::read_link(dir.join(name)) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+        text => (text.map(|text| Some(text.display().to_string())))
+            .context(|| format!("cannot read {}", dir.join(name).display())),
+    };
+    let Some(image) = text(BASE_LINK)? else { return Ok(None) };
+    Ok(Some(Base { image, snapshot: text(SNAPSHOT_LINK)? }))
+}
+
+fn link(dir: &Path, base: &Base) -> io::Result<()> {
     fs::create_dir(dir)?;
-    symlink(base, dir.join(BASE_LINK))?;
+    base.snapshot.iter().try_for_each(|snapshot| symlink(snapshot, dir.join(SNAPSHOT_LINK)))?;
+    symlink(&base.image, dir.join(BASE_LINK))
+}
+
+fn populate(dir: &Path, lowers: Vec<Lower>) -> io::Result<RootFs> {
     let mut rootfs = RootFs::default();
     for lower in lowers {
         let suffix = lower.target.trim_end_matches('/').replace('/', "-");
+        let make = |name| {
+            let path = dir.join(format!("{name}{suffix}"));
+            fs::create_dir(&path).map(|()| path)
+        };
         let mut overlay = Overlay::default();
-        overlay.upper = dir.join(format!("upper{suffix}"));
-        overlay.work = dir.join(format!("work{suffix}"));
-        fs::create_dir(&overlay.upper)?;
-        fs::create_dir(&overlay.work)?;
-        if let Some(top) = lower.dirs.first() {
+        overlay.upper = make(UPPER)?;
+        overlay.work = make("work")?;
+        overlay.lower = lower.changes;
+        if let Some(top) = lower.dirs.first().filter(|_| !lower.hidden.is_empty()) {
+            // What a snapshot has at a hidden path is the sandbox's own, and stays in sight.
+            let mut hider = overlay.upper.clone();
+            if !overlay.lower.is_empty() {
+                hider = make("hidden")?;
+                overlay.lower.push(hider.clone());
+            }
+            lower.hidden.iter().try_for_each(|path| hide(path, top, &hider))?;
+        }
+        overlay.lower.extend(lower.dirs);
+        if let Some(top) = overlay.lower.first() {
             copy_owner_and_mode(top, &overlay.upper)?;
-            lower.hidden.iter().try_for_each(|path| hide(path, top, &overlay.upper))?;
         }
         overlay.target = lower.target;
-        overlay.lower = lower.dirs;
         overlay.may_be_unmapped = lower.may_be_unmapped;
         rootfs.overlays.push(overlay);
     }

@@ -1,4 +1,5 @@
-//! The store: ties the catalog, the `host` image, root filesystems, pulls and imports together.
+//! The store: ties the catalog, the `host` image, root filesystems, snapshots, pulls and imports
+//! together.
 
 use std::{
     fs::{self, DirBuilder, File, Permissions, TryLockError},
@@ -11,7 +12,10 @@ use std::{
 use async_trait::async_trait;
 use cubelet_sandbox_core::{
     Context, Error, ErrorKind, Result, SandboxId, Timestamp,
-    adapter::{Attempt, Image, Images, Progress, RootFs},
+    adapter::{
+        Attempt, ByteStream, DiskUsage, Holding, Image, ImageConfig, ImageInventory, Images,
+        Progress, RootFs, StoredImage,
+    },
     spec::PullPolicy,
 };
 use tokio_util::sync::CancellationToken;
@@ -19,14 +23,17 @@ use tokio_util::sync::CancellationToken;
 use crate::{
     Settings, blocking,
     catalog::Catalog,
-    excerpt,
+    digest::Digest,
+    disk::Disks,
+    excerpt, holdings,
     host::{self, Host},
     import,
     layers::{Janitor, Layers},
     pull::Puller,
     records::Records,
     reference::Target,
-    rootfs::{self, Lower, RootFilesystems},
+    rootfs::{self, Base, Lower, RootFilesystems},
+    snapshot::{self, Part, Snapshots},
 };
 
 /// How long an earlier owner of the directory gets to finish exiting.
@@ -46,9 +53,12 @@ pub(crate) struct Shared {
     pub(crate) layers: Arc<Layers>,
     /// For files in the making. Emptied at each start.
     pub(crate) scratch: PathBuf,
-    host: Host,
-    rootfs: RootFilesystems,
-    created_at: Timestamp,
+    pub(crate) host: Host,
+    pub(crate) rootfs: RootFilesystems,
+    pub(crate) snapshots: Snapshots,
+    /// No record is damaged, so a layer that none names is abandoned.
+    pub(crate) knows_all_layers: bool,
+    pub(crate) created_at: Timestamp,
     _lock: File,
 }
 
@@ -109,6 +119,7 @@ impl Images for ImageStore {
                 ),
             ));
         }
+        let _awaited = catalog.await_name(full_name);
         self.puller.pull(name, &progress).await?;
         catalog.find(&target, holder)?.ok_or_else(|| {
             let why = format!("image {name} was removed as soon as it was pulled: try again");
@@ -129,7 +140,8 @@ impl Images for ImageStore {
     }
 
     async fn list(&self) -> Result<Vec<Image>> {
-        let mut images = self.shared.catalog.list();
+        let stored = self.shared.catalog.inventory();
+        let mut images: Vec<_> = stored.into_iter().map(|stored| stored.image).collect();
         images.sort_by_key(|image| std::cmp::Reverse(image.added_at));
         images.push(host::image(self.shared.created_at));
         Ok(images)
@@ -152,8 +164,8 @@ impl Images for ImageStore {
     async fn create_rootfs(&self, container: &Attempt, image: &Image) -> Result<RootFs> {
         let (sandbox, name, id) = (container.sandbox, rootfs::name(container)?, image.id.clone());
         self.on_disk(move |shared| {
-            let (base, lowers) = shared.hold(sandbox, &name, id)?;
-            (shared.rootfs.create(sandbox, &name, &base, lowers))
+            (shared.hold(sandbox, &name, id))
+                .and_then(|(base, lowers)| shared.rootfs.create(sandbox, &name, &base, lowers))
                 .inspect_err(|_| shared.release(sandbox, Some(&name)))
         })
         .await
@@ -185,6 +197,104 @@ impl Images for ImageStore {
         })
         .await
     }
+
+    async fn create_disk(&self, sandbox: SandboxId, bytes: u64) -> Result<PathBuf> {
+        self.on_disk(move |shared| shared.rootfs.disks.create(sandbox, bytes)).await
+    }
+
+    async fn rootfs_usage(&self, sandbox: SandboxId) -> Result<DiskUsage> {
+        self.on_disk(move |shared| shared.rootfs.usage(sandbox)).await
+    }
+
+    async fn inventory(&self) -> Result<ImageInventory> {
+        self.on_disk(|shared| {
+            let mut host = StoredImage::default();
+            host.image = host::image(shared.created_at);
+            host.in_use = shared.host.is_held();
+            let mut inventory = ImageInventory::default();
+            inventory.directory = shared.layers.dir().to_owned();
+            inventory.images = shared.catalog.inventory();
+            inventory.images.push(host);
+            inventory.images.extend(snapshot::inventory(shared));
+            Ok(inventory)
+        })
+        .await
+    }
+
+    async fn collect(&self, id: &str) -> Result<()> {
+        let collecting = || format!("cannot collect image {}", excerpt(id));
+        if id == host::ID || Part::parse(id).is_some() {
+            let why = "it is built in, or belongs to a snapshot";
+            return Err(Error::new(ErrorKind::FailedPrecondition, why)).context(collecting);
+        }
+        let digest: Digest = id.parse()?;
+        if !self.on_disk(move |shared| shared.catalog.collect(&digest)).await.context(collecting)? {
+            return Err(absent(id));
+        }
+        self.shared.layers.janitor.settled().await;
+        Ok(())
+    }
+
+    async fn set_pinned(&self, reference: &str, pinned: bool) -> Result<Image> {
+        match Target::parse(reference)? {
+            Target::Host if pinned => Ok(host::image(self.shared.created_at)),
+            Target::Host => {
+                let why = "the image host is built in, and cannot be unpinned";
+                Err(Error::new(ErrorKind::FailedPrecondition, why))
+            }
+            target => (self.on_disk(move |shared| shared.catalog.set_pinned(&target, pinned)))
+                .await?
+                .ok_or_else(|| absent(reference)),
+        }
+    }
+
+    async fn holdings(&self) -> Result<Vec<Holding>> {
+        self.on_disk(holdings::list).await
+    }
+
+    async fn discard(&self, holding: &Holding) -> Result<()> {
+        let holding = holding.clone();
+        self.on_disk(move |shared| holdings::discard(shared, &holding)).await
+    }
+
+    async fn capture(&self, container: &Attempt, snapshot: SandboxId) -> Result<()> {
+        let attempt = container.clone();
+        (self.on_disk(move |shared| snapshot::capture(shared, &attempt, snapshot)).await)
+            .context(|| format!("cannot copy the files of container {}", container.container))
+    }
+
+    async fn seal_snapshot(&self, snapshot: SandboxId) -> Result<DiskUsage> {
+        self.on_disk(move |shared| snapshot::seal(shared, snapshot)).await
+    }
+
+    async fn acquire_snapshot(
+        &self,
+        snapshot: SandboxId,
+        container: &str,
+        holder: SandboxId,
+    ) -> Result<Image> {
+        snapshot::acquire(&self.shared, &Part { snapshot, container: container.into() }, holder)
+    }
+
+    async fn export_snapshot(
+        &self,
+        snapshot: SandboxId,
+        container: &str,
+        name: &str,
+        config: &ImageConfig,
+    ) -> Result<ByteStream> {
+        let part = Part { snapshot, container: container.into() };
+        let (name, config) = (name.to_owned(), config.clone());
+        let cancel = CancellationToken::new();
+        let _abandon_if_dropped = cancel.clone().drop_guard();
+        self.on_disk(move |shared| snapshot::export(shared, &part, &name, &config, &cancel)).await
+    }
+
+    async fn remove_snapshot(&self, snapshot: SandboxId) -> Result<()> {
+        self.on_disk(move |shared| shared.snapshots.remove(snapshot, &shared.catalog)).await?;
+        self.shared.layers.janitor.settled().await;
+        Ok(())
+    }
 }
 
 impl Shared {
@@ -198,44 +308,74 @@ impl Shared {
         let layers = Arc::new(Layers::new(dir.join("layers"), janitor));
         let records = |name| Records { dir: dir.join(name), scratch: scratch.clone() };
         let (catalog, used) = Catalog::load(records("images"), records("names"), layers.clone())?;
-        let rootfs = RootFilesystems { dir: dir.join("rootfs") };
+        let (snapshots, snapshots_are_sound) =
+            Snapshots::load(records("snapshots"), &layers, &catalog)?;
+        let disks = Disks::new(dir.join("disks"));
+        let rootfs = RootFilesystems { dir: dir.join("rootfs"), disks };
         let mut on_skeletons = Vec::new();
         for rootfs::Existing { sandbox, name, base } in rootfs.holding()? {
-            if host::is_skeleton(&base) {
-                on_skeletons.push((sandbox, name, base));
-            } else if let Ok(id) = base.parse() {
+            if let Some(part) = base.snapshot.as_deref().and_then(Part::parse) {
+                snapshots.restore_hold(sandbox, &name, part.snapshot);
+            }
+            if host::is_skeleton(&base.image) {
+                on_skeletons.push((sandbox, name, base.image));
+            } else if let Ok(id) = base.image.parse() {
                 catalog.hold(sandbox, &name, id);
             }
         }
-        let (host, skeletons) = Host::load("/".into(), layers.clone(), on_skeletons);
+        let host = Host::load("/".into(), layers.clone(), on_skeletons);
+        snapshots.finish_removals(&catalog);
 
-        let mut abandoned = rootfs::children(&scratch)?;
-        if let Some(mut used) = used {
-            used.extend(skeletons);
-            let all = rootfs::children(layers.dir())?;
-            abandoned.extend(all.into_iter().filter(|(name, _)| !used.contains(name)));
+        let knows_all_layers = used.is_some() && snapshots_are_sound;
+        for name in used.into_iter().flatten() {
+            layers.janitor.claim(&layers.dir().join(name));
         }
+        let mut abandoned = rootfs::children(&scratch)?;
+        if knows_all_layers {
+            abandoned.extend(rootfs::children(layers.dir())?);
+        }
+        abandoned.retain(|(_, path)| !layers.janitor.is_claimed(path));
         abandoned.into_iter().for_each(|(_, path)| layers.janitor.discard(path));
-        Ok(Self { settings, catalog, layers, scratch, host, rootfs, created_at, _lock: lock })
+        Ok(Self {
+            settings,
+            catalog,
+            layers,
+            scratch,
+            host,
+            rootfs,
+            snapshots,
+            knows_all_layers,
+            created_at,
+            _lock: lock,
+        })
     }
 
     /// Holds an image for a root filesystem. Answers with what finds it again, and its overlays.
-    fn hold(&self, sandbox: SandboxId, rootfs: &str, id: String) -> Result<(String, Vec<Lower>)> {
-        if id == host::ID {
-            return self.host.hold(sandbox, rootfs);
+    fn hold(&self, sandbox: SandboxId, rootfs: &str, id: String) -> Result<(Base, Vec<Lower>)> {
+        if let Some(part) = Part::parse(&id) {
+            let files = self.snapshots.hold(&part, sandbox, Some(rootfs))?;
+            let (base, mut lowers) = self.hold(sandbox, rootfs, files.image.clone())?;
+            lowers.iter_mut().for_each(|lower| lower.changes = files.dirs_at(&lower.target));
+            return Ok((Base { snapshot: Some(id), ..base }, lowers));
         }
-        let top = self.catalog.hold(sandbox, rootfs, id.parse()?).ok_or_else(|| absent(&id))?;
-        let dirs = top.stack().map(|layer| layer.dir.path().to_owned()).collect();
-        Ok((id, vec![Lower::root(dirs)]))
+        if id == host::ID {
+            let (image, lowers) = self.host.hold(sandbox, rootfs)?;
+            return Ok((Base { image, snapshot: None }, lowers));
+        }
+        let digest: Digest = id.parse()?;
+        let top = self.catalog.hold(sandbox, rootfs, digest.clone()).ok_or_else(|| absent(&id))?;
+        self.catalog.note_use(&digest);
+        Ok((Base { image: id, snapshot: None }, vec![Lower::root(top.dirs())]))
     }
 
     fn release(&self, sandbox: SandboxId, rootfs: Option<&str>) {
         self.catalog.release(sandbox, rootfs);
         self.host.release(sandbox, rootfs);
+        self.snapshots.release(sandbox, rootfs, &self.catalog);
     }
 }
 
-fn absent(reference: &str) -> Error {
+pub(crate) fn absent(reference: &str) -> Error {
     Error::new(
         ErrorKind::NotFound,
         format_args!(
@@ -247,7 +387,7 @@ fn absent(reference: &str) -> Error {
 
 /// Layers hold set-ID programs, which no other user of the machine may reach.
 fn make_directories(dir: &Path) -> std::io::Result<PathBuf> {
-    for name in ["images", "layers", "names", "rootfs", "tmp"] {
+    for name in ["disks", "images", "layers", "names", "rootfs", "snapshots", "tmp"] {
         DirBuilder::new().recursive(true).mode(0o700).create(dir.join(name))?;
     }
     fs::set_permissions(dir, Permissions::from_mode(0o700))?;

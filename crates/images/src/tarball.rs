@@ -13,10 +13,10 @@ use tokio_util::sync::CancellationToken;
 
 use crate::excerpt;
 
-const BLOCK: usize = 512;
+pub(crate) const BLOCK: usize = 512;
 /// For one entry's long names and attributes, which the `tar` crate reads whole.
 const MAX_HEADER_BYTES: usize = 1 << 20;
-const MAX_PATH_BYTES: usize = 4095;
+pub(crate) const MAX_PATH_BYTES: usize = 4095;
 
 /// A stream that fails past a limit, or once nobody wants it.
 pub(crate) struct Bounded<'a, R> {

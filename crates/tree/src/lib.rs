@@ -9,7 +9,7 @@ mod mounts;
 mod walk;
 
 use std::{
-    collections::HashSet,
+    collections::{HashMap, HashSet},
     ffi::{OsStr, OsString},
     io,
     os::{
@@ -19,7 +19,7 @@ use std::{
     path::Path,
 };
 
-use cubelet_sandbox_core::{Context, Error, ErrorKind, Result};
+use cubelet_sandbox_core::{Context, Error, ErrorKind, Result, adapter::DiskUsage};
 use rustix::{
     fs::{self, AtFlags, Dir, FileType, Mode, OFlags, ResolveFlags},
     io::Errno,
@@ -125,6 +125,30 @@ pub fn exceeds(path: &Path, bytes: u64) -> bool {
     used > bytes
 }
 
+/// What removing the tree at `path` would free: a file that also has a name elsewhere does not
+/// count. Nor does what cannot be read because the tree changes meanwhile.
+pub fn usage(path: &Path) -> DiskUsage {
+    let (mut usage, mut names_seen) = (DiskUsage::default(), HashMap::new());
+    let count = |dir: &OwnedFd, name: &OsStr| {
+        let stat = fs::statat(dir, name, AtFlags::SYMLINK_NOFOLLOW)?;
+        let is_directory = FileType::from_raw_mode(stat.st_mode) == FileType::Directory;
+        if is_directory && open_below(dir, name).is_err_and(|error| error == Errno::XDEV) {
+            return Ok(false);
+        }
+        let is_last_name = is_directory || stat.st_nlink == 1 || {
+            let seen = names_seen.entry(stat.st_ino).or_insert(0);
+            *seen += 1;
+            *seen == stat.st_nlink
+        };
+        if is_last_name {
+            usage = usage + DiskUsage { bytes: stat.st_blocks.unsigned_abs() * 512, inodes: 1 };
+        }
+        Ok(is_directory)
+    };
+    let _ = split(path).and_then(|(parent, name)| walk(&open(parent)?, name, count, |_, _| Ok(())));
+    usage
+}
+
 #[cfg(test)]
 mod tests {
     use std::os::unix::fs::symlink;
@@ -163,5 +187,10 @@ mod tests {
         symlink("../outside", tree.join("link")).unwrap();
         assert!(exceeds(&tree, 1 << 19));
         assert!(!exceeds(&tree, 3 << 19));
+        let alone = usage(&tree);
+        assert!(alone.inodes == 4 && (1 << 20..3 << 19).contains(&alone.bytes), "{alone:?}");
+        std::fs::hard_link(scratch.path().join("outside"), tree.join("shared")).unwrap();
+        assert_eq!(usage(&tree).inodes, 4);
+        assert_eq!(usage(&tree.join("absent")), DiskUsage::default());
     }
 }

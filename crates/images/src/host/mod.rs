@@ -49,6 +49,7 @@ pub(crate) fn image(added_at: Timestamp) -> Image {
     image.id = ID.to_owned();
     image.names = vec![ID.to_owned()];
     image.added_at = added_at;
+    image.pinned = true;
     image.config.env = contents::ENV.map(|(name, value)| (name.into(), value.into())).into();
     image.config.cmd = vec!["/bin/sh".to_owned()];
     image
@@ -59,13 +60,12 @@ pub(crate) fn is_skeleton(name: &str) -> bool {
 }
 
 impl Host {
-    /// `held` has the root filesystems that rest on a skeleton, with its name. Also answers with
-    /// the names of the skeletons that are in use.
+    /// `held` has the root filesystems that rest on a skeleton, with its name.
     pub(crate) fn load(
         machine: PathBuf,
         layers: Arc<Layers>,
         held: Vec<(SandboxId, String, String)>,
-    ) -> (Self, Vec<String>) {
+    ) -> Self {
         let mut skeletons = HashMap::<String, Arc<LayerDir>>::new();
         let mut pinned = |name: &str| {
             let skeleton =
@@ -82,23 +82,33 @@ impl Host {
             .filter(|(name, _)| is_skeleton(name) && layers.dir().join(name).is_dir())
             .map(|(name, fingerprint)| (pinned(name), fingerprint.to_owned()));
         let (current, inherited, holds) = (None.into(), inherited.into(), holds.into());
-        (Self { machine, layers, current, inherited, holds }, skeletons.into_keys().collect())
+        Self { machine, layers, current, inherited, holds }
     }
 
     /// Holds an up-to-date skeleton for a root filesystem. Answers with its name and the overlays.
     pub(crate) fn hold(&self, sandbox: SandboxId, rootfs: &str) -> Result<(String, Vec<Lower>)> {
-        let current = self.current().context(|| "cannot prepare the host image")?;
-        let skeleton = &current.skeleton;
+        let (skeleton, lowers) = self.lowers()?;
         skeleton.pin();
         lock(&self.holds).entry(sandbox).or_default().push((rootfs.to_owned(), skeleton.clone()));
-        let mut lowers = vec![Lower::root(vec![skeleton.path().to_owned()])];
+        Ok((skeleton.name(), lowers))
+    }
+
+    /// An up-to-date skeleton, and the overlays that are good for as long as it is kept.
+    pub(crate) fn lowers(&self) -> Result<(Arc<LayerDir>, Vec<Lower>)> {
+        let current = self.current().context(|| "cannot prepare the host image")?;
+        let mut lowers = vec![Lower::root(vec![current.skeleton.path().to_owned()])];
         lowers.extend(current.trees.iter().map(|tree| Lower {
             target: format!("/{tree}"),
+            changes: Vec::new(),
             dirs: vec![self.machine.join(tree)],
             may_be_unmapped: true,
             hidden: self.settings_in(tree),
         }));
-        Ok((skeleton.name(), lowers))
+        Ok((current.skeleton.clone(), lowers))
+    }
+
+    pub(crate) fn is_held(&self) -> bool {
+        !lock(&self.holds).is_empty()
     }
 
     /// Those of the hidden paths in `tree` that have something to hide.

@@ -107,7 +107,7 @@ fn unpack_image(
         top = Some(unpack::unpack(store, open()?, diff_id, top, cancel).context(unpacking)?);
     }
     let top = top.map_or_else(|| unpack::empty(store), Ok)?;
-    Ok(Unpacked { id, config: run, top, names: image.names })
+    Ok(Unpacked { id, config: run, top, names: image.names, pinned: true })
 }
 
 fn check_count(images: usize) -> Result<()> {

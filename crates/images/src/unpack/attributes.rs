@@ -14,7 +14,7 @@ use crate::tarball::Pax;
 const MAX_ID: u64 = 65_535;
 const NOBODY: u32 = 65_534;
 
-pub(super) struct Attributes {
+pub(crate) struct Attributes {
     uid: Uid,
     gid: Gid,
     mode: Mode,
@@ -67,12 +67,18 @@ impl Attributes {
         }
     }
 
+    /// Those of a file that a sandbox wrote.
+    pub(crate) fn of(stat: &Stat, xattrs: Vec<(Vec<u8>, Vec<u8>)>) -> Self {
+        let modified = Timespec { tv_sec: stat.st_mtime, tv_nsec: stat.st_mtime_nsec as _ };
+        Self { modified, xattrs, ..Self::implied(Some(stat)) }
+    }
+
     pub(super) fn heap_bytes(&self) -> usize {
         self.xattrs.iter().map(|(name, value)| name.len() + value.len() + 64).sum()
     }
 
     /// The owner comes first: changing it clears set-ID bits and capabilities.
-    pub(super) fn apply(&self, file: impl AsFd) -> io::Result<()> {
+    pub(crate) fn apply(&self, file: impl AsFd) -> io::Result<()> {
         fs::fchown(&file, Some(self.uid), Some(self.gid))?;
         fs::fchmod(&file, self.mode)?;
         for (name, value) in &self.xattrs {
@@ -85,7 +91,7 @@ impl Attributes {
     }
 
     /// For a symlink or a FIFO that was just made, which cannot be opened.
-    pub(super) fn apply_at(&self, dir: impl AsFd, name: &OsStr, is_link: bool) -> io::Result<()> {
+    pub(crate) fn apply_at(&self, dir: impl AsFd, name: &OsStr, is_link: bool) -> io::Result<()> {
         fs::chownat(&dir, name, Some(self.uid), Some(self.gid), AtFlags::SYMLINK_NOFOLLOW)?;
         if !is_link {
             fs::chmodat(&dir, name, self.mode, AtFlags::empty())?;

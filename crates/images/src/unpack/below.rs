@@ -9,7 +9,7 @@ use rustix::{
 
 use crate::layers::Layer;
 
-pub(super) const OPAQUE: &str = "trusted.overlay.opaque";
+pub(crate) const OPAQUE: &str = "trusted.overlay.opaque";
 
 /// The roots of the layers, topmost first.
 pub(super) struct Below(Vec<OwnedFd>);
@@ -19,7 +19,7 @@ pub(super) struct Found {
     pub(super) stat: Stat,
 }
 
-pub(super) fn kind(stat: &Stat) -> FileType {
+pub(crate) fn kind(stat: &Stat) -> FileType {
     FileType::from_raw_mode(stat.st_mode)
 }
 

@@ -10,6 +10,10 @@ use std::{io::Read, sync::Arc};
 use cubelet_sandbox_core::{Context, Result};
 use tokio_util::sync::CancellationToken;
 
+pub(crate) use self::{
+    attributes::Attributes,
+    below::{OPAQUE, kind},
+};
 use self::{budget::Budget, writer::Writer};
 use crate::{
     compression::decompress,
@@ -44,7 +48,8 @@ pub(crate) fn unpack(
     tarball::for_each(stream, |entry, pax| writer.add(entry, pax))?;
     diff_id.confirm(hasher).context(|| "it is not the layer that the image lists")?;
     let size_bytes = writer.finish()?;
-    Ok(store.layers.share(Layer { dir, diff_id: diff_id.clone(), chain_id, size_bytes, parent }))
+    let (diff_id, usage) = (diff_id.clone(), cubelet_tree::usage(dir.path()));
+    Ok(store.layers.share(Layer { dir, diff_id, chain_id, size_bytes, usage, parent }))
 }
 
 /// The one layer of an image that has none, since an overlay needs something below it.

@@ -1,9 +1,13 @@
 //! The image store against real registries, other tools' archives and the kernel's overlayfs.
 
+mod collection;
+mod disks;
+mod export;
 mod faults;
 mod host;
 mod import;
 mod layers;
 mod registry;
+mod snapshots;
 mod store;
 mod support;

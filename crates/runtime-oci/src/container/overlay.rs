@@ -89,7 +89,7 @@ impl<'a> Stage<'a> {
         // another mount, which a copy from an ended container needs.
         unless_missing(fs::remove_dir_all(overlay.work.join("work/incompat"))).step(doing)?;
         let options = format!(
-            "lowerdir={},upperdir=/proc/self/fd/{},workdir=/proc/self/fd/{},index=off,metacopy=off,volatile",
+            "lowerdir={},upperdir=/proc/self/fd/{},workdir=/proc/self/fd/{},index=off,metacopy=off,redirect_dir=off,volatile",
             lower.join(":"),
             upper.as_raw_fd(),
             work.as_raw_fd(),

@@ -2,6 +2,7 @@
 
 pub(crate) mod image;
 pub(crate) mod registry;
+pub(crate) mod sandbox;
 pub(crate) mod server;
 
 use std::{
@@ -25,6 +26,7 @@ use nix::mount::{MsFlags, mount};
 
 use self::image::TestImage;
 
+const AS_THE_RUNTIME: &str = "index=off,metacopy=off,redirect_dir=off,volatile";
 const ONLY_PULL: &str = "CUBELET_TEST_ONLY_PULL";
 
 /// Runs a test on a throw-away host, with its scratch directory as the working directory.
@@ -99,12 +101,12 @@ pub(crate) fn mount_rootfs(rootfs: &RootFs) -> PathBuf {
     let root = tempfile::tempdir_in(".").unwrap().keep().canonicalize().unwrap();
     let scratch = std::env::current_dir().unwrap();
     for overlay in &rootfs.overlays {
-        let parent = overlay.lower[0].parent().unwrap();
-        let names =
-            overlay.lower.iter().map(|dir| dir.strip_prefix(parent).unwrap().to_str().unwrap());
+        let parent = scratch.join("store/layers");
+        let names = (overlay.lower.iter())
+            .map(|dir| dir.strip_prefix(&parent).unwrap_or(dir).to_str().unwrap());
         let (upper, work) = (overlay.upper.display(), overlay.work.display());
         let lower = names.collect::<Vec<_>>().join(":");
-        let options = format!("lowerdir={lower},upperdir={upper},workdir={work}");
+        let options = format!("lowerdir={lower},upperdir={upper},workdir={work},{AS_THE_RUNTIME}");
         let target = root.join(&overlay.target[1..]);
         std::env::set_current_dir(parent).unwrap();
         mount(Some("overlay"), &target, Some("overlay"), MsFlags::empty(), Some(&*options))
@@ -134,7 +136,7 @@ pub(crate) fn layer_count() -> usize {
 
 #[track_caller]
 pub(crate) fn assert_store_is_empty() {
-    assert_eq!(listing("store"), "images layers lock names rootfs tmp");
+    assert_eq!(listing("store"), "disks images layers lock names rootfs snapshots tmp");
 }
 
 #[track_caller]
