@@ -1,6 +1,6 @@
 //! What one sandbox holds.
 
-use std::{collections::VecDeque, net::Ipv4Addr};
+use std::{net::Ipv4Addr, sync::Arc};
 
 use cubelet_sandbox_core::adapter::NetworkRequest;
 use ipnet::Ipv4Net;
@@ -8,18 +8,39 @@ use ipnet::Ipv4Net;
 use crate::{
     dns::NameRules,
     firewall::sets::{self, Member},
+    learned::Lessons,
     names::Names,
-    policy::{self, Learned, Tier},
+    policy::{self, Clause, Learned},
     ports::{Mapping, Published},
 };
-
-const MAX_LEARNED: usize = 1024;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Phase {
     Attached,
     Detached,
     Purging,
+}
+
+/// A sandbox's own rules, and what its lookups have added to them.
+#[derive(Debug, Default)]
+pub(crate) struct Egress {
+    pub(crate) clauses: Vec<Clause>,
+    pub(crate) names: Arc<NameRules>,
+    pub(crate) learned: Lessons,
+}
+
+impl Egress {
+    pub(crate) fn new(request: &NetworkRequest, subnet: Ipv4Net, names: NameRules) -> Self {
+        let tiers = policy::tiers(request).into_iter();
+        let clauses = tiers.flat_map(|(tier, rules)| policy::clauses(tier, rules, subnet));
+        Self { clauses: clauses.collect(), names: names.into(), learned: Lessons::default() }
+    }
+
+    /// The new rules, with what they would have learned so far.
+    pub(crate) fn replaced(&self, new: Self, subnet: Ipv4Net) -> Self {
+        let learned = self.learned.under(&self.names, &new.names, |it| it.is_safe(subnet));
+        Self { learned, ..new }
+    }
 }
 
 #[derive(Debug)]
@@ -29,9 +50,9 @@ pub(crate) struct Lease {
     /// False if its namespace was gone at start: it has no link and no rules, only reservations.
     pub(crate) is_wired: bool,
     pub(crate) ports: Vec<Published>,
-    rules: Vec<Member>,
-    /// The one that was answered longest ago is first.
-    learned: VecDeque<Learned>,
+    pub(crate) egress: Egress,
+    /// What lets its packets in at all.
+    gate: Option<Member>,
 }
 
 impl Lease {
@@ -41,26 +62,14 @@ impl Lease {
             phase: Phase::Attached,
             is_wired: false,
             ports: Vec::new(),
-            rules: Vec::new(),
-            learned: VecDeque::new(),
+            egress: Egress::default(),
+            gate: None,
         }
     }
 
-    pub(crate) fn wired(
-        address: Ipv4Addr,
-        names: &Names,
-        subnet: Ipv4Net,
-        request: &NetworkRequest,
-        name_rules: &NameRules,
-    ) -> Self {
-        let mut rules = vec![sets::sandbox(&names.link(address), address)];
-        rules.extend(name_rules.restrict_lookups().then(|| sets::filtered_dns(address)));
-        for (tier, written) in [(Tier::Allow, &request.allow), (Tier::Deny, &request.deny)] {
-            let clauses = policy::clauses(tier, written, subnet);
-            let from = Ipv4Net::from(address).into();
-            rules.extend(clauses.iter().map(|clause| sets::clause(from, clause)));
-        }
-        Self { is_wired: true, rules, ..Self::reserved(address) }
+    pub(crate) fn wired(address: Ipv4Addr, names: &Names, egress: Egress) -> Self {
+        let gate = Some(sets::sandbox(&names.link(address), address));
+        Self { is_wired: true, egress, gate, ..Self::reserved(address) }
     }
 
     /// The port maps that are in force.
@@ -70,49 +79,32 @@ impl Lease {
 
     /// All that it has in the firewall.
     pub(crate) fn members(&self) -> Vec<Member> {
-        let mut members = self.rules.clone();
+        let (address, Egress { clauses, names, learned }) = (self.address, &self.egress);
+        let mut members = Vec::from_iter(self.gate.clone());
+        members.extend(names.restrict_lookups().then(|| sets::filtered_dns(address)));
+        members.extend(clauses.iter().map(|it| sets::clause(Ipv4Net::from(address).into(), it)));
         members.extend(self.mappings().map(|mapping| sets::mapping(&mapping)));
-        members.extend(self.learned.iter().map(|learned| sets::learned(self.address, learned)));
+        members.extend(learned.iter().map(|learned| sets::learned(address, learned)));
         members
     }
 
     /// Gives up its place in the firewall, and returns what it had there.
     pub(crate) fn take_members(&mut self) -> Vec<Member> {
         let members = self.members();
-        self.rules.clear();
-        self.learned.clear();
+        (self.gate, self.egress) = (None, Egress::default());
         members
     }
 
-    /// Notes addresses, forgetting the oldest beyond the limit. Returns the members to remove and
-    /// to add.
-    pub(crate) fn learn(&mut self, lessons: &[Learned]) -> (Vec<Member>, Vec<Member>) {
-        let mut added = Vec::new();
-        for lesson in lessons.iter().take(MAX_LEARNED) {
-            match self.learned.iter().position(|known| known == lesson) {
-                Some(place) => drop(self.learned.remove(place)),
-                None => added.push(sets::learned(self.address, lesson)),
-            }
-            self.learned.push_back(*lesson);
-        }
-        let forgotten = self.learned.drain(..self.learned.len().saturating_sub(MAX_LEARNED));
-        (forgotten.map(|old| sets::learned(self.address, &old)).collect(), added)
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn the_address_that_was_answered_longest_ago_is_forgotten_first() {
-        let lesson =
-            |bits: usize| Learned { tier: Tier::Allow, port: None, address: (bits as u32).into() };
-        let mut lease = Lease::reserved(Ipv4Addr::new(10, 0, 0, 2));
-        let member = |bits| sets::learned(Ipv4Addr::new(10, 0, 0, 2), &lesson(bits));
-        lease.learn(&(0..MAX_LEARNED).map(lesson).collect::<Vec<_>>());
-        let changes = lease.learn(&[lesson(0), lesson(MAX_LEARNED), lesson(MAX_LEARNED)]);
-        assert_eq!(changes, (vec![member(1)], vec![member(MAX_LEARNED)]));
-        assert_eq!(lease.members().len(), MAX_LEARNED);
+    /// Notes what an answer teaches. Returns the members to remove and to add.
+    pub(crate) fn learn(
+        &mut self,
+        name: &str,
+        addresses: &[Ipv4Addr],
+        subnet: Ipv4Net,
+    ) -> [Vec<Member>; 2] {
+        let mut lessons = self.egress.names.lessons(name, addresses);
+        lessons.retain(|lesson| lesson.is_safe(subnet));
+        let changes: [Vec<Learned>; 2] = self.egress.learned.note(Some(name), &lessons).into();
+        changes.map(|lessons| lessons.iter().map(|it| sets::learned(self.address, it)).collect())
     }
 }

@@ -1,7 +1,7 @@
 //! Who holds what, and keeping the firewall in step with that.
 
 use std::{
-    collections::{BTreeMap, HashMap},
+    collections::{BTreeMap, HashMap, HashSet},
     io,
     net::Ipv4Addr,
 };
@@ -35,6 +35,8 @@ pub(crate) struct Ledger {
     /// reservation beside the address's new holder.
     holders: HashMap<Ipv4Addr, usize>,
     last_address: Option<Ipv4Addr>,
+    /// Addresses of purged sandboxes, whose connections may still be tracked. None is handed out.
+    pub(crate) unswept: HashSet<Ipv4Addr>,
     pub(crate) running: Option<Running>,
     pub(crate) is_closed: bool,
 }

@@ -11,6 +11,7 @@ mod dns;
 mod firewall;
 mod host;
 mod instance;
+mod learned;
 mod lease;
 mod ledger;
 mod names;

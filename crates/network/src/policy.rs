@@ -1,9 +1,13 @@
 //! Turns egress rules into members of the firewall's sets.
 
-use std::{collections::BTreeMap, net::Ipv4Addr};
+use std::{
+    collections::{BTreeMap, HashSet},
+    net::Ipv4Addr,
+};
 
 use cubelet_sandbox_core::{
     Error, Result,
+    adapter::NetworkRequest,
     spec::{Destination, Target},
 };
 use ipnet::Ipv4Net;
@@ -33,6 +37,18 @@ pub(crate) fn guarded(subnet: Ipv4Net) -> [Ipv4Net; 4] {
     [subnet, LINK_LOCAL, range([100, 100, 100, 200], 32), range([168, 63, 129, 16], 32)]
 }
 
+pub(crate) fn check_request(request: &NetworkRequest) -> Result<()> {
+    check_count("the list of ports", request.ports.len())?;
+    check_count("the allow list", request.allow.len())?;
+    check_count("the deny list", request.deny.len())?;
+    check_count("the except list", request.except.len())
+}
+
+/// The rules that a sandbox brings, strongest first.
+pub(crate) fn tiers(request: &NetworkRequest) -> [(Tier, &[Destination]); 3] {
+    [(Tier::Allow, &request.allow), (Tier::Except, &request.except), (Tier::Deny, &request.deny)]
+}
+
 pub(crate) fn check_count(what: &str, count: usize) -> Result<()> {
     if count > MAX_ENTRIES {
         return Err(Error::invalid(format_args!(
@@ -46,18 +62,20 @@ pub(crate) fn check_count(what: &str, count: usize) -> Result<()> {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) enum Tier {
     Allow,
+    /// It only keeps `Deny` from deciding.
+    Except,
     Deny,
     NodeAllow,
 }
 
 impl Tier {
-    pub(crate) const ALL: [Self; 3] = [Self::Allow, Self::Deny, Self::NodeAllow];
+    pub(crate) const ALL: [Self; 4] = [Self::Allow, Self::Except, Self::Deny, Self::NodeAllow];
 }
 
 /// Which destinations a rule is consulted for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Scope {
-    /// To allow, those that are neither guarded nor the host. To deny, all.
+    /// To allow, those that are neither guarded nor the host. To deny or except, all.
     Ranges,
     Guarded,
     Host,
@@ -69,7 +87,7 @@ impl Scope {
     /// The scopes that a tier has.
     pub(crate) fn of(tier: Tier) -> &'static [Self] {
         match tier {
-            Tier::Deny => &[Self::Ranges, Self::Names],
+            Tier::Deny | Tier::Except => &[Self::Ranges, Self::Names],
             _ => &[Self::Ranges, Self::Guarded, Self::Host, Self::Names],
         }
     }
@@ -160,6 +178,44 @@ impl Learned {
     }
 }
 
+/// Says of a connection that is open what the firewall's chains would say of a new one.
+pub(crate) struct Judge {
+    /// One sandbox's, and the node's.
+    pub(crate) clauses: Vec<Clause>,
+    pub(crate) learned: HashSet<Learned>,
+    /// The host's own addresses.
+    pub(crate) host: Vec<Ipv4Addr>,
+    pub(crate) subnet: Ipv4Net,
+}
+
+impl Judge {
+    /// `port` is `None` for protocols other than TCP and UDP.
+    pub(crate) fn permits(&self, address: Ipv4Addr, port: Option<u16>) -> bool {
+        let within = |ranges: &[Ipv4Net]| ranges.iter().any(|range| range.contains(&address));
+        let (allowing, is_open): (&[Scope], _) = if self.host.contains(&address) {
+            (&[Scope::Host], false)
+        } else if within(&guarded(self.subnet)) {
+            (&[Scope::Guarded], false)
+        } else {
+            (&[Scope::Ranges, Scope::Names], !within(&PRIVATE))
+        };
+        let matches = |tier, scopes: &[Scope]| {
+            let by_name = |port| self.learned.contains(&Learned { tier, port, address });
+            let by_range = |clause: &Clause| {
+                (clause.tier == tier && scopes.contains(&clause.scope))
+                    && (clause.port.is_none() || clause.port == port)
+                    && (clause.to.first..=clause.to.last).contains(&address.to_bits())
+            };
+            (scopes.contains(&Scope::Names) && (by_name(None) || by_name(port)))
+                || self.clauses.iter().any(by_range)
+        };
+        let [is_denied, is_excepted] =
+            [Tier::Deny, Tier::Except].map(|tier| matches(tier, Scope::of(tier)));
+        matches(Tier::Allow, allowing)
+            || ((is_excepted || !is_denied) && (is_open || matches(Tier::NodeAllow, allowing)))
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use proptest::{prelude::*, sample::select};
@@ -186,6 +242,22 @@ mod tests {
 
     proptest! {
         #![proptest_config(crate::proptest_config())]
+
+        #[test]
+        fn exceptions_permit_nothing_that_no_rules_would(
+            deny in rules(),
+            except in rules(),
+            host in address(),
+            probes in prop::collection::vec((address(), select(&[None, Some(1)][..])), 30),
+        ) {
+            let judge = |clauses| Judge { clauses, learned: [].into(), host: vec![host], subnet: SUBNET };
+            let denying = clauses(Tier::Deny, &deny, SUBNET);
+            let excepting = [denying.clone(), clauses(Tier::Except, &except, SUBNET)].concat();
+            let judges = [denying, excepting, Vec::new()].map(judge);
+            for (address, port) in probes {
+                prop_assert!(judges.iter().map(|judge| judge.permits(address, port)).is_sorted());
+            }
+        }
 
         #[test]
         fn exactly_one_clause_matches_where_some_rule_applies(

@@ -5,7 +5,7 @@ use std::{path::Path, pin::pin, sync::Arc, time::Duration};
 use async_trait::async_trait;
 use cubelet_sandbox_core::{
     Context, Error, ErrorKind, InstanceId, Result, SandboxId,
-    adapter::{Attachment, Network, NetworkNamespace, NetworkRequest},
+    adapter::{Attachment, Holding, Network, NetworkNamespace, NetworkRequest, Traffic},
 };
 use tokio::{
     sync::{Mutex, Notify},
@@ -16,7 +16,7 @@ use crate::{
     Settings,
     instance::{Admission, Instance},
     lease::Phase,
-    policy::check_count,
+    policy::check_request,
 };
 
 const PURGE_PATIENCE: Duration = Duration::from_secs(60);
@@ -80,9 +80,7 @@ impl Network for RoutedNetwork {
         namespace: &NetworkNamespace,
         request: &NetworkRequest,
     ) -> Result<Attachment> {
-        check_count("the list of ports", request.ports.len())?;
-        check_count("the allow list", request.allow.len())?;
-        check_count("the deny list", request.deny.len())?;
+        check_request(request)?;
         let deadline = Instant::now() + PURGE_PATIENCE;
         loop {
             let freed = pin!(self.address_freed.notified());
@@ -93,6 +91,7 @@ impl Network for RoutedNetwork {
             {
                 Ok(Admission::Attached(attachment)) => return Ok(attachment),
                 Ok(Admission::NeedsPurge) => self.purge(sandbox).await?,
+                Ok(Admission::NeedsSweep) => self.blocking(|it| it.sweep_flows()).await?,
                 Ok(Admission::MustWait) => timeout_at(deadline, freed).await.map_err(|_| {
                     Error::new(
                         ErrorKind::ResourceExhausted,
@@ -117,6 +116,25 @@ impl Network for RoutedNetwork {
     async fn purge(&self, sandbox: SandboxId) -> Result<()> {
         self.blocking(move |instance| instance.detach(sandbox, Phase::Purging)).await?;
         self.purge_marked().await
+    }
+
+    async fn set_rules(&self, sandbox: SandboxId, request: &NetworkRequest) -> Result<()> {
+        check_request(request)?;
+        let request = request.clone();
+        self.blocking(move |instance| instance.set_rules(sandbox, &request)).await
+    }
+
+    async fn traffic(&self, sandbox: SandboxId) -> Result<Traffic> {
+        self.blocking(move |instance| instance.traffic(sandbox)).await
+    }
+
+    async fn holdings(&self) -> Result<Vec<Holding>> {
+        self.blocking(|instance| instance.holdings()).await
+    }
+
+    async fn discard(&self, holding: &Holding) -> Result<()> {
+        let holding = holding.clone();
+        self.blocking(move |instance| instance.discard(&holding)).await
     }
 
     async fn shutdown(&self) -> Result<()> {

@@ -146,6 +146,7 @@ impl Repairer {
                 next_round = Instant::now() + ROUND;
                 let checked = self.check_silent_things(&mut due);
                 self.report(checked);
+                self.report(self.instance.sweep_flows());
             }
             if due != Due::default() {
                 let repaired = self.repair(&mut due);

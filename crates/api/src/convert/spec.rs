@@ -63,7 +63,7 @@ message!(
     }
 );
 
-message!(NetworkSpec, NetworkSpec { mode, allow, deny });
+message!(NetworkSpec, NetworkSpec { mode, allow, deny, except });
 enumeration!(NetworkMode, NetworkMode { Routed, None } default Routed);
 message!(Port, Port { name, container_port, host_port, host_ip, protocol });
 enumeration!(Protocol, Protocol { Tcp, Udp } default Tcp);

@@ -22,6 +22,7 @@ pub(crate) fn network_request(spec: &SandboxSpec) -> NetworkRequest {
     request.ports = spec.published_ports().cloned().collect();
     request.allow.clone_from(&spec.network.allow);
     request.deny.clone_from(&spec.network.deny);
+    request.except.clone_from(&spec.network.except);
     request
 }
 

@@ -99,6 +99,6 @@ pub(super) static NETWORK: Shape = Shape {
     name: "network",
     fields: &[
         optional("mode", Word("Routed None", "")),
-        optional("allow deny", List(&Parsed(scalar::model::<Destination>))),
+        optional("allow deny except", List(&Parsed(scalar::model::<Destination>))),
     ],
 };

@@ -4,7 +4,7 @@ use std::{
     hash::{BuildHasher, RandomState},
     io,
     net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
-    sync::Arc,
+    sync::{Arc, Mutex},
     time::Duration,
 };
 
@@ -23,7 +23,7 @@ use super::{
     NameRules, Upstream,
     message::{Answer, Failure, MAX_DATAGRAM, Query},
 };
-use crate::policy::Learned;
+use crate::locked;
 
 /// Lookups and connections at once, for all sandboxes and for one.
 const MAX_IN_FLIGHT: usize = 512;
@@ -39,13 +39,21 @@ const PAUSE_AFTER_ERROR: Duration = Duration::from_millis(50);
 /// A sandbox, as the forwarder knows it.
 pub(crate) struct Client {
     pub(crate) sandbox: SandboxId,
-    pub(crate) rules: NameRules,
+    rules: Mutex<Arc<NameRules>>,
     slots: Arc<Semaphore>,
 }
 
 impl Client {
-    pub(crate) fn new(sandbox: SandboxId, rules: NameRules) -> Self {
-        Self { sandbox, rules, slots: Arc::new(Semaphore::new(MAX_IN_FLIGHT_EACH)) }
+    pub(crate) fn new(sandbox: SandboxId, rules: Arc<NameRules>) -> Self {
+        Self { sandbox, rules: rules.into(), slots: Arc::new(Semaphore::new(MAX_IN_FLIGHT_EACH)) }
+    }
+
+    pub(crate) fn set_rules(&self, rules: Arc<NameRules>) {
+        *locked(&self.rules) = rules;
+    }
+
+    fn rules(&self) -> Arc<NameRules> {
+        locked(&self.rules).clone()
     }
 }
 
@@ -56,8 +64,8 @@ pub(crate) trait Directory: Send + Sync + 'static {
 
     fn upstream(&self) -> &Upstream;
 
-    /// Puts addresses in the firewall. It may block.
-    fn learn(&self, sandbox: SandboxId, lessons: Vec<Learned>) -> Result<()>;
+    /// Puts a name's addresses in the firewall, as the rules are by then. It may block.
+    fn learn(&self, sandbox: SandboxId, name: &str, addresses: &[Ipv4Addr]) -> Result<()>;
 }
 
 /// Where the forwarder listens. The firewall leads port 53 here, so the host keeps its own.
@@ -172,9 +180,8 @@ impl Turn {
     }
 
     async fn resolve(&self, query: &Query, transport: Transport) -> Result<Vec<u8>, Failure> {
-        let rules = &self.client.rules;
         // "No such name" lets a resolver go on to its next search domain at once.
-        if !rules.resolves(&query.name, &[]) {
+        if !self.client.rules().resolves(&query.name, &[]) {
             return Err(Failure::NoSuchName);
         }
         let conf = match self.directory.upstream().fresh() {
@@ -182,14 +189,16 @@ impl Turn {
             None => self.off_thread(|directory| directory.upstream().current()).await?,
         };
         let answer = ask_any(&conf.servers, query, transport).await.ok_or(Failure::Server)?;
+        let rules = self.client.rules();
         if !rules.resolves(&query.name, &answer.aliases) {
             return Err(Failure::NoSuchName);
         }
-        let (sandbox, lessons) =
-            (self.client.sandbox, rules.lessons(&query.name, &answer.addresses));
-        if !lessons.is_empty() {
-            let learned =
-                self.off_thread(move |directory| directory.learn(sandbox, lessons)).await?;
+        if !rules.lessons(&query.name, &answer.addresses).is_empty() {
+            let (sandbox, name, addresses) =
+                (self.client.sandbox, query.name.clone(), answer.addresses);
+            let learned = self
+                .off_thread(move |directory| directory.learn(sandbox, &name, &addresses))
+                .await?;
             learned.map_err(|error| {
                 tracing::warn!(%sandbox, %error, "cannot apply a rule about a name");
                 Failure::Server

@@ -9,7 +9,7 @@ use cubelet_sandbox_core::{
 
 use crate::policy::{self, Learned, Tier};
 
-#[derive(Debug)]
+#[derive(Debug, PartialEq)]
 struct NameRule {
     tier: Tier,
     pattern: String,
@@ -29,7 +29,7 @@ impl NameRule {
     }
 }
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub(crate) struct NameRules {
     rules: Vec<NameRule>,
     /// With the internet off, any other lookup would be a way out.
@@ -38,7 +38,7 @@ pub(crate) struct NameRules {
 
 impl NameRules {
     pub(crate) fn new(request: &NetworkRequest, node_allow: &[Destination]) -> Self {
-        let tiers = Tier::ALL.into_iter().zip([&request.allow[..], &request.deny, node_allow]);
+        let tiers = policy::tiers(request).into_iter().chain([(Tier::NodeAllow, node_allow)]);
         let rules = tiers.flat_map(|(tier, rules)| {
             rules.iter().filter_map(move |rule| match &rule.target {
                 Target::Name(name) => {
@@ -50,7 +50,10 @@ impl NameRules {
         Self {
             rules: rules.collect(),
             only_allowed_names: policy::cover_everything(&request.deny, |port| port.is_none())
-                && !policy::cover_everything(&request.allow, |_| true),
+                && !policy::cover_everything(
+                    &[&request.allow[..], &request.except].concat(),
+                    |_| true,
+                ),
         }
     }
 
@@ -64,6 +67,17 @@ impl NameRules {
         self.rules.iter().any(|rule| (rule.tier, rule.port) == (lesson.tier, lesson.port))
     }
 
+    /// Whether a lesson that `old` taught, of a name that is not known, may stay. In doubt, what it
+    /// closed stays closed and what it opened does not stay open.
+    pub(crate) fn upholds(&self, old: &Self, lesson: &Learned) -> bool {
+        let mut teachers =
+            old.rules.iter().filter(|rule| (rule.tier, rule.port) == (lesson.tier, lesson.port));
+        match lesson.tier {
+            Tier::Deny => self.could_teach(lesson),
+            _ => teachers.all(|rule| self.rules.contains(rule)),
+        }
+    }
+
     fn matching(&self, name: &str) -> impl Iterator<Item = &NameRule> {
         self.rules.iter().filter(move |rule| rule.matches(name))
     }
@@ -71,12 +85,12 @@ impl NameRules {
     /// Whether a name resolves, given the aliases that it is known to lead through.
     pub(super) fn resolves(&self, name: &str, aliases: &[String]) -> bool {
         let hidden = |name: &str| self.matching(name).any(NameRule::hides_name);
-        self.matching(name).any(|rule| rule.tier == Tier::Allow)
+        self.matching(name).any(|rule| matches!(rule.tier, Tier::Allow | Tier::Except))
             || !(self.only_allowed_names || hidden(name) || aliases.iter().any(|name| hidden(name)))
     }
 
     /// What the firewall must know before the sandbox hears these addresses.
-    pub(super) fn lessons(&self, name: &str, addresses: &[Ipv4Addr]) -> Vec<Learned> {
+    pub(crate) fn lessons(&self, name: &str, addresses: &[Ipv4Addr]) -> Vec<Learned> {
         let lessons = self.matching(name).flat_map(|&NameRule { tier, port, .. }| {
             addresses.iter().map(move |&address| Learned { tier, port, address })
         });

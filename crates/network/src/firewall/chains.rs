@@ -27,6 +27,7 @@ const SOURCE_TRANSLATION: i32 = 95;
 const BEFORE_ROUTING: i32 = 200;
 
 const REFUSE: &str = "refuse";
+const DENIED: &str = "denied";
 const TO_HOST: &str = "to_host";
 const TO_GUARDED: &str = "to_guarded";
 const TO_WORLD: &str = "to_world";
@@ -60,18 +61,25 @@ fn over(protocol: Protocol) -> Rule {
     Rule::new().is(Protocol, [sets::protocol_number(protocol)])
 }
 
+fn lookups(tier: Tier, scopes: &[Scope]) -> impl Iterator<Item = Rule> {
+    scopes.iter().flat_map(move |scope| {
+        [(Rule::new(), false), (with_port(Rule::new()), true)]
+            .map(|(start, port)| member_of(start, sets::egress(tier, *scope, port)))
+    })
+}
+
 /// Lookups in the egress sets, strongest first. Every deny rule counts everywhere.
 fn tiers(allowing: &[Scope]) -> Vec<Rule> {
-    let mut rules = Vec::new();
-    for tier in Tier::ALL {
-        for scope in if tier == Tier::Deny { Scope::of(tier) } else { allowing } {
-            for (start, port) in [(Rule::new(), false), (with_port(Rule::new()), true)] {
-                let rule = member_of(start, sets::egress(tier, *scope, port));
-                rules.push(if tier == Tier::Deny { rule.goto(REFUSE) } else { rule.accept() });
-            }
-        }
-    }
-    rules
+    (lookups(Tier::Allow, allowing).map(Rule::accept))
+        .chain(lookups(Tier::Deny, Scope::of(Tier::Deny)).map(|rule| rule.jump(DENIED)))
+        .chain(lookups(Tier::NodeAllow, allowing).map(Rule::accept))
+        .collect()
+}
+
+/// An exception sends a packet back, to be judged as if no deny rule had matched.
+fn denied() -> Vec<Rule> {
+    let exceptions = lookups(Tier::Except, Scope::of(Tier::Except)).map(Rule::go_back);
+    exceptions.chain([Rule::new().goto(REFUSE)]).collect()
 }
 
 fn port_maps() -> [Rule; 2] {
@@ -106,9 +114,14 @@ impl Layout {
         let mark_loopback = (Rule::new().within(Source, LOOPBACK))
             .has_any(ConnectionStatus, DESTINATION_TRANSLATED)
             .add_mark(MARK);
+        // Else the host could take up again a connection that a change of the rules has cut.
+        let midstream = (over(Protocol::Tcp).is(OutLink, &self.link_prefix))
+            .has_any(ConnectionState, NEW)
+            .lacks_syn();
         let publish_locally = port_maps().map(|rule| rule.add_mark(MARK).redirect_to_mapped());
         vec![
             (REFUSE, Entry::FromOtherChains, refuse),
+            (DENIED, Entry::FromOtherChains, denied()),
             (TO_HOST, Entry::FromOtherChains, closed_but_for(Scope::Host)),
             (TO_GUARDED, Entry::FromOtherChains, closed_but_for(Scope::Guarded)),
             (TO_WORLD, Entry::FromOtherChains, self.world()),
@@ -124,6 +137,7 @@ impl Layout {
                 Entry::Nat(Hook::Output, DESTINATION_TRANSLATION),
                 publish_locally.into(),
             ),
+            ("output", filter(Hook::Output, FILTERING), vec![midstream.reset()]),
             ("disguise", Entry::Nat(Hook::Postrouting, SOURCE_TRANSLATION), self.disguise()),
         ]
     }

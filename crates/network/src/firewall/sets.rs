@@ -42,6 +42,8 @@ pub(super) fn egress(tier: Tier, scope: Scope, with_port: bool) -> Set {
         (Tier::Allow, Scope::Host) => ["allow_host", "allow_host_port"],
         (Tier::Allow, Scope::Names) => ["allow_name", "allow_name_port"],
         (Tier::Allow, Scope::Guarded) => ["allow_guarded", "allow_guarded_port"],
+        (Tier::Except, Scope::Names) => ["except_name", "except_name_port"],
+        (Tier::Except, _) => ["except", "except_port"],
         (Tier::Deny, Scope::Names) => ["deny_name", "deny_name_port"],
         (Tier::Deny, _) => ["deny", "deny_port"],
         (Tier::NodeAllow, Scope::Ranges) => ["node", "node_port"],
@@ -64,6 +66,10 @@ pub(super) fn all() -> Vec<Set> {
         }
     }
     sets
+}
+
+pub(crate) fn is_denied_range((name, _): &Member) -> bool {
+    [false, true].iter().any(|port| egress(Tier::Deny, Scope::Ranges, *port).name == *name)
 }
 
 fn member(set: Set, key: Vec<u8>) -> Member {

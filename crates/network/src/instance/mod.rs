@@ -1,5 +1,7 @@
 //! One Cubelet's network. Everything here blocks.
 
+mod holdings;
+mod rules;
 mod sandboxes;
 mod setup;
 
@@ -22,7 +24,6 @@ use crate::{
     locked,
     names::Names,
     netlink::Socket,
-    policy::Learned,
 };
 
 pub(crate) struct Instance {
@@ -34,8 +35,8 @@ pub(crate) struct Instance {
     upstream: Upstream,
     /// Apart from the ledger, so that a lookup never waits for the kernel.
     clients: Mutex<HashMap<Ipv4Addr, Arc<Client>>>,
-    /// For purges' long walks of the connection table, which must not hold up the ledger.
-    purge_socket: Mutex<Option<Socket>>,
+    /// For long walks of the connection table, which must not hold up the ledger.
+    sweeper: Mutex<Option<Socket>>,
 }
 
 impl Instance {
@@ -48,7 +49,7 @@ impl Instance {
             dir,
             runtime: Handle::current(),
             clients: Mutex::default(),
-            purge_socket: Mutex::default(),
+            sweeper: Mutex::default(),
         }
     }
 }
@@ -62,7 +63,7 @@ impl Directory for Instance {
         &self.upstream
     }
 
-    fn learn(&self, sandbox: SandboxId, mut lessons: Vec<Learned>) -> Result<()> {
+    fn learn(&self, sandbox: SandboxId, name: &str, addresses: &[Ipv4Addr]) -> Result<()> {
         let mut ledger = locked(&self.ledger);
         let (Some(subnet), Some(lease)) = (ledger.subnet(), ledger.get(sandbox)) else {
             return Ok(());
@@ -70,8 +71,7 @@ impl Directory for Instance {
         if lease.phase != Phase::Attached {
             return Ok(());
         }
-        lessons.retain(|lesson| lesson.is_safe(subnet));
-        let (removed, added) = lease.learn(&lessons);
+        let [removed, added] = lease.learn(name, addresses, subnet);
         ledger.commit(&removed, &added)
     }
 }

@@ -12,7 +12,7 @@ use super::Instance;
 use crate::{
     dns::{Client, NameRules},
     firewall::sets,
-    lease::{Lease, Phase},
+    lease::{Egress, Lease, Phase},
     ledger::Ledger,
     locked,
     netlink::{Socket, conntrack, link},
@@ -26,6 +26,8 @@ pub(crate) enum Admission {
     Attached(Attachment),
     /// What is left of its last attachment has to be purged first.
     NeedsPurge,
+    /// The next address still has the tracked connections of its last holder.
+    NeedsSweep,
     /// No address is free, but one will be after a purge.
     MustWait,
 }
@@ -87,7 +89,11 @@ impl Instance {
                 ),
             ));
         };
-        let mut lease = Lease::wired(address, &self.names, subnet, request, &rules);
+        if ledger.unswept.contains(&address) {
+            return Ok(Admission::NeedsSweep);
+        }
+        let mut lease = Lease::wired(address, &self.names, Egress::new(request, subnet, rules));
+        let rules = lease.egress.names.clone();
         let ports = reserve_ports(&mut ledger, &mut lease, &request.ports)?;
         let (members, mappings) = (lease.members(), lease.mappings().collect::<Vec<_>>());
         ledger.insert(sandbox, lease);
@@ -181,15 +187,25 @@ impl Instance {
         for sandbox in sandboxes {
             members.extend(ledger.get(*sandbox).map(Lease::take_members).unwrap_or_default());
         }
-        ledger.commit(&members, &[])?;
-        drop(ledger);
+        ledger.unswept.extend(addresses);
+        ledger.commit(&members, &[])
+    }
 
-        let mut kept = locked(&self.purge_socket);
+    /// Forgets the tracked connections of purged sandboxes. That takes a walk of the machine's
+    /// whole table, so it is put off until the watcher's next round, or until an address is needed.
+    pub(crate) fn sweep_flows(&self) -> Result<()> {
+        let mut kept = locked(&self.sweeper);
+        let addresses = locked(&self.ledger).unswept.clone();
+        if addresses.is_empty() {
+            return Ok(());
+        }
         let forgotten = kept.take().map_or_else(Socket::netfilter, Ok).and_then(|socket| {
             conntrack::forget(kept.insert(socket), |flow| {
                 addresses.contains(flow.client.ip()) || addresses.contains(flow.server.ip())
             })
         });
-        forgotten.context(|| "cannot clear tracked connections")
+        forgotten.context(|| "cannot clear tracked connections")?;
+        locked(&self.ledger).unswept.retain(|address| !addresses.contains(address));
+        Ok(())
     }
 }

@@ -17,7 +17,7 @@ use crate::{
     dns::{self, Client, Forwarder, NameRules},
     firewall::{self, Firewall, Inherited, Layout, foreign, legacy, sets},
     host::{self, explain_nftables, forwarding, lock::MachineLock, routing},
-    lease::{Lease, Phase},
+    lease::{Egress, Lease, Phase},
     ledger::{Ledger, Running},
     locked,
     netlink::{Socket, link},
@@ -164,14 +164,15 @@ impl Instance {
             learned.entry(*address).or_default().push(*lesson);
         }
         for (address, (sandbox, request, _)) in wired {
-            let rules = NameRules::new(request, &self.settings.allow);
-            let mut lease = Lease::wired(*address, &self.names, subnet, request, &rules);
+            let mut egress =
+                Egress::new(request, subnet, NameRules::new(request, &self.settings.allow));
             let mut lessons = learned.remove(address).unwrap_or_default();
             // The node's rules may have changed since.
-            lessons.retain(|lesson| rules.could_teach(lesson));
-            lease.learn(&lessons);
-            ledger.insert(*sandbox, lease);
-            locked(&self.clients).insert(*address, Arc::new(Client::new(*sandbox, rules)));
+            lessons.retain(|lesson| egress.names.could_teach(lesson));
+            egress.learned.note(None, &lessons);
+            let client = Client::new(*sandbox, egress.names.clone());
+            ledger.insert(*sandbox, Lease::wired(*address, &self.names, egress));
+            locked(&self.clients).insert(*address, Arc::new(client));
         }
         // A sandbox that was detached may still be on record with a port that another has now.
         adopt_ports(ledger, wired, |mapping| inherited.mappings.contains(mapping));

@@ -23,6 +23,7 @@ const SOURCE_PORT: u16 = 2;
 const DESTINATION_PORT: u16 = 3;
 
 pub(crate) struct Flow {
+    pub(crate) is_tcp: bool,
     pub(crate) is_udp: bool,
     pub(crate) client: SocketAddrV4,
     /// Where the client sent to.
@@ -37,9 +38,10 @@ fn parse(fields: Fields<'_>) -> Option<Flow> {
         Some(SocketAddrV4::new(tuple.nested(TUPLE_IP).address(address)?, port))
     };
     let original = fields.nested(TUPLE_ORIGINAL);
+    let [protocol] = original.nested(TUPLE_PROTOCOL).array(PROTOCOL_NUMBER)?;
     Some(Flow {
-        is_udp: original.nested(TUPLE_PROTOCOL).array(PROTOCOL_NUMBER)?
-            == [libc::IPPROTO_UDP as u8],
+        is_tcp: i32::from(protocol) == libc::IPPROTO_TCP,
+        is_udp: i32::from(protocol) == libc::IPPROTO_UDP,
         client: end(original, IP_SOURCE, SOURCE_PORT)?,
         asked: end(original, IP_DESTINATION, DESTINATION_PORT)?,
         server: end(fields.nested(TUPLE_REPLY), IP_SOURCE, SOURCE_PORT)?,

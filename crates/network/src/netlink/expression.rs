@@ -137,6 +137,15 @@ impl Rule {
         self.load(field, KEY).and_xor(KEY, bits.to_ne_bytes(), [0; 4]).compare(true, &[0; 4])
     }
 
+    /// For a rule that is about TCP only.
+    pub(crate) fn lacks_syn(self) -> Self {
+        let flags = Attrs::new().big(1, KEY).big(2, 2).big(3, 13).big(4, 1);
+        let syn = Attrs::new().big(1, KEY).big(2, KEY).big(3, 1);
+        self.then("payload", flags)
+            .then("bitwise", syn.nested(4, value(&[2])).nested(5, value(&[0])))
+            .compare(true, &[0])
+    }
+
     pub(crate) fn in_set(self, key: &[Field], set: &str) -> Self {
         self.load_key(key).then("lookup", Attrs::new().text(1, set).big(2, KEY))
     }
@@ -200,6 +209,15 @@ impl Rule {
 
     pub(crate) fn discard(self) -> Self {
         self.verdict(Attrs::new().big(1, libc::NF_DROP as u32))
+    }
+
+    pub(crate) fn jump(self, chain: &str) -> Self {
+        self.verdict(Attrs::new().big(1, libc::NFT_JUMP as u32).text(2, chain))
+    }
+
+    /// Goes on after the rule that jumped here.
+    pub(crate) fn go_back(self) -> Self {
+        self.verdict(Attrs::new().big(1, libc::NFT_RETURN as u32))
     }
 
     pub(crate) fn goto(self, chain: &str) -> Self {

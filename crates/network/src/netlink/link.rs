@@ -28,6 +28,8 @@ pub(crate) struct Link {
     pub(crate) mac: Option<Mac>,
     pub(crate) mtu: u32,
     pub(crate) running: bool,
+    pub(crate) received_bytes: u64,
+    pub(crate) sent_bytes: u64,
 }
 
 /// A link's IPv4 settings, numbered as in `linux/ip.h`.
@@ -47,6 +49,9 @@ fn header(index: u32, flags: i32) -> Vec<u8> {
 
 pub(crate) fn parse(payload: &[u8]) -> Option<Link> {
     let fields = Fields::after(HEADER, payload);
+    // The counters start with packets in and out, and then bytes.
+    let counters = fields.bytes(libc::IFLA_STATS64).unwrap_or_default();
+    let counter = |index: usize| array_at(counters, 8 * index).map_or(0, u64::from_ne_bytes);
     Some(Link {
         index: u32::from_ne_bytes(array_at(payload, 4)?),
         name: fields.text(IFLA_IFNAME)?.to_owned(),
@@ -54,6 +59,8 @@ pub(crate) fn parse(payload: &[u8]) -> Option<Link> {
         mac: fields.array(IFLA_ADDRESS),
         mtu: fields.native(IFLA_MTU)?,
         running: i32::from_ne_bytes(array_at(payload, 8)?) & libc::IFF_RUNNING != 0,
+        received_bytes: counter(2),
+        sent_bytes: counter(3),
     })
 }
 

@@ -76,7 +76,7 @@ pub(crate) struct Set {
 }
 
 /// A member of a set. Each field of a key is padded to four bytes.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub(crate) struct Element {
     pub(crate) key: Vec<u8>,
     /// The other end of a range.

@@ -12,7 +12,7 @@ use std::{
 use cubelet_test_host::{eventually, require, sh};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
-use crate::{rig::*, traffic::*};
+use crate::{changes::Line, rig::*, traffic::*};
 
 const RECORDS: [&str; 8] = [
     "--host-record=public.test,203.0.113.5",
@@ -290,5 +290,37 @@ fn while_the_daemon_is_down_only_unrestricted_sandboxes_resolve() {
         assert_eq!(look_up(&closed, "secret.test"), Outcome::NoSuchName);
         cubelet.finish(&[&open, &closed]);
         sh("rm -r /run/systemd");
+    });
+}
+
+#[test]
+fn a_changed_list_of_names_closes_only_the_addresses_of_those_that_left_it() {
+    with_uplink(|rig| {
+        let _server = Dnsmasq::start(rig, &rig.host, "127.0.0.53");
+        let cubelet = Cubelet::start(&rig.scratch);
+        let only = |names| excepting(names, rules(&[], &["0.0.0.0/0"]));
+        let mut sandbox = cubelet.attach(only(&["*.test"]));
+        for name in ["public.test", "other.test", "git.corp.test"] {
+            assert!(matches!(look_up(&sandbox, name), Outcome::Address(_)));
+        }
+        sandbox.is_refused(PRIVATE);
+        let mut kept = Line::open(&sandbox, &rig.world, "203.0.113.5:1");
+        let mut denied = Line::open(&sandbox, &rig.world, "203.0.113.6:1");
+
+        cubelet.set_rules(&mut sandbox, only(&["public.test"]));
+        kept.assert_open();
+        denied.assert_cut();
+        assert_eq!(look_up(&sandbox, "other.test"), Outcome::NoSuchName);
+
+        // A new daemon knows the addresses, but not which name led to each.
+        drop(cubelet);
+        let cubelet = Cubelet::restart(&rig.scratch, &[sandbox.record()]);
+        cubelet.set_rules(&mut sandbox, only(&["public.test", "other.test"]));
+        kept.assert_open();
+        cubelet.set_rules(&mut sandbox, only(&["other.test"]));
+        kept.assert_cut();
+        assert_eq!(look_up(&sandbox, "other.test"), address("203.0.113.6"));
+        sandbox.reaches(OTHER_PUBLIC);
+        cubelet.finish(&[&sandbox]);
     });
 }

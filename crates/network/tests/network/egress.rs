@@ -175,3 +175,28 @@ fn a_host_that_was_a_router_stays_one() {
         });
     });
 }
+
+#[test]
+fn an_exception_to_the_deny_list_opens_nothing_that_is_closed_by_default() {
+    with_uplink(|rig| {
+        let cubelet = Cubelet::with(&rig.scratch, |settings| {
+            settings.allow = destinations(&[PRIVATE_443, CARRIER]);
+        });
+        let neighbour = cubelet.plain();
+        let at_neighbour = neighbour.serve_80();
+        let wanted = [PUBLIC_443, "192.168.0.0/16", HOST_IP, &at_neighbour, "169.254.169.254"];
+        let tenant = cubelet.attach(excepting(&wanted, rules(&[], &["0.0.0.0/0"])));
+        tenant.reaches(PUBLIC_443);
+        tenant.reaches(PRIVATE_443);
+        for closed in [PUBLIC, PRIVATE, CARRIER, ON_HOST, &at_neighbour] {
+            tenant.is_refused(closed);
+        }
+        // Nothing is sent to the metadata address: the rules are read.
+        let list =
+            |what: &str, name: &str| sh(&format!("nft list {what} ip cubelet-000001 {name}"));
+        assert!(!list("set", "allow_guarded").contains("elements"));
+        assert!(!list("chain", "denied").contains("accept"));
+        assert!(!list("chain", "to_guarded").contains("except"));
+        cubelet.finish(&[&neighbour, &tenant]);
+    });
+}

@@ -85,6 +85,11 @@ pub(crate) fn rules(allow: &[&str], deny: &[&str]) -> NetworkRequest {
     request
 }
 
+pub(crate) fn excepting(except: &[&str], mut request: NetworkRequest) -> NetworkRequest {
+    request.except = destinations(except);
+    request
+}
+
 /// Publishes port 80, by TCP and UDP.
 pub(crate) fn publishing(host_port: u16, host_ip: Option<&str>) -> NetworkRequest {
     let mut request = NetworkRequest::default();
@@ -192,6 +197,13 @@ impl Cubelet {
     #[track_caller]
     pub(crate) fn plain(&self) -> Sandbox {
         self.attach(NetworkRequest::default())
+    }
+
+    #[track_caller]
+    pub(crate) fn set_rules(&self, sandbox: &mut Sandbox, mut request: NetworkRequest) {
+        request.ports.clone_from(&sandbox.request.ports);
+        self.runtime.block_on(self.network.set_rules(sandbox.id, &request)).unwrap();
+        sandbox.request = request;
     }
 
     pub(crate) fn detach(&self, sandbox: SandboxId) {

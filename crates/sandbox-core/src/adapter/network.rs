@@ -90,6 +90,8 @@ pub struct NetworkRequest {
     pub allow: Vec<Destination>,
     /// See [`crate::spec::NetworkSpec::deny`].
     pub deny: Vec<Destination>,
+    /// See [`crate::spec::NetworkSpec::except`].
+    pub except: Vec<Destination>,
 }
 
 /// What a sandbox got of the network.

@@ -24,6 +24,10 @@ pub struct NetworkSpec {
     /// What it cannot reach, besides the ranges that are denied by default.
     #[serde(skip_serializing_if = "is_default")]
     pub deny: Vec<Destination>,
+    /// What `deny` does not apply to. Unlike `allow`, it opens nothing that is closed by default,
+    /// so it can come from someone who is not trusted with the node's network.
+    #[serde(skip_serializing_if = "is_default")]
+    pub except: Vec<Destination>,
 }
 
 /// Whether a sandbox has a network.

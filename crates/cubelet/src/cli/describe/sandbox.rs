@@ -63,6 +63,7 @@ fn summary(sandbox: &Sandbox) -> Fields {
     fields.one("Ports", output::ports(&status.ports));
     fields.each("Allow", &spec.network.allow);
     fields.each("Deny", &spec.network.deny);
+    fields.each("Except", &spec.network.except);
     fields
 }
 

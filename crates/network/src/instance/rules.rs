@@ -1,0 +1,93 @@
+//! Changing the rules of a sandbox that runs.
+
+use std::{collections::HashSet, net::Ipv4Addr};
+
+use cubelet_sandbox_core::{Context, Error, ErrorKind, Result, SandboxId, adapter::NetworkRequest};
+use ipnet::Ipv4Net;
+
+use super::Instance;
+use crate::{
+    dns::{self, NameRules},
+    firewall::sets::{self, Member},
+    lease::{Egress, Phase},
+    ledger::Ledger,
+    locked,
+    netlink::{Socket, link},
+    policy::{self, Judge, Tier},
+    subnet,
+};
+
+impl Instance {
+    pub(crate) fn set_rules(&self, sandbox: SandboxId, request: &NetworkRequest) -> Result<()> {
+        let name_rules = NameRules::new(request, &self.settings.allow);
+        let mut ledger = locked(&self.ledger);
+        let subnet = ledger.subnet();
+        let lease = ledger.get(sandbox).filter(|it| it.is_wired && it.phase == Phase::Attached);
+        let (subnet, lease) = subnet.zip(lease).ok_or_else(|| {
+            Error::new(ErrorKind::FailedPrecondition, "the sandbox is not on the network")
+        })?;
+        let address = lease.address;
+        let new = lease.egress.replaced(Egress::new(request, subnet, name_rules), subnet);
+        let name_rules = new.names.clone();
+        let before = lease.members();
+        let old = std::mem::replace(&mut lease.egress, new);
+        let after = lease.members();
+
+        let gate = sets::sandbox(&self.names.link(address), address);
+        if let Err(error) = switch(&mut ledger, gate, &before, &after) {
+            if let Some(lease) = ledger.get(sandbox) {
+                lease.egress = old;
+            }
+            if let Err(error) = ledger.rewrite() {
+                tracing::warn!(%sandbox, %error, "cannot put the old network rules back");
+            }
+            return Err(error);
+        }
+        if let Some(client) = locked(&self.clients).get(&address) {
+            client.set_rules(name_rules);
+        }
+        self.cut_denied_flows(&mut ledger, sandbox, subnet)
+    }
+
+    /// Once a flow is forgotten, the sandbox's next packet is judged anew, and no answer gets in.
+    fn cut_denied_flows(
+        &self,
+        ledger: &mut Ledger,
+        sandbox: SandboxId,
+        subnet: Ipv4Net,
+    ) -> Result<()> {
+        let Some(lease) = ledger.get(sandbox) else { return Ok(()) };
+        let (address, gateway) = (lease.address, subnet::gateway(subnet));
+        let node = policy::clauses(Tier::NodeAllow, &self.settings.allow, subnet);
+        let own = Socket::route().and_then(|mut socket| link::addresses(&mut socket));
+        let own = own.context(|| "cannot list the host's addresses")?;
+        let judge = Judge {
+            clauses: [&lease.egress.clauses[..], &node].concat(),
+            learned: lease.egress.learned.iter().copied().collect(),
+            host: own.iter().map(Ipv4Net::addr).chain([gateway]).collect::<Vec<Ipv4Addr>>(),
+            subnet,
+        };
+        ledger.forget_flows(|flow| {
+            let to = *flow.asked.ip();
+            let port = (flow.is_tcp || flow.is_udp).then_some(flow.asked.port());
+            let is_lookup = (to, port) == (gateway, Some(dns::PORT));
+            *flow.client.ip() == address && !is_lookup && !judge.permits(to, port)
+        })
+    }
+}
+
+/// Goes from one list of members to another. `gate` is the member that lets the sandbox send.
+fn switch(ledger: &mut Ledger, gate: Member, before: &[Member], after: &[Member]) -> Result<()> {
+    let only_in = |one: &[Member], other: &[Member]| -> Vec<Member> {
+        let other: HashSet<_> = other.iter().collect();
+        one.iter().filter(|member| !other.contains(member)).cloned().collect()
+    };
+    let (mut removed, added) = (only_in(before, after), only_in(after, before));
+    if !added.iter().any(sets::is_denied_range) {
+        return ledger.commit(&removed, &added);
+    }
+    // The kernel fills sets of ranges a moment after the rest. Meanwhile no packet may pass.
+    removed.push(gate.clone());
+    ledger.commit(&removed, &added)?;
+    ledger.commit(&[], &[gate])
+}
