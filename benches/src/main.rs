@@ -3,6 +3,7 @@
 mod command;
 mod connection;
 mod image;
+mod logs;
 mod machine;
 mod memory;
 mod report;
@@ -105,5 +106,6 @@ async fn measure(options: &Options) -> Result<Report> {
         runtime.start_idle(rounds::EXEC_TARGET).await?;
     }
     let execs = rounds.play(Job::Exec, &doors).await?;
-    Ok(Report { machine, rounds, idle: options.idle.get(), runs, execs, footprints })
+    let logs = logs::measure(&[&cubelet, &podman], options.rounds.get()).await?;
+    Ok(Report { machine, rounds, idle: options.idle.get(), runs, execs, footprints, logs })
 }

@@ -6,6 +6,7 @@ use std::{
 };
 
 use crate::{
+    logs::{LINE_BYTES, MEGABYTES, Throughput},
     memory::Footprint,
     rounds::{Rounds, Series},
     runtime::{CRUN, CTR, CUBELET, PODMAN},
@@ -23,6 +24,7 @@ pub(crate) struct Report {
     pub(crate) runs: Vec<Series>,
     pub(crate) execs: Vec<Series>,
     pub(crate) footprints: Vec<Footprint>,
+    pub(crate) logs: Vec<Throughput>,
 }
 
 impl Display for Report {
@@ -36,6 +38,7 @@ impl Display for Report {
         latencies(f, "Run and remove", &self.runs)?;
         latencies(f, "Exec", &self.execs)?;
         memory(f, self.idle, &self.footprints)?;
+        logs(f, &self.logs)?;
         steps(f, &self.runs)
     }
 }
@@ -100,6 +103,21 @@ fn memory(f: &mut Formatter<'_>, idle: usize, footprints: &[Footprint]) -> fmt::
         writeln!(f, "| {name} | {each:.0} | {parts} | {ctr:.2} | {podman:.2} | {daemon} |")?;
     }
     Ok(())
+}
+
+fn logs(f: &mut Formatter<'_>, all: &[Throughput]) -> fmt::Result {
+    let title = format!("Logging {MEGABYTES} MB in lines of {LINE_BYTES} bytes");
+    table(f, &title, &["", "MB/s", "÷ podman"])?;
+    let podman = all.iter().find(|each| each.name == PODMAN).ok_or(fmt::Error)?;
+    all.iter().try_for_each(|Throughput { name, megabytes_per_second: speed }| {
+        let ratio = speed / podman.megabytes_per_second;
+        let verdict = match *name {
+            CUBELET if ratio >= 1.0 => ", goal of 1 met",
+            CUBELET => ", goal of 1 missed",
+            _ => "",
+        };
+        writeln!(f, "| {name} | {speed:.0} | {ratio:.2}{verdict} |")
+    })
 }
 
 fn steps(f: &mut Formatter<'_>, runs: &[Series]) -> fmt::Result {

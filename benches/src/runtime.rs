@@ -150,6 +150,18 @@ impl Runtime {
         self.program.args((self.exec)(name)).args(ECHO).sample().await
     }
 
+    /// Runs a shell script to its end, with nobody attached. For Cubelet and podman.
+    pub(crate) async fn run_detached(&self, name: &str, script: &str) -> Result<()> {
+        let run = ["run", "-d", "--name", name, image::NAME, "busybox", "sh", "-c", script];
+        self.program.args(run).output().await?;
+        let until: &[&str] = if self.name == CUBELET { &["--for", "exited"] } else { &[] };
+        self.program.arg("wait").args(until).arg(name).output().await.map(drop)
+    }
+
+    pub(crate) async fn last_logged(&self, name: &str) -> Result<String> {
+        self.program.args(["logs", "--tail", "1", name]).output().await
+    }
+
     pub(crate) async fn start_idle(&self, name: &str) -> Result<()> {
         self.program.args((self.start_idle)(name)).output().await.map(drop)
     }

@@ -5,6 +5,7 @@ mod admission;
 mod containers;
 pub mod go_duration;
 mod images;
+mod logs;
 mod numbering;
 mod orphans;
 mod pressure;
@@ -14,6 +15,7 @@ mod space;
 pub use admission::{AdmissionPolicy, Compute, Refusal};
 pub use containers::{Container, ContainerPolicy, ContainerReason, ContainerRemoval};
 pub use images::{Image, ImagePlan, ImagePolicy, ImageReason, ImageRemoval, Layer};
+pub use logs::{LogPlan, LogPolicy, LogReason, LogRemoval, RotatedLog};
 pub use orphans::{
     DoubtfulRecords, Failures, OrphanPlan, OrphanPolicy, OrphanReason, OrphanRemoval, Records,
     Resource,

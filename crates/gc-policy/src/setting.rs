@@ -6,6 +6,8 @@ use std::time::Duration;
 use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 
+use crate::space::BINARY_UNITS;
+
 /// A setting that is malformed, or contradicts another.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{key} {problem}")]
@@ -55,6 +57,15 @@ impl Setting {
         percent.ok_or_else(|| self.wrong(key, PERCENT))
     }
 
+    pub(crate) fn bytes(&self, key: &'static str) -> Result<u64, PolicyError> {
+        let bytes = match self {
+            Self::Number(number) => u64::try_from(*number).ok(),
+            Self::Text(text) => parse_amount(text.trim()),
+            Self::Other(_) => None,
+        };
+        bytes.ok_or_else(|| self.wrong(key, "a size such as 512Ki, 10Mi or 1G"))
+    }
+
     pub(crate) fn duration(&self, key: &'static str) -> Result<Duration, PolicyError> {
         let duration = match self {
             Self::Number(0) => Some(Duration::ZERO),
@@ -81,6 +92,24 @@ impl Setting {
         };
         PolicyError::new(key, format!("must be {expected}{found}"))
     }
+}
+
+/// Reads a quantity of Kubernetes, such as `1.5Gi`, rounded up.
+pub(crate) fn parse_amount(text: &str) -> Option<u64> {
+    if let Ok(exact) = text.parse() {
+        return Some(exact);
+    }
+    let binary = (BINARY_UNITS, 1024_f64);
+    let scaled = [binary, (["k", "M", "G", "T", "P", "E"], 1000_f64)].into_iter().find_map(
+        |(units, base)| {
+            (1..)
+                .zip(units)
+                .find_map(|(power, unit)| Some((text.strip_suffix(unit)?, base.powi(power))))
+        },
+    );
+    let (digits, scale) = scaled.unwrap_or((text, 1.0));
+    let number = digits.parse().ok().filter(|number| (0.0..f64::MAX).contains(number))?;
+    Some((number * scale).ceil() as u64)
 }
 
 pub(crate) const PERCENT: &str = "a whole number from 0 to 100";

@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 
+use cubelet_gc_policy::LogPolicy;
 use cubelet_sandbox_core::{
     Error, InstanceId, Signal,
     adapter::{
@@ -37,6 +38,8 @@ pub(crate) struct MonitorConfig {
     pub(crate) first_id: u32,
     /// A monitor without a cgroup only serves copies for a stopped sandbox, and ends when idle.
     pub(crate) cgroup: Option<Cgroup>,
+    #[serde(default)]
+    pub(crate) logs: LogPolicy,
 }
 
 /// The one message that the daemon sends on a connection to a monitor.

@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 
+use cubelet_gc_policy::LogPolicy;
 use serde::{Deserialize, Serialize};
 
 /// How the built-in runtime uses the machine.
@@ -19,6 +20,9 @@ pub struct Settings {
     pub first_user_id: u32,
     /// How many IDs sandboxes may have, from the first on. Each takes 65,536.
     pub user_id_count: u32,
+    /// How the logs of sandboxes that are made from now on are rotated.
+    #[serde(skip)]
+    pub logs: LogPolicy,
 }
 
 impl Default for Settings {
@@ -28,6 +32,7 @@ impl Default for Settings {
             cgroup_parent: None,
             first_user_id: 0x7000_0000,
             user_id_count: 0x0FFE_0000,
+            logs: LogPolicy::default(),
         }
     }
 }

@@ -3,6 +3,12 @@
 //! `F` stands for text that a newline followed, `P` for text that none did. So the entries of a
 //! stream give back its exact bytes.
 
+use std::{
+    ffi::OsStr,
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
 use serde::{Deserialize, Serialize};
 
 use crate::Timestamp;
@@ -53,6 +59,46 @@ impl Entry {
             _ => return None,
         };
         Some(Self { time, channel, data: [fields.next()?, ending].concat() })
+    }
+}
+
+/// Which of a log's rotated files, whether gzipped or not. An older one is less.
+///
+/// As with the kubelet, the file `0.log` becomes `0.log.YYYYMMDD-hhmmss`, and then gains `.gz`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Rotated(Timestamp);
+
+impl Rotated {
+    /// The file that is rotated now. It follows `newest`, also within a second or if the clock
+    /// has gone back.
+    pub fn after(newest: Option<Self>, now: Timestamp) -> Self {
+        let nanos = now.unix_nanos();
+        let now = Self(Timestamp::from_unix_nanos(nanos - nanos % 1_000_000_000));
+        newest.map_or(now, |newest| now.max(newest.successor()))
+    }
+
+    /// The earliest that can follow this one.
+    #[must_use]
+    pub fn successor(self) -> Self {
+        Self(self.0 + Duration::from_secs(1))
+    }
+
+    /// What a file beside the live one is, by its name. `None` if it is no rotated file of that.
+    pub fn of(live: &Path, name: &OsStr) -> Option<Self> {
+        let suffix = name.to_str()?.strip_prefix(live.file_name()?.to_str()?)?.strip_prefix('.')?;
+        let (date, time) = suffix.strip_suffix(".gz").unwrap_or(suffix).split_once('-')?;
+        let is_stamp = (date.len(), time.len()) == (8, 6);
+        format!("{date}T{time}Z").parse().ok().filter(|_| is_stamp).map(Self)
+    }
+
+    /// Its path until it is gzipped.
+    pub fn plain(self, live: &Path) -> PathBuf {
+        live.with_added_extension(self.0.to_string().replace(['-', ':', 'Z'], "").replace('T', "-"))
+    }
+
+    /// Its path once it is gzipped.
+    pub fn gzipped(self, live: &Path) -> PathBuf {
+        self.plain(live).with_added_extension("gz")
     }
 }
 

@@ -1,5 +1,6 @@
 //! Reads containers' log files.
 
+mod chain;
 mod file;
 mod watcher;
 
@@ -9,7 +10,7 @@ use cubelet_sandbox_core::{Context, Result, adapter::BoxStream, log::Entry};
 use futures_util::{FutureExt, future::BoxFuture, stream};
 
 pub(crate) use self::watcher::Watcher;
-use self::{file::LogFile, watcher::Subscription};
+use self::{chain::Chain, watcher::Subscription};
 use crate::{LogsRequest, blocking};
 
 /// What keeps a reader going past the end of the file.
@@ -26,30 +27,29 @@ pub(crate) async fn read(
     ended: Option<BoxFuture<'static, Result<()>>>,
 ) -> Result<BoxStream<Result<Vec<Entry>>>> {
     let doing = format!("cannot read {}", path.display());
-    let (opened, tail, since) = (path.clone(), request.tail, request.since);
-    let Some(mut file) = blocking(move || LogFile::open(&opened, tail)).await.context(|| &doing)?
-    else {
-        return Ok(Box::pin(stream::empty()));
-    };
-    let follow = match ended {
-        Some(ended) => {
-            watcher.subscribe(&path).context(|| &doing)?.map(|growth| Follow { growth, ended })
+    let follow = match ended.zip(path.parent()) {
+        Some((ended, directory)) => {
+            watcher.subscribe(directory).context(|| &doing)?.map(|growth| Follow { growth, ended })
         }
         None => None,
     };
-    if follow.is_none() {
-        file.stop_at_current_end().context(|| &doing)?;
-    }
-    Ok(Box::pin(stream::try_unfold((file, follow), move |(mut file, mut follow)| async move {
+    let (tail, since, follows) = (request.tail, request.since, follow.is_some());
+    let open = move || {
+        let mut log = Chain::open(&path, follows)?;
+        since.inspect(|since| log.skip_files_before(*since));
+        tail.map_or(Ok(()), |lines| log.skip_to_last_lines(lines))?;
+        Ok(log)
+    };
+    let log = blocking(open).await.context(|| &doing)?;
+    Ok(Box::pin(stream::try_unfold((log, follow), move |(mut log, mut follow)| async move {
         loop {
             let entries;
-            (file, entries) =
-                blocking(move || Ok((file.next_entries()?, file))).await.map(|(a, b)| (b, a))?;
+            (entries, log) = blocking(move || Ok((log.next_entries()?, log))).await?;
             match (entries, &mut follow) {
                 (Some(mut entries), _) => {
                     entries.retain(|entry| since.is_none_or(|since| entry.time >= since));
                     if !entries.is_empty() {
-                        return Ok(Some((entries, (file, follow))));
+                        return Ok(Some((entries, (log, follow))));
                     }
                 }
                 (None, None) => return Ok(None),
@@ -64,12 +64,14 @@ pub(crate) async fn read(
 }
 
 /// The text of a log's last lines, cut to its last `max_bytes`.
-pub(crate) fn last_bytes(path: &Path, lines: u64, max_bytes: usize) -> Result<Vec<u8>> {
+pub(crate) fn last_bytes(path: &Path, lines: usize, max_bytes: usize) -> Result<Vec<u8>> {
     let mut text = Vec::new();
-    let Some(mut file) = LogFile::open(path, Some(lines))? else { return Ok(text) };
-    file.skip_to_last(max_bytes as u64 + 2 * file::MAX_LINE as u64)?;
-    while let Some(entries) = file.next_entries()? {
+    let mut log = Chain::open(path, false)?;
+    log.skip_to_last_bytes(max_bytes as u64 + 2 * file::MAX_LINE as u64)?;
+    while let Some(entries) = log.next_entries()? {
         text.extend(entries.into_iter().flat_map(|entry| entry.data));
     }
-    Ok(text.split_off(text.len().saturating_sub(max_bytes)))
+    let last_lines = text.split_inclusive(|byte| *byte == b'\n').rev().take(lines);
+    let kept = last_lines.map(<[u8]>::len).sum::<usize>().min(max_bytes);
+    Ok(text.split_off(text.len() - kept))
 }

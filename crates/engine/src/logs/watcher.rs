@@ -34,12 +34,13 @@ pub(super) struct Subscription {
 }
 
 impl Watcher {
-    /// `None` if the file is gone.
+    /// Watches a directory's files, which come and go as they are rotated. `None` if it is gone.
     pub(super) fn subscribe(&self, path: &Path) -> Result<Option<Subscription>> {
         let instance =
             self.instance().context(|| "cannot watch it (fs.inotify.max_user_instances)")?;
         let mut files = lock(&instance.files);
-        let file = match instance.watches.clone().add(path, WatchMask::MODIFY) {
+        let changes = WatchMask::MODIFY | WatchMask::MOVED_TO;
+        let file = match instance.watches.clone().add(path, changes) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
             added => added.context(|| "cannot watch it (fs.inotify.max_user_watches)")?,
         };

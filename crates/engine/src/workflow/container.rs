@@ -22,7 +22,7 @@ use crate::{
 /// The kubelet's bounds on a termination message.
 const MESSAGE_BYTES: u64 = 4096;
 const FALLBACK_BYTES: usize = 2048;
-const FALLBACK_LINES: u64 = 80;
+const FALLBACK_LINES: usize = 80;
 
 impl Workflows {
     pub(super) async fn pull(&self, sandbox: &Sandbox, index: usize) -> Result<Outcome> {

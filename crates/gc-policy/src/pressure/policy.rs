@@ -6,8 +6,7 @@ use std::str::FromStr;
 use serde::{Deserialize, Serialize};
 
 use super::Signal;
-use crate::setting::{PolicyError, Setting};
-use crate::space::BINARY_UNITS;
+use crate::setting::{PolicyError, Setting, parse_amount};
 
 const KEY: &str = "evictionHard";
 /// The kubelet's other signals. Its file may have them, and they mean nothing here.
@@ -48,22 +47,12 @@ impl Threshold {
 
     fn parse(text: &str) -> Option<Self> {
         let text = text.trim();
-        if let Ok(exact) = text.parse() {
-            return Some(Self::Amount(exact));
-        }
         let number = |text: &str| text.parse().ok().filter(|it: &f64| (0.0..f64::MAX).contains(it));
         if let Some(percent) = text.strip_suffix('%') {
             let share = number(percent).filter(|it| *it <= 100.0)? * f64::from(PER_PERCENT);
             return Some(Self::Millionths(share.round() as u32));
         }
-        let units = [(BINARY_UNITS, 1024_f64), (["k", "M", "G", "T", "P", "E"], 1000_f64)];
-        let scaled = units.into_iter().find_map(|(units, base)| {
-            (1..)
-                .zip(units)
-                .find_map(|(power, unit)| Some((text.strip_suffix(unit)?, base.powi(power))))
-        });
-        let (digits, scale) = scaled.unwrap_or((text, 1.0));
-        Some(Self::Amount((number(digits)? * scale).ceil() as u64))
+        parse_amount(text).map(Self::Amount)
     }
 
     fn text(self) -> String {

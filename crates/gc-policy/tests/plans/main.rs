@@ -2,6 +2,7 @@
 
 mod containers;
 mod images;
+mod logs;
 mod orphans;
 mod pressure;
 mod settings;

@@ -18,6 +18,7 @@ use std::{
 
 use async_trait::async_trait;
 use cubelet_events::{Event, EventKind};
+use cubelet_gc_policy::LogPolicy;
 use cubelet_sandbox_core::{
     Error, ErrorKind, InstanceId, Result, SandboxId, Signal,
     adapter::{
@@ -52,6 +53,7 @@ use crate::{
 pub struct BuiltinRuntime {
     dir: PathBuf,
     helper: Helper,
+    logs: LogPolicy,
     parents: Arc<Parents>,
     user_ids: Arc<UserIds>,
     watches: Watches,
@@ -70,7 +72,7 @@ impl BuiltinRuntime {
     /// Fails if the machine fails one of the [`checks`](crate::checks).
     pub async fn start(dir: &Path, instance: InstanceId, settings: Settings) -> Result<Self> {
         let helper = Helper::new(instance, &settings)?;
-        let dir = dir.to_owned();
+        let (dir, logs) = (dir.to_owned(), settings.logs);
         let (parents, dir, user_ids) = blocking(move || {
             let checks = crate::checks(&dir, &settings);
             if let Some(failed) = checks.iter().find(|check| check.verdict == Verdict::Failed) {
@@ -91,6 +93,7 @@ impl BuiltinRuntime {
         Ok(Self {
             dir,
             helper,
+            logs,
             parents: parents.into(),
             user_ids: user_ids.into(),
             watches: Watches::new(),
@@ -141,7 +144,7 @@ impl BuiltinRuntime {
         })
         .await?;
         let (dir, stage) = (dir.path().to_owned(), self.dir.join("stage"));
-        let config = MonitorConfig { sandbox, dir, stage, first_id, cgroup };
+        let config = MonitorConfig { sandbox, dir, stage, first_id, cgroup, logs: self.logs };
 
         // A launcher that has just died takes the first request with it.
         for _ in 0..3 {

@@ -24,9 +24,10 @@ use std::{
         },
     },
     process::ExitStatus,
-    time::{Instant, SystemTime},
+    time::{Duration, Instant, SystemTime},
 };
 
+use cubelet_gc_policy::LogPolicy;
 use cubelet_sandbox_core::{
     Result, SandboxId,
     adapter::{Attempt, ContainerReport, Exit},
@@ -42,6 +43,7 @@ use rustix::{
 
 use self::{
     connection::Connection,
+    log::Archive,
     poller::{Poller, Ready},
     process::Process,
     run::Run,
@@ -62,6 +64,8 @@ use crate::{
 const MAX_CALLERS: usize = 64;
 /// The most pipes of ended commands that are kept open for their background processes.
 const MAX_LEFTOVER_PIPES: usize = 256;
+/// How long a monitor that is shutting down goes on compressing logs.
+const LAST_COMPRESSION: Duration = Duration::from_secs(1);
 
 struct Monitor {
     id: SandboxId,
@@ -83,6 +87,9 @@ struct Monitor {
     starting: BTreeMap<String, Run>,
     /// Read and discarded, so that a server that a command left behind gets no SIGPIPE.
     leftover_pipes: VecDeque<OwnedFd>,
+    log_policy: LogPolicy,
+    /// The rotated logs of runs that have ended, while they need work.
+    ended_logs: Vec<Archive>,
 }
 
 /// The whole life of a monitor. Returns its exit code.
@@ -135,6 +142,8 @@ impl Monitor {
             runs: BTreeMap::new(),
             starting: BTreeMap::new(),
             leftover_pipes: VecDeque::new(),
+            log_policy: config.logs,
+            ended_logs: Vec::new(),
         })
     }
 
@@ -142,7 +151,11 @@ impl Monitor {
         while !self.is_finished() {
             let ready = self.wait()?;
             self.advance(&ready);
+            if ready.is_empty() {
+                self.work_on_logs();
+            }
         }
+        Archive::finish_all(std::mem::take(&mut self.ended_logs), LAST_COMPRESSION);
         drop(self.listener);
         let own = pidfd_open(getpid(), PidfdFlags::empty())?;
         self.subscribers.into_iter().for_each(|subscriber| subscriber.finish(&Reply::Done, &[]));
@@ -168,7 +181,9 @@ impl Monitor {
         self.processes.iter().for_each(|process| process.watch(&mut poller));
         self.runs.values().for_each(|run| run.watch(&mut poller));
         self.leftover_pipes.iter().for_each(|pipe| poller.watch(pipe.as_fd(), PollFlags::IN));
-        let next = self.runs.values().filter_map(Run::next_recount).min();
+        let logs = self.processes.iter().filter_map(|process| process.streams.log.as_ref());
+        let logs = logs.map(|log| &log.archive).chain(&self.ended_logs).filter_map(Archive::due);
+        let next = self.runs.values().filter_map(Run::next_recount).chain(logs).min();
         poller.wait(next.map(|time| time.saturating_duration_since(Instant::now())))
     }
 
@@ -205,6 +220,12 @@ impl Monitor {
         {
             self.hear(caller);
         }
+    }
+
+    fn work_on_logs(&mut self) {
+        let logs = self.processes.iter_mut().filter_map(|process| process.streams.log.as_mut());
+        logs.map(|log| &mut log.archive).chain(&mut self.ended_logs).for_each(Archive::work);
+        self.ended_logs.retain(|archive| archive.due().is_some());
     }
 
     fn hear(&mut self, mut caller: Connection) {
@@ -250,6 +271,8 @@ impl Monitor {
         let name = process.container.0.clone();
         self.leftover_pipes.extend(process.drain());
         self.leftover_pipes.drain(..self.leftover_pipes.len().saturating_sub(MAX_LEFTOVER_PIPES));
+        let archive = process.streams.log.take().map(|log| log.archive);
+        self.ended_logs.extend(archive.filter(|archive| archive.due().is_some()));
         self.count_oom_kills(&name);
 
         let mut ended = None;

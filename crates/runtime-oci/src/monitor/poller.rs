@@ -36,6 +36,10 @@ impl<'a> Poller<'a> {
 pub(super) struct Ready(Vec<RawFd>);
 
 impl Ready {
+    pub(super) fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
     pub(super) fn has(&self, fd: impl AsFd) -> bool {
         self.0.contains(&fd.as_fd().as_raw_fd())
     }

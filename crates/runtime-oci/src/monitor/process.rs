@@ -209,7 +209,7 @@ impl Process {
     /// After it was reaped: delivers the rest of its output. Returns the pipes that others hold.
     pub(super) fn drain(&mut self) -> Vec<OwnedFd> {
         let reader = self.caller.as_mut().filter(|_| matches!(self.phase, Phase::Running));
-        std::mem::take(&mut self.streams).drain(reader)
+        self.streams.drain(reader)
     }
 
     /// After it was reaped: tells the caller how it ended.

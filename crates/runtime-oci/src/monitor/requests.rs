@@ -179,7 +179,8 @@ impl Monitor {
         let cgroup = container_cgroup(parent, &key(&config.attempt));
         let launch = || {
             cgroup.create(&config.limits)?;
-            let (oom, log) = (OomWatch::new(&cgroup)?, Log::open(config)?);
+            let (oom, log) =
+                (OomWatch::new(&cgroup)?, Log::open(&config.log_path, self.log_policy)?);
             Ok((oom, log, container::spawn(&self.sandbox, &Job::Container(config), Some(&cgroup))?))
         };
         let (oom, log, child) = launch().inspect_err(|_: &Error| {

@@ -159,9 +159,9 @@ impl Streams {
     }
 
     /// Delivers what an ended process left behind. Returns the pipes that others still write to.
-    pub(super) fn drain(mut self, mut reader: Option<&mut Connection>) -> Vec<OwnedFd> {
+    pub(super) fn drain(&mut self, mut reader: Option<&mut Connection>) -> Vec<OwnedFd> {
         let mut held = Vec::new();
-        'outputs: for (channel, fd) in self.outputs {
+        'outputs: for (channel, fd) in std::mem::take(&mut self.outputs) {
             let mut taken = 0;
             while taken < MAX_DRAIN_BYTES {
                 match read_chunk(&fd) {
@@ -175,6 +175,7 @@ impl Streams {
             }
             held.extend(self.terminal.is_none().then_some(fd));
         }
+        (self.input, self.terminal) = (None, None);
         held
     }
 }

@@ -7,6 +7,7 @@ mod faults;
 mod isolation;
 mod leftovers;
 mod limits;
+mod logs;
 mod machine;
 mod mounts;
 mod resources;

@@ -1,36 +1,91 @@
-//! Writing a container's log.
+//! Writing a container's log, and rotating it before it passes its size.
 
-use std::{fs::File, io::Write, os::unix::fs::OpenOptionsExt, time::SystemTime};
+mod archive;
+mod gzip;
 
-use cubelet_sandbox_core::{
-    Result,
-    adapter::ContainerConfig,
-    log::{self, Channel},
+use std::{
+    fs::File,
+    io::{self, Write},
+    os::unix::fs::OpenOptionsExt,
+    path::Path,
+    time::SystemTime,
 };
 
+use cubelet_gc_policy::LogPolicy;
+use cubelet_sandbox_core::{
+    Result,
+    log::{self, Channel, MAX_TEXT},
+};
+
+pub(super) use self::archive::Archive;
 use crate::step::Step;
 
 /// A container's log. What a full disk does not take is lost; the container goes on.
 pub(super) struct Log {
-    file: File,
+    /// `None` after a rotation, until the next file could be made.
+    file: Option<File>,
+    size: u64,
+    max_size: u64,
     is_torn: bool,
+    pub(super) archive: Archive,
 }
 
 impl Log {
-    pub(super) fn open(config: &ContainerConfig) -> Result<Self> {
-        let path = &config.log_path;
-        let file = File::options().append(true).create(true).mode(0o600).open(path);
-        Ok(Self {
-            file: file.step(|| format!("cannot open the log {}", path.display()))?,
+    pub(super) fn open(path: &Path, policy: LogPolicy) -> Result<Self> {
+        let mut log = Self {
+            file: None,
+            size: 0,
+            max_size: policy.files().0,
             is_torn: false,
-        })
+            archive: Archive::new(path, policy),
+        };
+        log.open_file().step(|| format!("cannot open the log {}", path.display()))?;
+        Ok(log)
+    }
+
+    fn open_file(&mut self) -> io::Result<()> {
+        if self.file.is_none() {
+            let file =
+                File::options().append(true).create(true).mode(0o600).open(self.archive.live())?;
+            (self.size, self.is_torn) = (file.metadata()?.len(), false);
+            self.file = Some(file);
+        }
+        Ok(())
     }
 
     pub(super) fn append(&mut self, channel: Channel, data: &[u8]) {
-        let mut entries = if self.is_torn { vec![b'\n'] } else { Vec::new() };
-        log::encode(SystemTime::now().into(), channel, data, &mut entries);
-        if let Ok(written @ 1..) = self.file.write(&entries) {
-            self.is_torn = entries[written - 1] != b'\n';
+        let (now, mut entries) = (SystemTime::now().into(), Vec::with_capacity(2 * data.len()));
+        entries.extend(self.is_torn.then_some(b'\n'));
+        match usize::try_from(self.max_size / 2) {
+            // Every entry has to fit in a file.
+            Ok(longest @ ..MAX_TEXT) => (data.split_inclusive(|byte| *byte == b'\n'))
+                .flat_map(|line| line.chunks(longest))
+                .for_each(|piece| log::encode(now, channel, piece, &mut entries)),
+            _ => log::encode(now, channel, data, &mut entries),
         }
+        let _ = self.write(&entries);
+    }
+
+    fn write(&mut self, mut entries: &[u8]) -> io::Result<()> {
+        while !entries.is_empty() {
+            self.open_file()?;
+            let Some(file) = &mut self.file else { break };
+            let room = self.max_size.saturating_sub(self.size).min(entries.len() as u64) as usize;
+            let Some(last) = entries[..room].iter().rposition(|byte| *byte == b'\n') else {
+                self.archive.take_in(file)?;
+                self.file = None;
+                continue;
+            };
+            let written = file.write(&entries[..=last])?;
+            self.size += written as u64;
+            if written <= last {
+                self.is_torn = entries[..written].last().map_or(self.is_torn, |end| *end != b'\n');
+                break;
+            }
+            self.is_torn = false;
+            entries = &entries[written..];
+            self.archive.keep_up_with(written);
+        }
+        Ok(())
     }
 }
