@@ -35,6 +35,10 @@ impl Hints {
         self.pushed.notify_one();
     }
 
+    pub(crate) fn depth(&self) -> usize {
+        lock(&self.queue).len()
+    }
+
     pub(crate) fn forget(&self, sandbox: SandboxId) {
         lock(&self.queue).forget(&sandbox);
     }
@@ -62,7 +66,10 @@ pub(crate) async fn dispatch(shared: Arc<Shared>, mut events: BoxStream<RuntimeE
             Some(event) = events.next() => hints.push(event.sandbox, event.kind),
             Some(Ok((id, answered))) = looks.join_next() => match answered {
                 true => lock(&hints.queue).succeeded(&id),
-                false => lock(&hints.queue).failed(&id, origin.elapsed()),
+                false => {
+                    shared.metrics.event_retries.inc();
+                    lock(&hints.queue).failed(&id, origin.elapsed());
+                }
             },
             () = hints.pushed.notified() => {}
             () = sleep_until(retry.map_or(Instant::now() + IDLE, |retry| origin + retry)) => {}

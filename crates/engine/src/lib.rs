@@ -14,6 +14,7 @@ mod history;
 mod journal;
 mod layout;
 mod logs;
+mod metrics;
 mod node;
 mod objects;
 mod owner;
@@ -28,7 +29,7 @@ mod workflow;
 use std::{
     hash::{BuildHasher, RandomState},
     sync::{Mutex, MutexGuard, PoisonError},
-    time::SystemTime,
+    time::{Duration, SystemTime},
 };
 
 use cubelet_sandbox_core::{Error, ErrorKind, Result, SandboxId, Timestamp};
@@ -38,8 +39,8 @@ pub use self::workflow::{FaultInjector, Moment, Step};
 pub use self::{
     engine::Engine,
     request::{
-        Action, Applied, Change, CreateRequest, Created, Destroyed, EventsRequest, Filter,
-        ListRequest, LogsRequest, Page, SandboxRef, Timing, WaitFor,
+        Action, Applied, Change, Claimed, CreateRequest, Created, Destroyed, EventsRequest, Filter,
+        ListRequest, LogsRequest, Page, SandboxRef, SnapshotRequest, Stats, Timing, WaitFor,
     },
     root::Root,
     settings::{Adapters, RuntimeEvent, Settings},
@@ -47,6 +48,15 @@ pub use self::{
 
 fn now() -> Timestamp {
     SystemTime::now().into()
+}
+
+/// Sleeps for ever without a deadline, and may end early: the wall clock can be set meanwhile.
+async fn sleep_towards(deadline: Option<Timestamp>) {
+    const LONGEST_SLEEP: Duration = Duration::from_secs(60);
+    match deadline {
+        Some(deadline) => tokio::time::sleep(deadline.since(now()).min(LONGEST_SLEEP)).await,
+        None => std::future::pending().await,
+    }
 }
 
 /// The standard hasher is keyed by the kernel's random numbers.

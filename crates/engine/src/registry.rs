@@ -126,12 +126,11 @@ impl Registry {
         self.starting_with(namespace, "")
     }
 
-    /// The members of a set that are not gone.
-    pub(crate) fn members(&self, set: &Metadata) -> Vec<Arc<Sandbox>> {
-        let mut members = self.starting_with(&set.namespace, &set.name);
-        members
-            .retain(|each| matches!(&each.metadata.origin, Origin::Set(name) if *name == set.name));
-        members
+    /// The sandboxes that a set or a template made, and that are neither gone nor claimed.
+    pub(crate) fn made_by(&self, parent: &Metadata, origin: &Origin) -> Vec<Arc<Sandbox>> {
+        let mut made = self.starting_with(&parent.namespace, &parent.name);
+        made.retain(|each| each.metadata.origin == *origin);
+        made
     }
 
     fn starting_with(&self, namespace: &str, prefix: &str) -> Vec<Arc<Sandbox>> {

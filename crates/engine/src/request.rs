@@ -1,10 +1,10 @@
 //! What callers ask of the engine, and what it answers.
 
-use std::{fmt, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, fmt, sync::Arc, time::Duration};
 
 use cubelet_sandbox_core::{
     Metadata, Sandbox, SandboxId, Selector, State, Timestamp,
-    adapter::{Progress, TerminalSize},
+    adapter::{DiskUsage, ProcessUsage, Progress, TerminalSize, Traffic},
     object::ObjectKey,
     spec::SandboxSpec,
 };
@@ -102,6 +102,46 @@ pub struct Destroyed {
     pub sandbox: Option<Arc<Sandbox>>,
     /// The time of each step.
     pub timings: Vec<Timing>,
+}
+
+/// Asks for a snapshot.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct SnapshotRequest {
+    /// Its name, in its sandbox's namespace. Made from its ID if empty.
+    pub name: String,
+    /// Its labels.
+    pub labels: BTreeMap<String, String>,
+    /// Its annotations.
+    pub annotations: BTreeMap<String, String>,
+    /// After this long it starts no more clones, and it goes once none rests on it.
+    pub ttl_seconds: Option<u64>,
+}
+
+/// What a claim got.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Claimed {
+    /// The name of the claim's record.
+    pub name: String,
+    /// Its sandboxes, which are ready.
+    pub sandboxes: Vec<Arc<Sandbox>>,
+}
+
+/// What a sandbox uses at one time.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Stats {
+    /// The sandbox.
+    pub sandbox: Arc<Sandbox>,
+    /// When its processes were measured.
+    pub time: Timestamp,
+    /// CPU, memory and processes.
+    pub processes: ProcessUsage,
+    /// What it has written to its root filesystems.
+    pub disk: DiskUsage,
+    /// What has crossed its link.
+    pub traffic: Traffic,
 }
 
 /// Which sandboxes a list or a watch is about. The default is all of them.

@@ -3,12 +3,15 @@
 use base64::{Engine, engine::general_purpose::STANDARD};
 use cubelet_sandbox_core::{
     Metadata, Origin, Sandbox, Timestamp,
-    object::{Amount, Body, Claim, KeyValues, Object, PersistentVolume, Set, Strategy},
+    object::{
+        Amount, Body, Claim, KeyValues, Object, PersistentVolume, SandboxClaim, SandboxTemplate,
+        Set, Snapshot, Strategy, Template,
+    },
     spec::SandboxSpec,
 };
 use serde_json::{Value, json};
 
-use crate::kinds::{LAST_APPLIED, NO_DEADLINE, REDACTED};
+use crate::kinds::{CLAIM_DURATIONS, LAST_APPLIED, NO_DEADLINE, OUR_VERSION, REDACTED};
 
 /// A sandbox as a Pod, with its status. That of an applied one can be applied again.
 pub fn sandbox_to_json(sandbox: &Sandbox) -> Value {
@@ -22,12 +25,16 @@ pub fn sandbox_to_json(sandbox: &Sandbox) -> Value {
 pub fn to_json(object: &Object) -> Value {
     let (version, kind, fields) = match &object.body {
         Body::Sandbox(spec) => ("v1", "Pod", json!({ "spec": pod_spec(spec) })),
+        Body::Set(set) if set.spec.warm => (OUR_VERSION, "SandboxSet", warm_set(set)),
         Body::Set(set) => ("apps/v1", "Deployment", deployment(set)),
         Body::ConfigMap(values) => ("v1", "ConfigMap", config_map(values)),
         Body::Secret(values) => ("v1", "Secret", secret(values)),
         Body::Volume(own) => ("v1", "PersistentVolume", volume(own)),
         Body::Claim(own) => ("v1", "PersistentVolumeClaim", claim(own)),
-        _ => ("cubelet.dev/v1alpha1", "Unknown", json!({})),
+        Body::SandboxClaim(own) => (OUR_VERSION, "SandboxClaim", sandbox_claim(own)),
+        Body::Template(own) => (OUR_VERSION, "SandboxTemplate", sandbox_template(own)),
+        Body::Snapshot(own) => (OUR_VERSION, "SandboxSnapshot", snapshot(own)),
+        _ => (OUR_VERSION, "Unknown", json!({})),
     };
     manifest(version, kind, &object.metadata, fields)
 }
@@ -39,6 +46,12 @@ fn manifest(version: &str, kind: &str, own: &Metadata, mut fields: Value) -> Val
     let owners = match &own.origin {
         Origin::Set(name) => json!([
             { "apiVersion": "apps/v1", "kind": "Deployment", "name": name, "controller": true }
+        ]),
+        Origin::Claim(name) => {
+            json!([{ "apiVersion": OUR_VERSION, "kind": "SandboxClaim", "name": name }])
+        }
+        Origin::Template(name) => json!([
+            { "apiVersion": OUR_VERSION, "kind": "SandboxTemplate", "name": name, "controller": true }
         ]),
         _ => Value::Null,
     };
@@ -101,13 +114,11 @@ fn deployment(Set { spec, status, .. }: &Set) -> Value {
         }),
         _ => json!({ "type": "Recreate" }),
     };
-    let template = &spec.template;
-    let metadata = json!({ "labels": template.labels, "annotations": template.annotations });
     json!({
         "spec": {
             "replicas": spec.replicas,
-            "selector": { "matchLabels": template.labels },
-            "template": { "metadata": without_blanks(metadata), "spec": pod_spec(&template.spec) },
+            "selector": { "matchLabels": spec.template.labels },
+            "template": pod_template(&spec.template),
             "strategy": strategy,
             "minReadySeconds": spec.min_ready_seconds,
             "progressDeadlineSeconds": spec.progress_deadline_seconds.unwrap_or(NO_DEADLINE),
@@ -121,6 +132,68 @@ fn deployment(Set { spec, status, .. }: &Set) -> Value {
             "conditions": status.conditions,
         },
     })
+}
+
+fn pod_template(template: &Template) -> Value {
+    let metadata = json!({ "labels": template.labels, "annotations": template.annotations });
+    json!({ "metadata": without_blanks(metadata), "spec": pod_spec(&template.spec) })
+}
+
+fn warm_set(set: &Set) -> Value {
+    let (mut fields, own) = (deployment(set), &set.spec);
+    let spec = &mut fields["spec"];
+    spec["selector"].take();
+    if !own.template_name.is_empty() {
+        spec["template"].take();
+    }
+    spec["templateName"] = own.template_name.clone().into();
+    spec["refillPerSecond"] = own.refill_per_second.into();
+    spec["progressDeadlineSeconds"] = own.progress_deadline_seconds.into();
+    *spec = without_blanks(spec.take());
+    fields
+}
+
+fn sandbox_claim(SandboxClaim { spec, status, .. }: &SandboxClaim) -> Value {
+    let mut fields = json!(spec);
+    let times = [spec.claim_timeout, spec.wait_ready_timeout, spec.ttl_after_completed];
+    for (name, time) in CLAIM_DURATIONS.into_iter().zip(times) {
+        // In seconds or less, since months and years would not be read back.
+        fields[name] = match time.subsec_nanos() {
+            0 => format!("{}s", time.as_secs()),
+            _ => format!("{}ns", time.as_nanos()),
+        }
+        .into();
+    }
+    let sandboxes = status.sandboxes.iter().map(|(id, name)| json!({ "name": name, "uid": id }));
+    let status = json!({
+        "phase": status.phase,
+        "sandboxes": sandboxes.collect::<Value>(),
+        "message": status.failure.as_ref().map(ToString::to_string),
+    });
+    json!({ "spec": fields, "status": without_blanks(status) })
+}
+
+fn sandbox_template(SandboxTemplate { spec, status, .. }: &SandboxTemplate) -> Value {
+    let spec = json!({
+        "podTemplate": pod_template(&spec.template),
+        "setup": spec.setup,
+        "setupTimeoutSeconds": spec.setup_timeout_seconds,
+    });
+    let status = json!({ "conditions": status.conditions, "snapshotName": status.snapshot_name });
+    json!({ "spec": without_blanks(spec), "status": without_blanks(status) })
+}
+
+fn snapshot(snapshot: &Snapshot) -> Value {
+    let images: Value = snapshot.containers().map(|it| (&it.name, it.image.as_str())).collect();
+    let status = json!({
+        "phase": snapshot.status.phase,
+        "message": snapshot.status.failure.as_ref().map(ToString::to_string),
+        "takenAt": snapshot.status.taken_at,
+        "expiresAt": snapshot.expires_at(),
+        "sizeBytes": snapshot.status.size_bytes,
+        "images": images,
+    });
+    json!({ "spec": snapshot.spec, "status": without_blanks(status) })
 }
 
 fn config_map(values: &KeyValues) -> Value {

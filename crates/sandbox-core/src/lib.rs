@@ -31,7 +31,7 @@ pub use error::{Context, Error, ErrorKind, Result};
 pub use event::{Event, Severity};
 pub use id::{InstanceId, SandboxId};
 pub use quantity::Quantity;
-pub use sandbox::{DEFAULT_NAMESPACE, Metadata, Origin, Sandbox, State};
+pub use sandbox::{DEFAULT_NAMESPACE, Metadata, Origin, Sandbox, Source, State};
 pub use selector::Selector;
 pub use signal::Signal;
 pub use text::printable;

@@ -61,6 +61,9 @@ pub struct Metadata {
     pub uid: SandboxId,
     /// What made it.
     pub origin: Origin,
+    /// The front door that it came through.
+    #[serde(skip_serializing_if = "is_default")]
+    pub source: Source,
     /// The revision of the last change. A watch can resume from it.
     pub revision: u64,
     /// When it was asked for.
@@ -82,6 +85,32 @@ pub enum Origin {
     Apply,
     /// The set of this name in its namespace, which replaces it if it goes.
     Set(String),
+    /// The claim of this name, which took it out of a set or had it made. It outlives the claim.
+    Claim(String),
+    /// The template of this name, for its set-up.
+    Template(String),
+}
+
+/// A front door of the engine.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Source {
+    /// A program that embeds the engine.
+    #[default]
+    Library,
+    /// The gRPC API, and so the command line.
+    Grpc,
+    /// The E2B API.
+    E2b,
+    /// A Kubernetes cluster.
+    K8s,
+}
+
+impl fmt::Display for Source {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&format!("{self:?}").to_lowercase())
+    }
 }
 
 /// A sandbox's phase, or what overrides it.
@@ -105,7 +134,8 @@ pub enum State {
 }
 
 impl State {
-    const ALL: [Self; 7] = [
+    /// Every state.
+    pub const ALL: &[Self] = &[
         Self::Pending,
         Self::Running,
         Self::Paused,
@@ -128,9 +158,9 @@ impl FromStr for State {
 
     fn from_str(text: &str) -> Result<Self, Error> {
         let found =
-            Self::ALL.into_iter().find(|state| text.eq_ignore_ascii_case(&state.to_string()));
+            Self::ALL.iter().copied().find(|state| text.eq_ignore_ascii_case(&state.to_string()));
         found.ok_or_else(|| {
-            let known = Self::ALL.map(|state| state.to_string()).join(", ");
+            let known = Self::ALL.iter().map(Self::to_string).collect::<Vec<_>>().join(", ");
             Error::invalid(format_args!("{} is not a state: use one of {known}", quoted(text)))
         })
     }

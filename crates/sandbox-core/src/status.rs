@@ -68,6 +68,20 @@ impl SandboxStatus {
         all.find(|status| status.name == name)
     }
 
+    /// What keeps it from being ready, if anything is known.
+    pub(crate) fn holdup(&self) -> Option<String> {
+        let mut ends = self.container_statuses.iter().filter_map(|each| match &each.state {
+            ContainerState::Terminated(end) if end.message.is_empty() => {
+                Some(format!("container {} exited with code {}", each.name, end.exit_code))
+            }
+            ContainerState::Terminated(end) => Some(crate::printable(&end.message)),
+            _ => None,
+        });
+        let conditions = self.conditions.iter().map(|condition| &condition.message);
+        let mut messages = [&self.message].into_iter().chain(conditions);
+        messages.find(|message| !message.is_empty()).cloned().or_else(|| ends.next())
+    }
+
     /// Whether the `Ready` condition holds.
     pub fn is_ready(&self) -> bool {
         self.conditions.iter().any(|condition| condition.kind == "Ready" && condition.status)

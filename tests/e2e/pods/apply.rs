@@ -218,7 +218,10 @@ fn grpcurl_applies_scales_and_deletes() {
         assert_eq!(applied["results"][2]["action"], "OBJECT_ACTION_CREATED");
         let key = json!({ "kind": "deployment", "name": "greeter" });
         call("Scale", json!({ "key": key, "replicas": 3 }));
-        assert_eq!(call("WaitForSet", key.clone())["manifest"]["status"]["availableReplicas"], 3);
+        assert_eq!(
+            call("WaitForObject", key.clone())["manifest"]["status"]["availableReplicas"],
+            3
+        );
         assert_eq!(
             call("ListObjects", json!({ "kind": "secrets" }))["objects"][0]["key"]["name"],
             "greeter"

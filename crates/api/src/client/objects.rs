@@ -73,10 +73,9 @@ impl Client {
         read(answer(stub!(self, ObjectsClient).scale(request).await)?)
     }
 
-    /// Waits until a set has rolled out, with every member available. It is an error if its
-    /// progress deadline passes first.
-    pub async fn wait_for_set(&self, key: &ObjectKey) -> Result<Manifest> {
+    /// See [`cubelet_engine::Engine::wait_for_object`].
+    pub async fn wait_for_object(&self, key: &ObjectKey) -> Result<Manifest> {
         let key: wire::ObjectKey = key.to_wire();
-        read(answer(stub!(self, ObjectsClient).wait_for_set(key).await)?)
+        read(answer(stub!(self, ObjectsClient).wait_for_object(key).await)?)
     }
 }

@@ -1,7 +1,7 @@
 //! What is wanted of a sandbox.
 
 use cubelet_sandbox_core::{
-    Metadata, Origin, Sandbox,
+    Metadata, Origin, Sandbox, Source,
     spec::{
         HostAlias, NetworkMode, NetworkSpec, Port, Protocol, RestartPolicy, SandboxSecurityContext,
         SandboxSpec, ShutdownPolicy,
@@ -22,6 +22,7 @@ message!(
         annotations,
         uid,
         origin,
+        source,
         revision,
         creation_timestamp,
         deletion_timestamp,
@@ -50,8 +51,9 @@ message!(
         snapshot_name,
     }
 );
+enumeration!(Source, Source { Library, Grpc, E2b, K8s } default Library);
 enumeration!(RestartPolicy, RestartPolicy { Never, OnFailure, Always } default Never);
-enumeration!(ShutdownPolicy, ShutdownPolicy { Retain, Delete } default Retain);
+enumeration!(ShutdownPolicy, ShutdownPolicy { Retain, Delete, Pause } default Retain);
 message!(
     SandboxSecurityContext,
     SandboxSecurityContext {

@@ -89,6 +89,7 @@ fn every_variant_survives_the_wire() {
     plain::<spec::Scheme>();
     plain::<spec::ShutdownPolicy>();
     plain::<spec::TerminationMessagePolicy>();
+    plain::<cubelet_sandbox_core::Source>();
     plain::<Phase>();
     plain::<State>();
 

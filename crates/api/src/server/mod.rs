@@ -12,7 +12,7 @@ mod trace;
 use std::{convert::Infallible, fmt, path::Path, pin::pin, sync::Arc, time::Duration};
 
 use cubelet_engine::Engine;
-use cubelet_sandbox_core::Result;
+use cubelet_sandbox_core::{Result, Source};
 use futures_util::{FutureExt, future::BoxFuture};
 use http::{Request, Response};
 use hyper::{body::Incoming, server::conn::http2, service::Service};
@@ -47,7 +47,8 @@ impl Server {
     /// those that a crash left there are removed.
     pub async fn new(engine: Engine, spool: &Path) -> Result<Self> {
         let closing = CancellationToken::new();
-        let router = Router::new(engine, spool, Closing(closing.clone())).await?;
+        let router =
+            Router::new(engine.through(Source::Grpc), spool, Closing(closing.clone())).await?;
         Ok(Self { router: Arc::new(router), closing, connections: watch::Sender::new(0) })
     }
 

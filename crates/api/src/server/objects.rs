@@ -121,8 +121,8 @@ impl Objects for ObjectService {
         reply(self.engine.scale(&key, replicas).await.map(|set| manifest(&set)))
     }
 
-    async fn wait_for_set(&self, request: Request<wire::ObjectKey>) -> Reply<wire::Object> {
+    async fn wait_for_object(&self, request: Request<wire::ObjectKey>) -> Reply<wire::Object> {
         let key = ObjectKey::from_wire(request.into_inner())?;
-        reply(self.closing.cut(self.engine.wait_for_set(&key)).await.map(|set| manifest(&set)))
+        reply(self.closing.cut(self.engine.wait_for_object(&key)).await.map(|set| manifest(&set)))
     }
 }

@@ -93,7 +93,7 @@ async fn wait_for_object(
     until: WaitFor,
 ) -> Result<Option<Value>> {
     match until {
-        WaitFor::Ready => Ok(Some(client.wait_for_set(key).await?.json)),
+        WaitFor::Ready => Ok(Some(client.wait_for_object(key).await?.json)),
         WaitFor::Deleted => loop {
             match client.object(key).await {
                 Ok(_) => time::sleep(LOOK_AGAIN).await,

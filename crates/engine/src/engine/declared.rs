@@ -3,7 +3,7 @@
 use std::{collections::BTreeSet, future::ready, sync::Arc, time::Duration};
 
 use cubelet_sandbox_core::{
-    Context, Error, ErrorKind, Metadata, Origin, Result, Selector,
+    Context, Error, ErrorKind, Metadata, Origin, Result, Sandbox, Selector, Source,
     machine::{Admission, Input, Machine},
     object::{Body, Kind, Object, ObjectKey},
     spec::{SandboxSpec, VolumeSource},
@@ -13,21 +13,18 @@ use futures_util::future::{join_all, try_join_all};
 use super::{Engine, Shared};
 use crate::{
     Action, Applied, new_id, now,
-    objects::Edit,
+    objects::{Edit, not_found},
     owner::{Handle, Owner},
-    stopped,
     store::Transaction,
     volumes::host_path,
     workflow::Wishes,
 };
 
-const MAX_OBJECTS: usize = 10_000;
-
 /// What an apply does to sandboxes, once all of it is known to be valid.
 #[derive(Default)]
 struct SandboxChanges {
     new: Vec<Machine>,
-    updated: Vec<(Handle, Input)>,
+    updated: Vec<(Handle, Metadata, SandboxSpec)>,
 }
 
 fn unfit(message: impl std::fmt::Display) -> Error {
@@ -35,8 +32,9 @@ fn unfit(message: impl std::fmt::Display) -> Error {
 }
 
 /// A declared object as it is at birth, whatever state its author claimed for it.
-fn newborn(mut declared: Object) -> Object {
+fn newborn(mut declared: Object, source: Source) -> Object {
     let mut metadata = Metadata::default();
+    metadata.source = source;
     let Metadata { name, namespace, labels, annotations, .. } = declared.metadata;
     (metadata.name, metadata.namespace) = (name, namespace);
     (metadata.labels, metadata.annotations) = (labels, annotations);
@@ -45,6 +43,9 @@ fn newborn(mut declared: Object) -> Object {
         Body::Set(set) => set.status = Default::default(),
         Body::Volume(volume) => (volume.bound, volume.provisioned) = (false, false),
         Body::Claim(claim) => claim.bound = false,
+        Body::Snapshot(snapshot) => snapshot.status = Default::default(),
+        Body::Template(template) => template.status = Default::default(),
+        Body::SandboxClaim(claim) => claim.status = Default::default(),
         _ => {}
     }
     Object::new(metadata, declared.body)
@@ -103,6 +104,7 @@ impl Shared {
         match &object.body {
             Body::Sandbox(spec) => check_spec(spec, "spec"),
             Body::Set(set) => check_spec(&set.spec.template.spec, "spec.template.spec"),
+            Body::Template(own) => check_spec(&own.spec.template.spec, "spec.podTemplate.spec"),
             Body::Volume(volume) => volume.host_path.iter().try_for_each(|path| {
                 host_path::resolve(path, allowed).map(drop).context(|| "spec.hostPath.path")
             }),
@@ -115,6 +117,7 @@ impl Shared {
         edit: &mut Edit<'_>,
         sandboxes: &mut SandboxChanges,
         declared: Object,
+        source: Source,
     ) -> Result<Action> {
         let key = declared.key();
         let owner = (key.kind == Kind::Sandbox)
@@ -128,7 +131,7 @@ impl Shared {
             None => edit.get(&key).map(Arc::unwrap_or_clone),
         };
         let (object, action) = match existing {
-            None => (newborn(declared), Action::Created),
+            None => (newborn(declared, source), Action::Created),
             Some(existing) if existing.metadata.deletion_timestamp.is_some() => {
                 return Err(unfit(format_args!(
                     "{key} is being deleted; apply it again once it is gone"
@@ -144,7 +147,7 @@ impl Shared {
         };
         match (object.body, owner) {
             (Body::Sandbox(spec), Some(owner)) => {
-                sandboxes.updated.push((owner, Input::Update(Box::new((object.metadata, *spec)))));
+                sandboxes.updated.push((owner, object.metadata, *spec));
             }
             (Body::Sandbox(spec), None) => {
                 sandboxes.new.push(Machine::new(
@@ -163,7 +166,9 @@ impl Shared {
         self: Arc<Self>,
         objects: Vec<(String, Object)>,
         dry_run: bool,
+        source: Source,
     ) -> Result<Vec<Applied>> {
+        let gate = self.objects.gate.write().await;
         let mut edit = self.objects.edit().await;
         let (mut sandboxes, mut applied, mut seen) =
             (SandboxChanges::default(), Vec::new(), BTreeSet::new());
@@ -173,31 +178,32 @@ impl Shared {
             if !seen.insert(key.clone()) {
                 return Err(Error::invalid(format_args!("{place}: {key} is given twice")));
             }
-            let action = self.stage(&mut edit, &mut sandboxes, object).context(|| &place)?;
+            let action =
+                self.stage(&mut edit, &mut sandboxes, object, source).context(|| &place)?;
             applied.push(Applied::new(key, action));
         }
-        if edit.len() > MAX_OBJECTS {
-            let message =
-                format_args!("there would be more than {MAX_OBJECTS} objects; delete some");
-            return Err(Error::new(ErrorKind::ResourceExhausted, message));
-        }
+        edit.check_count()?;
         if dry_run {
             return Ok(applied);
         }
         self.check_room()?;
         edit.bind_claims();
         self.commit_with_sandboxes(&mut edit, sandboxes.new).await?;
-        self.objects.sets_changed.notify_one();
-        try_join_all(
-            sandboxes
-                .updated
-                .into_iter()
-                .map(|(owner, update)| async move { owner.submit(update).await }),
-        )
-        .await?;
-        drop(edit);
+        drop((edit, gate));
+        self.objects.wake();
+        let new = applied.iter().filter(|each| each.action == Action::Created);
+        let claims = new.filter(|each| each.key.kind == Kind::SandboxClaim);
+        claims.filter_map(|each| self.objects.get(&each.key)).for_each(|it| self.begin_claim(it));
         self.reconsider(&applied).await;
-        Ok(applied)
+        let updates = sandboxes.updated.into_iter().map(|(owner, metadata, spec)| async move {
+            let doing = format!("cannot update sandbox {}, which is as it was", metadata.name);
+            let declare = |own: &mut Metadata, own_spec: &mut SandboxSpec| {
+                (*own, *own_spec) = (metadata, spec);
+                Ok(())
+            };
+            owner.update(Box::new(declare)).await.context(|| doing)
+        });
+        join_all(updates).await.into_iter().collect::<Result<()>>().map(|()| applied)
     }
 
     /// Tells the sandboxes that may refer to what has changed.
@@ -208,6 +214,10 @@ impl Shared {
         };
         let namespaces: BTreeSet<_> =
             changes.iter().filter(is_referable).map(|each| each.key.namespace.as_str()).collect();
+        self.reconsider_in(&namespaces).await;
+    }
+
+    pub(crate) async fn reconsider_in(&self, namespaces: &BTreeSet<&str>) {
         for owner in self.registry.owners().into_iter().filter(|_| !namespaces.is_empty()) {
             // A volume has no namespace, so any sandbox may be waiting for it.
             if namespaces.contains("")
@@ -218,12 +228,13 @@ impl Shared {
         }
     }
 
-    async fn delete(
+    pub(super) async fn delete(
         self: Arc<Self>,
         keys: Vec<ObjectKey>,
         grace: Option<Duration>,
         dry_run: bool,
     ) -> Result<Vec<Applied>> {
+        let gate = self.objects.gate.write().await;
         let mut edit = self.objects.edit().await;
         let (mut applied, mut ending, mut sets) = (Vec::new(), Vec::new(), Vec::new());
         for key in keys {
@@ -231,45 +242,50 @@ impl Shared {
                 .then(|| self.registry.named(&key.namespace, &key.name))
                 .flatten();
             let object = edit.get(&key);
-            let action = if owner.is_some() || object.is_some() {
-                Action::Deleted
-            } else {
-                Action::NotFound
-            };
+            let exists = owner.is_some() || object.is_some();
             ending.extend(owner);
-            if let Some(mut set) =
-                object.filter(|_| key.kind == Kind::Set).map(Arc::unwrap_or_clone)
-            {
-                let members = self.registry.members(&set.metadata);
-                ending.extend(
-                    members.iter().filter_map(|member| self.registry.owner(member.metadata.uid)),
-                );
-                set.metadata.deletion_timestamp.get_or_insert(now());
-                sets.push((key.clone(), set.metadata.uid));
-                edit.put(set);
+            match (key.kind, object.filter(|_| !dry_run)) {
+                (Kind::Set, Some(set)) => {
+                    let mut marked = Object::clone(&set);
+                    marked.metadata.deletion_timestamp.get_or_insert(now());
+                    edit.put(marked);
+                    sets.push(set);
+                }
+                (Kind::Template, Some(template)) => {
+                    ending.extend(self.remove_template(&mut edit, &template).await);
+                }
+                (Kind::SandboxClaim, Some(claim)) => {
+                    edit.remove(&key);
+                    self.journal.forget(claim.metadata.uid);
+                }
+                _ => {}
             }
-            applied.push(Applied::new(key, action));
+            applied
+                .push(Applied::new(key, if exists { Action::Deleted } else { Action::NotFound }));
         }
         if dry_run {
             return Ok(applied);
         }
         edit.commit(&self.store, Transaction::default()).await?;
         join_all(ending.iter().map(|owner| owner.submit(Input::Delete { grace }))).await;
-        drop(edit);
-        self.objects.sets_changed.notify_one();
+        for set in &sets {
+            let all =
+                |members: &[&Sandbox]| (members.iter().map(|it| it.metadata.uid).collect(), ());
+            self.reserve(&set.metadata, all).0.delete(grace).await;
+        }
+        drop((edit, gate));
+        self.objects.wake();
 
         try_join_all(ending.iter().map(|owner| owner.until(|view| view.gone))).await?;
-        let mut table = self.objects.subscribe();
-        let sets_gone = table.wait_for(|table| {
-            sets.iter().all(|(key, id)| table.get(key).is_none_or(|set| set.metadata.uid != *id))
-        });
-        self.stopping
-            .run_until_cancelled(async { drop(sets_gone.await) })
-            .await
-            .ok_or_else(stopped)?;
+        self.until_gone(&sets).await?;
         self.delete_what_they_used(&applied).await?;
         self.reconsider(&applied).await;
         Ok(applied)
+    }
+
+    async fn until_gone(&self, objects: &[Arc<Object>]) -> Result<()> {
+        let is_gone = |object: &Arc<Object>| self.objects.again(object).is_none();
+        self.until_objects(|| objects.iter().all(is_gone).then_some(Ok(()))).await
     }
 
     async fn delete_what_they_used(&self, deleted: &[Applied]) -> Result<()> {
@@ -277,24 +293,31 @@ impl Shared {
             .iter()
             .filter(|each| each.action == Action::Deleted && each.key.kind < Kind::Sandbox);
         let keys: BTreeSet<_> = found.map(|each| &each.key).collect();
-        let mut edit = self.objects.edit().await;
+        let gate = self.objects.gate.write().await;
+        let (mut edit, mut snapshots) = (self.objects.edit().await, Vec::new());
         for key in keys.into_iter().rev() {
             match key.kind {
                 Kind::Claim => edit.remove_claim(self, key)?,
                 Kind::Volume => edit.remove_volume(key)?,
+                Kind::Snapshot => snapshots.extend(edit.get(key)),
+                Kind::Template => {}
                 _ => edit.remove(key),
             }
         }
+        self.remove_snapshots(&mut edit, &snapshots)?;
         edit.bind_claims();
         edit.commit(&self.store, Transaction::default()).await?;
-        drop(edit);
+        drop((edit, gate));
+        self.objects.wake();
+        self.until_gone(&snapshots).await?;
         self.reclaim_volumes().await
     }
 }
 
 impl Engine {
     /// Makes objects as they are declared: all of them or, after an error, none. It answers once
-    /// that is durable, and does not wait for sandboxes to start.
+    /// that is durable, and does not wait for sandboxes to start. A sandbox that exists is changed
+    /// last, as by [`Engine::update`]: if that fails, it alone stays as it was.
     ///
     /// The text beside each object says where it came from, and starts any error about it.
     pub async fn apply(
@@ -302,11 +325,12 @@ impl Engine {
         objects: Vec<(String, Object)>,
         dry_run: bool,
     ) -> Result<Vec<Applied>> {
-        self.to_its_end(self.shared.clone().apply(objects, dry_run)).await
+        self.to_its_end(self.shared.clone().apply(objects, dry_run, self.source)).await
     }
 
     /// Deletes objects, users before what they use, and returns once they are gone. `grace` is as for
-    /// [`Engine::destroy`]. A claim that another sandbox uses, or a volume that is bound, is refused.
+    /// [`Engine::destroy`]. A claim that another sandbox uses, a volume that is bound, and a snapshot
+    /// that something rests on are refused.
     pub async fn delete_objects(
         &self,
         keys: Vec<ObjectKey>,
@@ -318,17 +342,7 @@ impl Engine {
 
     /// An object other than a sandbox. A Secret's values are empty.
     pub fn object(&self, key: &ObjectKey) -> Result<Arc<Object>> {
-        self.shared.objects.get(key).map(shown).ok_or_else(|| {
-            let place = if key.kind == Kind::Volume {
-                String::new()
-            } else {
-                format!(" in namespace {:.64}", key.namespace)
-            };
-            Error::new(
-                ErrorKind::NotFound,
-                format_args!("there is no {} {:.128}{place}", key.kind, key.name),
-            )
-        })
+        self.shared.objects.get(key).map(shown).ok_or_else(|| not_found(key))
     }
 
     /// The objects of a kind other than sandboxes, in one namespace or, if that is empty, in all. A
@@ -341,34 +355,11 @@ impl Engine {
         self.shared.objects.of_kind(kind).into_iter().filter(matches).map(shown).collect()
     }
 
-    /// Waits until a set has rolled out, with every member available. It is an error if its progress
-    /// deadline passes first.
-    pub async fn wait_for_set(&self, key: &ObjectKey) -> Result<Arc<Object>> {
-        let mut changes = self.shared.objects.subscribe();
-        loop {
-            let object = self.object(key)?;
-            let Body::Set(set) = &object.body else {
-                return Err(Error::invalid(format_args!("{key} is not a set")));
-            };
-            if let Some(stall) =
-                set.status.conditions.iter().find(|each| each.kind == "Progressing" && !each.status)
-            {
-                return Err(Error::new(
-                    ErrorKind::DeadlineExceeded,
-                    format_args!("{key}: {}", stall.message),
-                ));
-            }
-            let (status, wanted) = (&set.status, set.spec.replicas);
-            if [status.replicas, status.updated_replicas, status.available_replicas] == [wanted; 3]
-            {
-                return Ok(object);
-            }
-            self.shared
-                .stopping
-                .run_until_cancelled(changes.changed())
-                .await
-                .ok_or_else(stopped)?
-                .map_err(Error::internal)?;
-        }
+    /// Waits until an object can be used: a set has rolled out with every member available, a
+    /// template is set up, a snapshot is taken, a claim has its sandboxes. It is an error if that
+    /// fails, or if a set's progress deadline passes first.
+    pub async fn wait_for_object(&self, key: &ObjectKey) -> Result<Arc<Object>> {
+        let object = self.object(key)?;
+        self.shared.until_objects(|| self.shared.readiness(&object)).await.map(shown)
     }
 }

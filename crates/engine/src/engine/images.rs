@@ -7,6 +7,7 @@ use cubelet_sandbox_core::{
     adapter::{Image, Progress},
     spec::PullPolicy,
 };
+use tracing::Instrument;
 
 use super::Engine;
 
@@ -39,6 +40,6 @@ impl Engine {
         &self,
         work: impl Future<Output = Result<T>> + Send + 'static,
     ) -> Result<T> {
-        self.shared.tracker.spawn(work).await.map_err(Error::internal)?
+        self.shared.tracker.spawn(work.in_current_span()).await.map_err(Error::internal)?
     }
 }

@@ -1,8 +1,10 @@
 //! The engine's start and end, and what its parts share.
 
+mod branches;
 mod declared;
 mod images;
 mod processes;
+mod readings;
 mod sandboxes;
 mod scale;
 
@@ -15,7 +17,7 @@ use std::{
 };
 
 use cubelet_sandbox_core::{
-    Context, Event, Result, Sandbox,
+    Context, Event, Result, Sandbox, Source, Timestamp,
     adapter::BoxStream,
     launch::{Node, Scope},
     machine::{Machine, Record},
@@ -31,13 +33,15 @@ use crate::{
     Adapters, EventsRequest, Root, Settings, blocking,
     hints::{self, Hints},
     journal::Journal,
-    lock, logs, node, now,
-    objects::{Objects, keep_sets},
+    lock, logs,
+    metrics::Metrics,
+    node, now,
+    objects::Objects,
     owner::{self, Owner},
     registry::Registry,
     store::Store,
     volumes::host_path,
-    workflow::{Wishes, network_request},
+    workflow::network_request,
 };
 
 /// How long a start waits to catch up with the runtime. What takes longer is finished afterwards.
@@ -54,11 +58,13 @@ pub(crate) struct Shared {
     pub(crate) registry: Registry,
     pub(crate) objects: Objects,
     pub(crate) journal: Journal,
+    pub(crate) metrics: Metrics,
     pub(crate) hints: Hints,
     pub(crate) log_watcher: logs::Watcher,
     pub(crate) workflow_turns: Semaphore,
     pub(crate) tracker: TaskTracker,
     pub(crate) stopping: CancellationToken,
+    pub(crate) started_at: Timestamp,
     root_lock: Mutex<Option<Root>>,
 }
 
@@ -97,6 +103,7 @@ impl Shared {
 #[derive(Clone)]
 pub struct Engine {
     shared: Arc<Shared>,
+    source: Source,
     _stops_when_dropped: Arc<DropGuard>,
 }
 
@@ -145,25 +152,28 @@ impl Engine {
             registry: Registry::new(contents.epoch),
             objects,
             journal: Journal::new(),
+            metrics: Metrics::new(),
             hints: Hints::new(),
             log_watcher: logs::Watcher::default(),
             tracker: TaskTracker::new(),
             stopping: CancellationToken::new(),
+            started_at: now(),
             root_lock: Mutex::new(Some(root)),
         });
         let engine = Self {
             _stops_when_dropped: Arc::new(shared.stopping.clone().drop_guard()),
             shared: shared.clone(),
+            source: Source::Library,
         };
         shared.tracker.spawn(hints::dispatch(shared.clone(), shared.adapters.runtime.events()));
         for record in records {
             let (metadata, holds_name) = (record.sandbox().metadata.clone(), !record.is_gone());
             let machine = Machine::recover(record, now());
-            let (owner, handle) = Owner::new(shared.clone(), machine, Wishes::default());
+            let (owner, handle) = Owner::recover(shared.clone(), machine);
             shared.registry.adopt(&metadata, handle, holds_name);
             owner.spawn(ready(Ok(())), None);
         }
-        shared.tracker.spawn(keep_sets(shared.clone()));
+        shared.keep_objects().await;
         let reclaimer = shared.clone();
         shared.tracker.spawn(async move {
             if let Err(error) = reclaimer.reclaim_volumes().await {
@@ -176,6 +186,12 @@ impl Engine {
         });
         engine.shared.settle(CATCH_UP).await;
         Ok(engine)
+    }
+
+    /// The same engine, as a front door uses it: metrics count what is done through it as `source`'s.
+    #[must_use]
+    pub fn through(&self, source: Source) -> Self {
+        Self { source, ..self.clone() }
     }
 
     /// Finishes cleanups, closes the store and unlocks the root. Sandboxes go on running; if there

@@ -1,9 +1,12 @@
 //! Creating, finding and ending sandboxes.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use cubelet_sandbox_core::{
-    Context, DEFAULT_NAMESPACE, Error, ErrorKind, Metadata, Result, Sandbox,
+    Context, Error, ErrorKind, Metadata, Result, Sandbox, State,
     adapter::{BoxStream, Process},
     machine::{Admission, Input, Machine},
     spec::SandboxSpec,
@@ -13,7 +16,8 @@ use tokio::sync::oneshot;
 use super::{Engine, Shared};
 use crate::{
     Change, CreateRequest, Created, Destroyed, Filter, ListRequest, Page, SandboxRef, WaitFor,
-    new_id, node, now,
+    metrics::Operation,
+    node, now,
     owner::{Owner, View},
     stopped,
     workflow::Wishes,
@@ -51,18 +55,6 @@ impl Shared {
     }
 }
 
-/// Gives a new sandbox its ID, and a name and a namespace if it lacks them.
-fn identify(asked: Metadata) -> Result<Metadata> {
-    let mut metadata = Metadata::default();
-    metadata.uid = new_id();
-    let or = |given: String, default: String| if given.is_empty() { default } else { given };
-    metadata.name = or(asked.name, format!("sandbox-{:.10}", metadata.uid.to_string()));
-    metadata.namespace = or(asked.namespace, DEFAULT_NAMESPACE.to_owned());
-    metadata.labels = asked.labels;
-    metadata.annotations = asked.annotations;
-    metadata.validate().map(|()| metadata)
-}
-
 impl Engine {
     /// Makes a sandbox, and answers once its containers have started and that is durable. A failure
     /// leaves nothing behind.
@@ -85,14 +77,41 @@ impl Engine {
         request: CreateRequest,
         attach: bool,
     ) -> Result<(Created, Option<Process>)> {
+        let (namespace, is_clone) =
+            (request.metadata.namespace.clone(), !request.spec.snapshot_name.is_empty());
+        let answer = self.admit(request, attach).await.inspect_err(|_| {
+            // Once it has an owner, that does the counting.
+            for operation in
+                [Operation::Creation].into_iter().chain(is_clone.then_some(Operation::Clone))
+            {
+                self.count(operation, &namespace, Instant::now(), false);
+            }
+        });
+        answer?.await.map_err(|_| stopped())?
+    }
+
+    async fn admit(
+        &self,
+        request: CreateRequest,
+        attach: bool,
+    ) -> Result<oneshot::Receiver<Result<(Created, Option<Process>)>>> {
         let shared = &self.shared;
-        let CreateRequest { metadata, mut spec, terminal_size, ready_within, progress } = request;
-        let metadata = identify(metadata)?;
+        let CreateRequest { metadata: asked, mut spec, terminal_size, ready_within, progress } =
+            request;
+        let mut metadata = self.new_metadata("sandbox", asked.name, &asked.namespace);
+        (metadata.labels, metadata.annotations) = (asked.labels, asked.annotations);
+        metadata.validate()?;
         spec.fill_defaults();
         spec.validate()?;
         shared.check_spec(&spec)?;
         node::check_limits(&shared.node, &spec)?;
         shared.check_room()?;
+        // A snapshot must not go between this check and the clone showing that it rests on it.
+        let _gate = match spec.snapshot_name.is_empty() {
+            true => None,
+            false => Some(shared.objects.gate.read().await),
+        };
+        shared.check_snapshot(&metadata.namespace, &spec)?;
 
         let admission =
             ready_within.map_or(Admission::OnceStarted, |time| Admission::OnceReady(now() + time));
@@ -104,7 +123,7 @@ impl Engine {
         let (creator, answer) = oneshot::channel();
         let intent = shared.store.commit(owner.record());
         owner.spawn(intent, Some(creator));
-        answer.await.map_err(|_| stopped())?
+        Ok(answer)
     }
 
     /// A sandbox as it is now.
@@ -158,9 +177,11 @@ impl Engine {
     /// of the first. There being no such sandbox is no error.
     pub async fn destroy(&self, target: &SandboxRef, grace: Option<Duration>) -> Result<Destroyed> {
         let Ok(owner) = self.shared.registry.find(target) else { return Ok(Destroyed::default()) };
+        let began = Instant::now();
         owner.send(Input::Delete { grace }).await;
-        let sandbox = Some(owner.until(|view| view.gone).await?.sandbox);
-        Ok(Destroyed { sandbox, timings: owner.workflows.timings() })
+        let gone = owner.until(|view| view.gone).await;
+        self.count(Operation::DeleteCall, &owner.sandbox().metadata.namespace, began, gone.is_ok());
+        Ok(Destroyed { sandbox: Some(gone?.sandbox), timings: owner.workflows.timings() })
     }
 
     /// Ends a sandbox as [`Engine::destroy`] does, but keeps its record, logs and files.
@@ -172,13 +193,45 @@ impl Engine {
 
     /// Freezes a sandbox's processes. They keep their memory.
     pub async fn pause(&self, target: &SandboxRef) -> Result<Arc<Sandbox>> {
-        let owner = self.shared.registry.find(target)?;
-        owner.set_paused(true).await.map(|()| owner.sandbox())
+        self.set_paused(target, true).await
     }
 
     /// Thaws a paused sandbox.
     pub async fn resume(&self, target: &SandboxRef) -> Result<Arc<Sandbox>> {
+        self.set_paused(target, false).await
+    }
+
+    async fn set_paused(&self, target: &SandboxRef, paused: bool) -> Result<Arc<Sandbox>> {
+        let (began, mut namespace) = (Instant::now(), target.namespace.clone());
+        let change = async {
+            let owner = self.shared.registry.find(target)?;
+            namespace.clone_from(&owner.sandbox().metadata.namespace);
+            owner.set_paused(paused).await.map(|()| owner.sandbox())
+        };
+        let changed = change.await;
+        let call = if paused { Operation::PauseCall } else { Operation::ResumeCall };
+        self.count(call, &namespace, began, changed.is_ok());
+        changed
+    }
+
+    /// Changes a sandbox in place, wholly or not at all, and answers once that is done and durable.
+    ///
+    /// `change` gets the sandbox as the update before left it. It can change labels, annotations and
+    /// what [`SandboxSpec::check_update`] allows. A new image restarts only its container.
+    pub async fn update(
+        &self,
+        target: &SandboxRef,
+        change: impl FnOnce(&mut Metadata, &mut SandboxSpec) -> Result<()> + Send + Sync + 'static,
+    ) -> Result<Arc<Sandbox>> {
         let owner = self.shared.registry.find(target)?;
-        owner.set_paused(false).await.map(|()| owner.sandbox())
+        let sandbox = owner.sandbox();
+        let updated = match sandbox.state() {
+            state @ (State::Terminating | State::Succeeded | State::Failed) => {
+                Err(Error::new(ErrorKind::FailedPrecondition, format_args!("it is {state}")))
+            }
+            _ => owner.update(Box::new(change)).await,
+        };
+        updated.context(|| format!("cannot update sandbox {}", sandbox.metadata.name))?;
+        Ok(owner.sandbox())
     }
 }

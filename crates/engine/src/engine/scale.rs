@@ -23,6 +23,9 @@ impl Engine {
                 return Err(Error::invalid(format_args!("{key} is not a set")));
             };
             set.spec.replicas = replicas;
+            if !set.spec.template_name.is_empty() {
+                set.spec.template = Default::default();
+            }
             wanted.complete().context(|| &key)?;
             edit.put(existing.updated(&wanted)?);
             edit.commit(&shared.store, Transaction::default()).await?;

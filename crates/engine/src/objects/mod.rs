@@ -1,71 +1,84 @@
 //! What was declared, other than sandboxes.
 
 mod claims;
+mod handout;
+mod members;
 mod sets;
+mod snapshots;
+mod table;
+mod templates;
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{sync::Arc, time::Duration};
 
 use cubelet_sandbox_core::{
-    Result,
+    Error, ErrorKind, Event, Metadata, Origin, Result, Severity, Timestamp,
     launch::{Data, DataKind},
     object::{Body, Kind, Object, ObjectKey},
 };
-use tokio::sync::{MutexGuard, Notify, watch};
+use tokio::sync::{Mutex, Notify, RwLock, watch};
 
-pub(crate) use self::sets::keep_sets;
-use crate::store::{Contents, Store, Transaction};
+pub(crate) use self::table::Edit;
+use self::{members::Reserved, table::Table};
+use crate::{engine::Shared, new_id, now, stopped, store::Contents};
 
-const KEY_PREFIX: &str = "object/";
-
-type Table = BTreeMap<ObjectKey, Arc<Object>>;
+const MAX_OBJECTS: usize = 10_000;
+/// Each claim leaves a record for a while, so there are far more of those.
+const MAX_CLAIMS: usize = 100_000;
+/// Members that change in a storm are looked at together.
+const BREATH: Duration = Duration::from_millis(5);
 
 pub(crate) struct Objects {
-    table: watch::Sender<Arc<Table>>,
-    editor: tokio::sync::Mutex<()>,
-    reclaimer: tokio::sync::Mutex<()>,
-    /// A set, or a member of one, has changed.
+    table: Table,
+    editor: Mutex<()>,
+    /// Shared by claims and clones, which must not wait for each other or for a set's refill. Held
+    /// alone, before the editor's lock, by whoever could remove what they rely on.
+    pub(crate) gate: RwLock<()>,
+    reclaimer: Mutex<()>,
+    reserved: Reserved,
+    /// Ticks once the sets have been looked at.
+    restocked: watch::Sender<()>,
+    /// A set or a template has changed, or one of their sandboxes.
     pub(crate) sets_changed: Notify,
-}
-
-/// The right to change objects, and the changes so far. Dropping it discards them.
-pub(crate) struct Edit<'a> {
-    objects: &'a Objects,
-    table: Arc<Table>,
-    changes: Transaction,
-    _turn: MutexGuard<'a, ()>,
-}
-
-fn store_key(ObjectKey { kind, namespace, name, .. }: &ObjectKey) -> String {
-    format!("{KEY_PREFIX}{kind}/{namespace}/{name}")
-}
-
-fn of_kind(table: &Table, kind: Kind) -> Vec<Arc<Object>> {
-    table.iter().filter(|(key, _)| key.kind == kind).map(|(_, object)| object.clone()).collect()
+    /// A snapshot has changed, or something that rests on one.
+    pub(crate) snapshots_changed: Notify,
 }
 
 impl Objects {
     pub(crate) fn load(contents: &Contents) -> Result<Self> {
-        let objects = contents.read::<Arc<Object>>(KEY_PREFIX)?;
-        let table = objects.into_iter().map(|object| (object.key(), object)).collect();
         Ok(Self {
-            table: watch::Sender::new(Arc::new(table)),
-            editor: Default::default(),
-            reclaimer: Default::default(),
+            table: Table::load(contents)?,
+            editor: Mutex::default(),
+            gate: RwLock::default(),
+            reclaimer: Mutex::default(),
+            reserved: Reserved::default(),
+            restocked: watch::Sender::default(),
             sets_changed: Notify::new(),
+            snapshots_changed: Notify::new(),
         })
     }
 
     pub(crate) fn get(&self, key: &ObjectKey) -> Option<Arc<Object>> {
-        self.table.borrow().get(key).cloned()
+        self.table.get(key)
+    }
+
+    /// An object that exists, and is not being deleted.
+    pub(crate) fn find(&self, key: &ObjectKey) -> Result<Arc<Object>> {
+        let found = self.get(key).filter(|object| object.metadata.deletion_timestamp.is_none());
+        found.ok_or_else(|| not_found(key))
+    }
+
+    /// An object as it is now, unless it has gone or another has taken its name.
+    pub(crate) fn again(&self, object: &Object) -> Option<Arc<Object>> {
+        self.get(&object.key()).filter(|now| now.metadata.uid == object.metadata.uid)
     }
 
     pub(crate) fn of_kind(&self, kind: Kind) -> Vec<Arc<Object>> {
-        of_kind(&self.table.borrow(), kind)
+        self.table.of_kind(kind)
     }
 
     /// Ticks at every change.
-    pub(crate) fn subscribe(&self) -> watch::Receiver<Arc<Table>> {
-        self.table.subscribe()
+    pub(crate) fn subscribe(&self) -> watch::Receiver<()> {
+        self.table.changed.subscribe()
     }
 
     pub(crate) fn data(&self, kind: DataKind, namespace: &str, name: &str) -> Option<Arc<Data>> {
@@ -80,56 +93,105 @@ impl Objects {
     }
 
     pub(crate) async fn edit(&self) -> Edit<'_> {
-        let turn = self.editor.lock().await;
-        let table = self.table.borrow().clone();
-        Edit { objects: self, table, changes: Transaction::default(), _turn: turn }
+        Edit::new(&self.table, Some(self.editor.lock().await))
+    }
+
+    /// Has every keeper look again.
+    pub(crate) fn wake(&self) {
+        self.sets_changed.notify_one();
+        self.snapshots_changed.notify_one();
     }
 }
 
 impl Edit<'_> {
-    pub(crate) fn get(&self, key: &ObjectKey) -> Option<Arc<Object>> {
-        self.table.get(key).cloned()
+    /// Refuses changes that make too many objects.
+    pub(crate) fn check_count(&self) -> Result<()> {
+        let (limit, what) = match self.count(|kind| kind == Kind::SandboxClaim) {
+            claims if claims > MAX_CLAIMS => (MAX_CLAIMS, "claims; give them a shorter TTL"),
+            _ if self.count(|kind| kind != Kind::SandboxClaim) > MAX_OBJECTS => {
+                (MAX_OBJECTS, "objects; delete some")
+            }
+            _ => return Ok(()),
+        };
+        let message = format_args!("there would be more than {limit} {what}");
+        Err(Error::new(ErrorKind::ResourceExhausted, message))
+    }
+}
+
+pub(crate) fn not_found(ObjectKey { kind, namespace, name, .. }: &ObjectKey) -> Error {
+    let place = match kind {
+        Kind::Volume => String::new(),
+        _ => format!(" in namespace {namespace:.64}"),
+    };
+    Error::new(ErrorKind::NotFound, format_args!("there is no {kind} {name:.128}{place}"))
+}
+
+/// The identity of something that the object `parent` makes, named `prefix` and a bit of its ID.
+fn child_of(parent: &Metadata, prefix: &str, origin: Origin) -> Metadata {
+    let mut metadata = Metadata::default();
+    (metadata.uid, metadata.creation_timestamp) = (new_id(), now());
+    metadata.name = format!("{prefix}-{:.10}", metadata.uid.to_string());
+    metadata.namespace.clone_from(&parent.namespace);
+    (metadata.origin, metadata.source) = (origin, parent.source);
+    metadata
+}
+
+impl Shared {
+    /// Takes up the work on objects. The sandboxes have been adopted.
+    pub(crate) async fn keep_objects(self: &Arc<Self>) {
+        self.resume_claims().await;
+        self.tracker.spawn(self.clone().keep_snapshots());
+        self.tracker.spawn(self.clone().keep_sets_and_templates());
     }
 
-    pub(crate) fn of_kind(&self, kind: Kind) -> Vec<Arc<Object>> {
-        of_kind(&self.table, kind)
-    }
-
-    pub(crate) fn len(&self) -> usize {
-        self.table.len()
-    }
-
-    pub(crate) fn put(&mut self, object: Object) {
-        let key = object.key();
-        if self.table.get(&key).is_none_or(|held| **held != object) {
-            self.changes.put(store_key(&key), &object);
-            Arc::make_mut(&mut self.table).insert(key, Arc::new(object));
+    async fn keep_sets_and_templates(self: Arc<Self>) {
+        loop {
+            let (mut edit, mut deadlines) = (self.objects.edit().await, Vec::new());
+            for template in edit.of_kind(Kind::Template) {
+                deadlines.extend(self.keep_template(&mut edit, &template).await);
+            }
+            for set in edit.of_kind(Kind::Set) {
+                deadlines.extend(self.keep_set(&mut edit, &set).await);
+            }
+            drop(edit);
+            self.objects.restocked.send_replace(());
+            tokio::select! {
+                () = self.stopping.cancelled() => return,
+                () = self.objects.sets_changed.notified() => tokio::time::sleep(BREATH).await,
+                () = crate::sleep_towards(deadlines.into_iter().min()) => {}
+            }
         }
     }
 
-    pub(crate) fn remove(&mut self, key: &ObjectKey) {
-        self.changes.delete(store_key(key));
-        Arc::make_mut(&mut self.table).remove(key);
-    }
-
-    /// Makes the changes durable, together with `others`, and then shows them.
-    pub(crate) async fn commit(&mut self, store: &Store, mut others: Transaction) -> Result<()> {
-        others.extend(std::mem::take(&mut self.changes));
-        if !others.is_empty() {
-            store
-                .commit(others)
-                .await
-                .inspect_err(|_| self.table = self.objects.table.borrow().clone())?;
-            self.objects.table.send_replace(self.table.clone());
-        }
-        Ok(())
-    }
-
-    /// Shows changes that follow from what is durable already, and stores them without waiting.
-    pub(crate) fn save(&mut self, store: &Store) {
-        if !self.changes.is_empty() {
-            drop(store.save(std::mem::take(&mut self.changes)));
-            self.objects.table.send_replace(self.table.clone());
+    /// Asks `look` again after every change to any object, until it has an answer.
+    pub(crate) async fn until_objects<T>(
+        &self,
+        mut look: impl FnMut() -> Option<Result<T>>,
+    ) -> Result<T> {
+        let mut changes = self.objects.subscribe();
+        loop {
+            if let Some(answer) = look() {
+                return answer;
+            }
+            let changed = self.stopping.run_until_cancelled(changes.changed()).await;
+            changed.and_then(Result::ok).ok_or_else(stopped)?;
         }
     }
+
+    fn tell(&self, about: &Metadata, severity: Severity, reason: &str, message: &str) {
+        self.journal.report(Event::new(now(), about, severity, reason, message));
+    }
+
+    /// Removes an object that nothing is left of.
+    pub(crate) fn drop_object(&self, edit: &mut Edit<'_>, object: &Object) {
+        edit.remove(&object.key());
+        edit.save(&self.store);
+        self.journal.forget(object.metadata.uid);
+        self.objects.snapshots_changed.notify_one();
+    }
+}
+
+/// When something that failed in the background is tried again.
+fn retry_time() -> Timestamp {
+    now() + Duration::from_secs(5)
 }

@@ -8,7 +8,9 @@ use cubelet_sandbox_core::{
     machine::Input,
 };
 use tokio::sync::{mpsc, oneshot, watch};
+use tracing::Span;
 
+use super::changes::Revision;
 use crate::{Created, stopped, workflow::Workflows};
 
 pub(crate) type Reply<T> = oneshot::Sender<Result<T>>;
@@ -18,6 +20,8 @@ pub(super) enum Message {
     /// The reply, if any, follows once the input has had its immediate effects.
     Input(Input, Option<Reply<()>>),
     SetPaused(bool, Reply<()>),
+    Update(Revision, Reply<()>),
+    Capture(SandboxId, Reply<Arc<Sandbox>>),
 }
 
 /// What an owner shows of its sandbox.
@@ -27,13 +31,15 @@ pub(crate) struct View {
     pub(crate) dead_runs: Arc<[(Attempt, Timestamp)]>,
     pub(crate) gone: bool,
     pub(crate) settling: bool,
+    /// It may be frozen for a snapshot.
+    pub(crate) capturing: bool,
     pub(super) generation: u64,
 }
 
 /// The way to an owner.
 #[derive(Clone)]
 pub(crate) struct Handle {
-    pub(super) inbox: mpsc::Sender<Message>,
+    pub(super) inbox: mpsc::Sender<(Message, Span)>,
     pub(super) view: watch::Receiver<View>,
     pub(crate) workflows: Arc<Workflows>,
 }
@@ -53,7 +59,7 @@ impl Handle {
 
     /// An owner that has ended takes no input, and needs none.
     pub(crate) async fn send(&self, input: Input) {
-        let _ = self.inbox.send(Message::Input(input, None)).await;
+        let _ = self.inbox.send((Message::Input(input, None), Span::current())).await;
     }
 
     /// Returns once the input is durable and shows in the view.
@@ -65,9 +71,18 @@ impl Handle {
         self.ask(|reply| Message::SetPaused(paused, reply)).await
     }
 
-    async fn ask(&self, message: impl FnOnce(Reply<()>) -> Message) -> Result<()> {
+    pub(crate) async fn update(&self, revision: Revision) -> Result<()> {
+        self.ask(|reply| Message::Update(revision, reply)).await
+    }
+
+    /// Copies its root filesystems into a snapshot, and returns the sandbox as it was then.
+    pub(crate) async fn capture(&self, snapshot: SandboxId) -> Result<Arc<Sandbox>> {
+        self.ask(|reply| Message::Capture(snapshot, reply)).await
+    }
+
+    async fn ask<T>(&self, message: impl FnOnce(Reply<T>) -> Message) -> Result<T> {
         let (reply, answer) = oneshot::channel();
-        let _ = self.inbox.send(message(reply)).await;
+        let _ = self.inbox.send((message(reply), Span::current())).await;
         answer.await.unwrap_or_else(|_| match self.view.borrow().gone {
             true => Err(Error::new(ErrorKind::Aborted, "the sandbox was deleted meanwhile")),
             false => Err(stopped()),

@@ -1,38 +1,42 @@
 //! The one task that owns a sandbox.
 
+mod changes;
 mod handle;
 
 use std::{
     collections::{HashMap, VecDeque},
     sync::Arc,
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use cubelet_events::EventKind;
 use cubelet_sandbox_core::{
     Error, ErrorKind, Origin, Result, State,
     machine::{Effect, Input, Machine, Outcome, Record, Task},
+    status::Phase,
 };
 use tokio::{
     sync::{mpsc, watch},
     task::{self, AbortHandle, JoinError, JoinSet},
 };
-use tracing::Instrument;
+use tracing::{Instrument, Span};
 
-use self::handle::{Creator, Message, Reply};
 pub(crate) use self::handle::{Handle, View};
+use self::{
+    changes::Callers,
+    handle::{Creator, Message},
+};
 use crate::{
     Created,
     engine::Shared,
-    now,
+    metrics::Operation,
+    now, sleep_towards,
     store::Transaction,
     workflow::{Wishes, Workflows},
 };
 
 pub(crate) const KEY_PREFIX: &str = "sandbox/";
 const INBOX: usize = 32;
-/// Deadlines are wall-clock times, and the wall clock can be set.
-const LONGEST_SLEEP: Duration = Duration::from_secs(60);
 
 pub(crate) struct Owner {
     shared: Arc<Shared>,
@@ -40,12 +44,17 @@ pub(crate) struct Owner {
     workflows: Arc<Workflows>,
     /// The record as it was last shown.
     shown: Option<Record>,
-    inbox: mpsc::Receiver<Message>,
+    inbox: mpsc::Receiver<(Message, Span)>,
     view: watch::Sender<View>,
     tasks: JoinSet<Result<Outcome>>,
-    running: HashMap<task::Id, (Task, AbortHandle)>,
+    running: HashMap<task::Id, (Task, AbortHandle, Instant)>,
     creator: Option<Creator>,
-    pausers: Vec<(bool, Reply<()>)>,
+    callers: Callers,
+    /// The span of the request that the work is for, while there is such work.
+    cause: Span,
+    /// Since when it is being made, and since when deleted, until each has been counted.
+    creation: Option<Instant>,
+    deletion: Option<Instant>,
     forgotten: bool,
 }
 
@@ -60,6 +69,7 @@ impl Owner {
             dead_runs: Arc::default(),
             gone,
             settling: true,
+            capturing: false,
             generation: machine.generation(),
         });
         let handle = Handle { inbox: sender, view: view.subscribe(), workflows: workflows.clone() };
@@ -73,9 +83,19 @@ impl Owner {
             tasks: JoinSet::new(),
             running: HashMap::new(),
             creator: None,
-            pausers: Vec::new(),
+            callers: Callers::default(),
+            cause: Span::current(),
+            creation: Some(Instant::now()),
+            deletion: None,
             forgotten: false,
         };
+        (owner, handle)
+    }
+
+    /// The owner of a sandbox that an earlier engine made.
+    pub(crate) fn recover(shared: Arc<Shared>, machine: Machine) -> (Self, Handle) {
+        let (mut owner, handle) = Self::new(shared, machine, Wishes::default());
+        (owner.creation, owner.cause) = (None, Span::none());
         (owner, handle)
     }
 
@@ -104,59 +124,68 @@ impl Owner {
     }
 
     async fn live(mut self, intent: impl Future<Output = Result<()>>) {
-        if let Err(error) = self.workflows.timed("store", intent).await {
+        if let Err(error) =
+            self.workflows.timed("store", intent).instrument(self.cause.clone()).await
+        {
             self.forget();
             return self.refuse(error);
         }
         self.feed(Input::Tick).await;
         while !self.forgotten {
-            let wait =
-                self.machine.deadline().map(|deadline| deadline.since(now()).min(LONGEST_SLEEP));
             tokio::select! {
                 () = self.shared.stopping.cancelled() => return self.tasks.shutdown().await,
-                Some(message) = self.inbox.recv() => self.receive(message).await,
+                Some((message, span)) = self.inbox.recv() => self.receive(message, span).await,
                 Some(joined) = self.tasks.join_next_with_id() => self.conclude(joined).await,
-                () = tokio::time::sleep(wait.unwrap_or_default()), if wait.is_some() => {
-                    self.feed(Input::Tick).await;
-                }
+                () = sleep_towards(self.machine.deadline()) => drop(self.feed(Input::Tick).await),
             }
         }
     }
 
-    async fn receive(&mut self, message: Message) {
-        let state = self.machine.sandbox().state();
-        match message {
-            Message::Input(input, reply) => {
-                if matches!(input, Input::Delete { .. }) && state != State::Terminating {
-                    self.workflows.restart_timings();
-                }
-                let unstored = self.feed(input).await;
-                reply.map(|reply| reply.send(unstored.map_or(Ok(()), Err)));
-            }
-            Message::SetPaused(paused, reply)
-                if matches!(state, State::Running | State::Paused) =>
-            {
-                self.pausers.retain(|(_, reply)| !reply.is_closed());
-                self.pausers.push((paused, reply));
-                self.feed(Input::SetPaused(paused)).await;
-            }
-            Message::SetPaused(paused, reply) => drop(reply.send(Err(self.cannot_pause(paused)))),
+    async fn receive(&mut self, message: Message, span: Span) {
+        if !span.is_none() {
+            self.cause = span;
         }
+        let (input, reply) = match message {
+            Message::Input(input, reply) => (Some(input), reply),
+            Message::SetPaused(paused, reply) => (self.ask_pause(paused, reply), None),
+            Message::Update(revision, reply) => {
+                self.queue_update(revision, reply);
+                (None, None)
+            }
+            Message::Capture(snapshot, reply) => {
+                self.callers.captures.insert(snapshot, reply);
+                (Some(Input::Capture(snapshot)), None)
+            }
+        };
+        let is_deleted = self.machine.sandbox().state() == State::Terminating;
+        if matches!(input, Some(Input::Delete { .. })) && !is_deleted {
+            self.workflows.restart_timings();
+        }
+        let unstored = self.feed(input.unwrap_or(Input::Tick)).await;
+        reply.map(|reply| reply.send(unstored.map_or(Ok(()), Err)));
     }
 
     async fn conclude(&mut self, joined: Result<(task::Id, Result<Outcome>), JoinError>) {
         let (id, result) = joined.unwrap_or_else(|error| (error.id(), Err(Error::internal(error))));
-        let Some((task, _)) = self.running.remove(&id) else { return };
-        if let (Task::SetPaused(_), Err(error)) = (task, &result) {
-            self.pausers.drain(..).for_each(|(_, reply)| drop(reply.send(Err(error.clone()))));
+        let Some((task, _, began)) = self.running.remove(&id) else { return };
+        let mut failed_pausers = Vec::new();
+        if let Task::SetPaused(paused) = task {
+            let operation = if paused { Operation::Pause } else { Operation::Resume };
+            self.count(operation, began, result.is_ok());
+            if let Err(error) = &result {
+                failed_pausers.extend(
+                    self.callers.pausers.drain(..).map(|(_, reply)| (reply, error.clone())),
+                );
+            }
         }
         self.feed(Input::Done(task, result)).await;
+        failed_pausers.into_iter().for_each(|(reply, error)| drop(reply.send(Err(error))));
     }
 
     /// Feeds the machine, and does what it says. Returns the store's failure, if that mattered.
     async fn feed(&mut self, input: Input) -> Option<Error> {
         let (mut inputs, mut failure) = (VecDeque::from([input]), None);
-        while let Some(input) = inputs.pop_front() {
+        while let Some(input) = inputs.pop_front().or_else(|| self.next_update()) {
             let effects = self.machine.handle(input, now());
             let unstored = self.store(effects.contains(&Effect::Commit)).await.err();
             self.show();
@@ -166,6 +195,11 @@ impl Owner {
             failure = failure.or(unstored);
         }
         self.answer_pausers();
+        let is_awaited =
+            self.creator.is_some() || self.deletion.is_some() || self.machine.is_updating();
+        if self.running.is_empty() && !is_awaited {
+            self.cause = Span::none();
+        }
         failure
     }
 
@@ -175,7 +209,10 @@ impl Owner {
             return Ok(());
         }
         let saved = self.shared.store.save(self.record());
-        if must_commit { self.workflows.timed("store", saved).await } else { Ok(()) }
+        match must_commit {
+            true => self.workflows.timed("store", saved).instrument(self.cause.clone()).await,
+            false => Ok(()),
+        }
     }
 
     /// A store that cannot be written stops whatever makes something. It must not stop a delete,
@@ -190,18 +227,30 @@ impl Owner {
                 return Some(Input::Delete { grace: Some(Duration::ZERO) });
             }
             (Effect::Commit, _) => {}
-            (Effect::Perform(task), _) => {
-                let work = self.workflows.clone().perform(task, self.view.borrow().sandbox.clone());
-                let abort = self.tasks.spawn(work.in_current_span());
-                self.running.insert(abort.id(), (task, abort));
-            }
+            (Effect::Perform(task), _) => self.perform(task),
             (Effect::Cancel(task), _) => {
-                let found = self.running.values().find(|(running, _)| *running == task);
-                found.into_iter().for_each(|(_, abort)| abort.abort());
+                let found = self.running.values().find(|(running, ..)| *running == task);
+                found.into_iter().for_each(|(_, abort, _)| abort.abort());
+            }
+            (Effect::Updated(result), _) => {
+                self.answer_update(unstored.cloned().map_or(result, Err))
+            }
+            (Effect::Captured(snapshot, result), _) => {
+                let sandbox = self.view.borrow().sandbox.clone();
+                self.callers
+                    .captures
+                    .remove(&snapshot)
+                    .map(|reply| reply.send(result.map(|()| sandbox)));
             }
             (Effect::Inspect, _) => self.shared.hints.push(self.workflows.id, EventKind::Lost),
-            (Effect::Report(event), _) => self.shared.journal.report(event),
+            (Effect::Report(event), _) => {
+                if event.reason == "ProgressDeadlineExceeded" {
+                    self.shared.metrics.stalled(&self.machine.sandbox().metadata);
+                }
+                self.shared.journal.report(event);
+            }
             (Effect::Acknowledge, None) => {
+                self.count_creation(true);
                 let (timings, process) = self.workflows.finish_create();
                 let created = Created { sandbox: self.view.borrow().sandbox.clone(), timings };
                 self.creator.take().map(|creator| creator.send(Ok((created, process))));
@@ -212,7 +261,53 @@ impl Owner {
         None
     }
 
+    fn perform(&mut self, task: Task) {
+        let (workflows, shown) = (self.workflows.clone(), || self.view.borrow().sandbox.clone());
+        let span = if self.cause.is_none() { Span::current() } else { self.cause.clone() };
+        let abort = match task {
+            Task::Capture { snapshot, freeze } => {
+                let runs = self.machine.runs_to_capture();
+                let work = async move { workflows.capture(&runs?, snapshot, freeze).await };
+                self.tasks.spawn(work.instrument(span))
+            }
+            _ => {
+                let sandbox = self.machine.target_of(task).map_or_else(shown, Arc::new);
+                self.tasks.spawn(workflows.perform(task, sandbox).instrument(span))
+            }
+        };
+        self.running.insert(abort.id(), (task, abort, Instant::now()));
+    }
+
+    fn count(&self, operation: Operation, began: Instant, succeeded: bool) {
+        let own = &self.machine.sandbox().metadata;
+        self.shared.metrics.count(operation, &own.namespace, own.source, began, succeeded);
+    }
+
+    fn count_creation(&mut self, succeeded: bool) {
+        let Some(began) = self.creation.take() else { return };
+        self.count(Operation::Creation, began, succeeded);
+        let sandbox = self.machine.sandbox();
+        if sandbox.metadata.origin == Origin::Create && !sandbox.spec.snapshot_name.is_empty() {
+            self.count(Operation::Clone, began, succeeded);
+        }
+    }
+
+    /// Notes the points of its life that are counted.
+    fn keep_score(&mut self) {
+        let sandbox = self.machine.sandbox();
+        if sandbox.metadata.deletion_timestamp.is_some() {
+            self.deletion.get_or_insert_with(Instant::now);
+        }
+        match sandbox.status.phase {
+            _ if self.creator.is_some() => {}
+            Phase::Running | Phase::Succeeded => self.count_creation(true),
+            Phase::Failed if self.deletion.is_none() => self.count_creation(false),
+            _ => {}
+        }
+    }
+
     fn show(&mut self) {
+        self.keep_score();
         let record = self.machine.record();
         let gone = record.is_gone();
         let changed =
@@ -222,9 +317,13 @@ impl Owner {
             let stuck = record.sandbox().status.reason == "CleanupFailed";
             self.shared.registry.publish(record.sandbox().clone(), !gone, !gone || stuck)
         });
-        if sandbox.is_some() && matches!(record.sandbox().metadata.origin, Origin::Set(_)) {
+        let is_kept =
+            matches!(record.sandbox().metadata.origin, Origin::Set(_) | Origin::Template(_));
+        if sandbox.is_some() && is_kept {
             self.shared.objects.sets_changed.notify_one();
         }
+        let frees_snapshot =
+            gone && sandbox.as_ref().is_some_and(|it| !it.spec.snapshot_name.is_empty());
         let settling = self.shown.is_none() || self.machine.is_settling();
         let differs = self.shown.as_ref() != Some(record);
         if differs {
@@ -239,36 +338,23 @@ impl Owner {
             }
             (view.gone, view.settling) = (gone, settling);
             view.generation = self.machine.generation();
+            view.capturing = self.machine.is_capturing();
         });
-    }
-
-    fn answer_pausers(&mut self) {
-        if self.machine.is_changing_pause() {
-            return;
+        if frees_snapshot {
+            self.shared.objects.snapshots_changed.notify_one();
         }
-        for (paused, reply) in std::mem::take(&mut self.pausers) {
-            let wanted = if paused { State::Paused } else { State::Running };
-            let reached = self.machine.sandbox().state() == wanted;
-            let _ = reply.send(if reached { Ok(()) } else { Err(self.cannot_pause(paused)) });
-        }
-    }
-
-    fn cannot_pause(&self, paused: bool) -> Error {
-        let (sandbox, verb) = (self.machine.sandbox(), if paused { "pause" } else { "resume" });
-        let why = match sandbox.state() {
-            State::Running | State::Paused => "another request came between".to_owned(),
-            state => format!("it is {state}"),
-        };
-        let message = format_args!("cannot {verb} sandbox {}: {why}", sandbox.metadata.name);
-        Error::new(ErrorKind::FailedPrecondition, message)
     }
 
     fn refuse(&mut self, error: Error) {
+        self.count_creation(false);
         self.creator.take().map(|creator| creator.send(Err(error)));
     }
 
     fn forget(&mut self) {
         self.forgotten = true;
+        if let Some(began) = self.deletion {
+            self.count(Operation::Deletion, began, true);
+        }
         let mut removal = Transaction::default();
         removal.delete(self.key());
         drop(self.shared.store.save(removal));

@@ -25,12 +25,24 @@ const FALLBACK_BYTES: usize = 2048;
 const FALLBACK_LINES: usize = 80;
 
 impl Workflows {
-    pub(super) async fn pull(&self, sandbox: &Sandbox, index: usize) -> Result<Outcome> {
-        let Container { image, image_pull_policy, .. } = sandbox.spec.container(index);
+    /// A container's image, or what its sandbox's snapshot has in place of that.
+    pub(super) async fn acquire_image(&self, sandbox: &Sandbox, index: usize) -> Result<Image> {
+        let (images, container) = (&self.shared.adapters.images, sandbox.spec.container(index));
+        if let Some(key) = sandbox.spec.snapshot(&sandbox.metadata.namespace)
+            && let Some(snapshot) = self.shared.snapshot_holding(&key, container)?
+        {
+            return self
+                .step(Step::Image, images.acquire_snapshot(snapshot, &container.name, self.id))
+                .await;
+        }
         let progress = lock(&self.notes).wishes.progress.clone().unwrap_or_else(|| Arc::new(drop));
         let pull =
-            self.shared.adapters.images.acquire(image, *image_pull_policy, Some(self.id), progress);
-        let image = self.step(Step::Image, pull).await?;
+            images.acquire(&container.image, container.image_pull_policy, Some(self.id), progress);
+        self.step(Step::Image, pull).await
+    }
+
+    pub(super) async fn pull(&self, sandbox: &Sandbox, index: usize) -> Result<Outcome> {
+        let image = self.acquire_image(sandbox, index).await?;
         let pulled =
             Outcome::Pulled { id: image.id.clone(), stop_signal: image.config.stop_signal };
         lock(&self.notes).images.insert(index, image);

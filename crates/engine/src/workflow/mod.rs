@@ -1,6 +1,7 @@
 //! Carries out a machine's tasks, as steps that can each be undone.
 
 mod action;
+mod change;
 mod container;
 mod environment;
 mod volumes;
@@ -12,11 +13,11 @@ use std::{
 };
 
 use cubelet_sandbox_core::{
-    Metadata, Result, Sandbox, SandboxId,
+    Error, Metadata, Result, Sandbox, SandboxId, Source,
     adapter::{Attempt, Image, Process, Progress, TerminalSize},
     machine::{Outcome, Task},
 };
-use tracing::Instrument;
+use tracing::{Instrument, Span};
 
 pub(crate) use self::environment::network_request;
 use crate::{Timing, engine::Shared, layout::Layout, lock};
@@ -69,6 +70,10 @@ pub enum Moment {
 /// Is asked before and after each step whether that should fail.
 pub type FaultInjector = Arc<dyn Fn(Step, Moment) -> Result<()> + Send + Sync>;
 
+pub(crate) fn step_span(name: &str, subject: SandboxId) -> Span {
+    tracing::debug_span!("step", otel.name = name, id = %subject)
+}
+
 /// What a sandbox's creator wants beyond the spec. None of it outlasts the create.
 #[derive(Default)]
 pub(crate) struct Wishes {
@@ -91,6 +96,7 @@ struct Notes {
 pub(crate) struct Workflows {
     pub(crate) id: SandboxId,
     pub(crate) layout: Layout,
+    source: Source,
     shared: Arc<Shared>,
     notes: Mutex<Notes>,
 }
@@ -107,7 +113,7 @@ impl Workflows {
             last_start: now,
         };
         let layout = Layout::new(&shared.root, metadata);
-        Self { id: metadata.uid, layout, shared, notes: Mutex::new(notes) }
+        Self { id: metadata.uid, layout, source: metadata.source, shared, notes: Mutex::new(notes) }
     }
 
     pub(crate) async fn perform(
@@ -119,6 +125,9 @@ impl Workflows {
         match task {
             Task::Prepare => return self.prepare(&sandbox).await,
             Task::Pull { container } => return self.pull(&sandbox, container).await,
+            Task::Fetch { container } => self.acquire_image(&sandbox, container).await.map(drop),
+            Task::Adjust { limits, rules } => self.adjust(&sandbox, limits, rules).await,
+            Task::Capture { .. } => Err(Error::internal("a capture needs its runs")),
             Task::Start { container, attempt } => {
                 return self.start(&sandbox, container, attempt).await;
             }
@@ -130,7 +139,10 @@ impl Workflows {
             Task::Signal { container, attempt, signal } => {
                 runtime.signal_container(&self.attempt(&sandbox, container, attempt), signal).await
             }
-            Task::SetPaused(paused) => runtime.set_paused(self.id, paused).await,
+            Task::SetPaused(paused) => {
+                let name = if paused { "freeze" } else { "thaw" };
+                self.timed(name, runtime.set_paused(self.id, paused)).await
+            }
             Task::Refresh => self.fill_memory_volumes(&sandbox).await,
             Task::Vacate => self.vacate().await,
             Task::Sweep => self.sweep().await,
@@ -151,15 +163,15 @@ impl Workflows {
         let faults = self.shared.adapters.faults.as_ref();
         let strike = |moment| faults.map_or(Ok(()), |faults| faults(step, moment));
         strike(Moment::Before)?;
-        let span = tracing::debug_span!("step", name = step.name());
-        let done = self.timed(step.name(), work.instrument(span)).await?;
+        let done = self.timed(step.name(), work).await?;
         strike(Moment::After).map(|()| done)
     }
 
-    /// Adds the time that `work` takes to the timing of that name.
+    /// Gives `work` a span, and adds its time to the timing and the metric of that name.
     pub(crate) async fn timed<T>(&self, name: &str, work: impl Future<Output = T>) -> T {
         let began = Instant::now();
-        let result = work.await;
+        let result = work.instrument(step_span(name, self.id)).await;
+        self.shared.metrics.step(name, self.source, began.elapsed());
         let timings = &mut lock(&self.notes).timings;
         match timings.iter_mut().find(|timing| timing.step == name) {
             Some(timing) => timing.duration += began.elapsed(),

@@ -2,6 +2,7 @@
 
 mod data;
 mod pod;
+mod pools;
 mod sandbox;
 mod set;
 mod storage;
@@ -13,10 +14,10 @@ use cubelet_sandbox_core::{
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-pub(crate) use self::{data::REDACTED, set::NO_DEADLINE};
+pub(crate) use self::{data::REDACTED, pools::CLAIM_DURATIONS, set::NO_DEADLINE};
 use crate::{
     fault::{Fault, quoted},
-    schema::{Checker, Shape, near_miss, objects},
+    schema::{Checker, Shape, near_miss, objects, pools as pool_fields},
     syntax::Node,
 };
 
@@ -35,10 +36,12 @@ pub(crate) struct Kind {
 
 const CORE: &[&str] = &["v1"];
 const APPS: &[&str] = &["apps/v1"];
-const SANDBOXES: &[&str] = &["cubelet.dev/v1alpha1", "agents.x-k8s.io/"];
+pub(crate) const OUR_VERSION: &str = "cubelet.dev/v1alpha1";
+const OURS: &[&str] = &[OUR_VERSION];
+const SANDBOXES: &[&str] = &[OUR_VERSION, "agents.x-k8s.io/"];
 
 #[rustfmt::skip]
-pub(crate) static KINDS: [Kind; 9] = [
+pub(crate) static KINDS: [Kind; 13] = [
     Kind { name: "Pod", versions: CORE, shape: &objects::POD, build: pod::build },
     Kind { name: "Sandbox", versions: SANDBOXES, shape: &objects::SANDBOX, build: sandbox::build },
     Kind { name: "Deployment", versions: APPS, shape: &objects::DEPLOYMENT, build: set::deployment },
@@ -48,6 +51,10 @@ pub(crate) static KINDS: [Kind; 9] = [
     Kind { name: "PersistentVolume", versions: CORE, shape: &objects::VOLUME, build: storage::volume },
     Kind { name: "PersistentVolumeClaim", versions: CORE, shape: &objects::CLAIM, build: storage::claim },
     Kind { name: "Namespace", versions: CORE, shape: &objects::NAMESPACE, build: |_, _| Ok(Vec::new()) },
+    Kind { name: "SandboxSet", versions: OURS, shape: &pool_fields::SET, build: pools::set },
+    Kind { name: "SandboxClaim", versions: OURS, shape: &pool_fields::CLAIM, build: pools::claim },
+    Kind { name: "SandboxTemplate", versions: OURS, shape: &pool_fields::SANDBOX_TEMPLATE, build: pools::template },
+    Kind { name: "SandboxSnapshot", versions: OURS, shape: &pool_fields::SNAPSHOT, build: pools::snapshot },
 ];
 
 impl Kind {

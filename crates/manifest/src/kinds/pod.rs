@@ -46,6 +46,7 @@ pub(super) fn drop_volumes(object: &mut Object, names: &[String]) {
     let spec = match &mut object.body {
         Body::Sandbox(spec) => &mut **spec,
         Body::Set(set) => &mut set.spec.template.spec,
+        Body::Template(template) => &mut template.spec.template.spec,
         _ => return,
     };
     spec.volumes.retain(|volume| !names.contains(&volume.name));

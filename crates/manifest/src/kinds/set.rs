@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use cubelet_sandbox_core::{
     Metadata,
-    object::{Amount, Body, Object, Set, SetSpec, Strategy},
+    object::{Amount, Body, Object, Set, SetSpec, Strategy, Template},
 };
 use serde::Deserialize;
 use serde_json::Value;
@@ -23,22 +23,27 @@ pub(super) fn deployment(metadata: Metadata, mut fields: Value) -> Result<Vec<Ob
 pub(super) fn build(own: Metadata, mut fields: Value) -> Result<Vec<Object>, Fault> {
     let mut fields = take(&mut fields, "spec");
     set_default(&mut fields, "replicas", 1);
-    let mut template = take(&mut fields, "template");
-    let strategy = strategy(take(&mut fields, "strategy"))?;
+    let template = template(take(&mut fields, "template"))?;
+    let strategy = strategy(take(&mut fields, "strategy"), [Amount::Percent(25); 2])?;
     let selector: Selector = model(take(&mut fields, "selector"))?;
-    let Metadata { labels, annotations, .. } = metadata(&mut template)?;
-    selector.check(&labels).map_err(|fault| fault.within("spec"))?;
+    selector.check(&template.labels).map_err(|fault| fault.within("spec"))?;
 
     let mut spec: SetSpec = model(fields)?;
     spec.progress_deadline_seconds.take_if(|seconds| *seconds == NO_DEADLINE);
-    spec.strategy = strategy;
-    spec.template.labels = labels;
-    spec.template.annotations = annotations;
-    spec.template.spec = pod::spec(take(&mut template, "spec"))?;
+    (spec.strategy, spec.template) = (strategy, template);
     complete(own, Body::Set(Box::new(Set::new(spec))))
 }
 
-fn strategy(mut fields: Value) -> Result<Strategy, Fault> {
+pub(super) fn template(mut fields: Value) -> Result<Template, Fault> {
+    let Metadata { labels, annotations, .. } = metadata(&mut fields)?;
+    let mut template = Template::default();
+    (template.labels, template.annotations) = (labels, annotations);
+    template.spec = pod::spec(take(&mut fields, "spec"))?;
+    Ok(template)
+}
+
+/// `defaults` are for `maxUnavailable` and `maxSurge`.
+pub(super) fn strategy(mut fields: Value, defaults: [Amount; 2]) -> Result<Strategy, Fault> {
     const PATH: &str = "spec.strategy.rollingUpdate";
     let mut bounds = take(&mut fields, "rollingUpdate");
     if fields["type"] == "Recreate" {
@@ -47,10 +52,9 @@ fn strategy(mut fields: Value) -> Result<Strategy, Fault> {
         }
         return Ok(Strategy::Recreate);
     }
-    let mut bound = |name| {
-        model::<Option<Amount>>(take(&mut bounds, name)).map(|it| it.unwrap_or(Amount::Percent(25)))
-    };
-    let (max_unavailable, max_surge) = (bound("maxUnavailable")?, bound("maxSurge")?);
+    let mut bound = |name| model::<Option<Amount>>(take(&mut bounds, name));
+    let max_unavailable = bound("maxUnavailable")?.unwrap_or(defaults[0]);
+    let max_surge = bound("maxSurge")?.unwrap_or(defaults[1]);
     if matches!(max_unavailable, Amount::Percent(101..)) {
         return Err(Fault::at("maxUnavailable", "it cannot be above 100%").within(PATH));
     }

@@ -8,6 +8,7 @@ mod container;
 mod hint;
 pub(crate) mod objects;
 mod pod;
+pub(crate) mod pools;
 mod scalar;
 #[cfg(test)]
 mod tests;

@@ -5,7 +5,7 @@ use super::{
     required, volume, warned,
 };
 
-const STATUS: Field = accepted("status", SERVER_SET);
+pub(super) const STATUS: Field = accepted("status", SERVER_SET);
 const SECRET_TYPES: &str = "Opaque kubernetes.io/tls kubernetes.io/basic-auth \
     kubernetes.io/ssh-auth kubernetes.io/dockerconfigjson kubernetes.io/dockercfg";
 const PROTECTIONS: &str = "kubernetes.io/pv-protection kubernetes.io/pvc-protection";
@@ -111,7 +111,7 @@ pub(crate) static LIST: Shape = Shape {
     ],
 };
 
-static METADATA: Shape = Shape {
+pub(super) static METADATA: Shape = Shape {
     name: "ObjectMeta",
     fields: &[
         optional("name namespace", Text),
@@ -126,7 +126,7 @@ static METADATA: Shape = Shape {
     ],
 };
 
-static TEMPLATE: Shape = Shape {
+pub(super) static TEMPLATE: Shape = Shape {
     name: "PodTemplateSpec",
     fields: &[optional("metadata", Map(&METADATA)), required("spec", Map(&pod::SPEC))],
 };
@@ -168,7 +168,7 @@ static REPLICA_SET_SPEC: Shape = Shape {
     ],
 };
 
-static STRATEGY: Shape = Shape {
+pub(super) static STRATEGY: Shape = Shape {
     name: "DeploymentStrategy",
     fields: &[
         optional("type", Word("RollingUpdate Recreate", "")),

@@ -13,7 +13,7 @@ use super::{
 };
 
 pub(super) const TIME: Type = Parsed(scalar::model::<Timestamp>);
-pub(super) const SHUTDOWN_POLICY: Type = Word("Retain Delete", "");
+pub(super) const SHUTDOWN_POLICY: Type = Word("Retain Delete Pause", "");
 const NO_ACCOUNTS: &str = "there are no service accounts";
 const NODE_DNS: &str = "a sandbox uses the machine's name servers";
 const NO_DOMAIN: &str = "there is no cluster domain; use hostname";
@@ -34,6 +34,8 @@ pub(super) static SPEC: Shape = Shape {
         optional("shmSize", Quantity),
         optional("shutdownTime", TIME),
         optional("shutdownPolicy", SHUTDOWN_POLICY),
+        optional("snapshotName", Text),
+        optional("commandEnv", TextMap),
         optional("progressDeadlineSeconds", INT64),
         optional("autoRemove expandVariables", Boolean),
         accepted(

@@ -39,12 +39,14 @@ fn the_table_has_every_field_of_kubernetes_and_only_our_own_besides() {
     assert!(upstream.is_empty(), "nothing leads to {upstream:?}");
     assert_eq!(
         extensions.join(" "),
-        "network shmSize shutdownTime shutdownPolicy progressDeadlineSeconds autoRemove \
-         expandVariables user init"
+        "network shmSize shutdownTime shutdownPolicy snapshotName commandEnv \
+         progressDeadlineSeconds autoRemove expandVariables user init stayUp"
     );
     assert_eq!(
         other_shapes.join(" "),
-        "limits requests network Sandbox SandboxSpec capacity PersistentVolumeSpec.hostPath List"
+        "limits requests network Sandbox SandboxSpec capacity PersistentVolumeSpec.hostPath \
+         SandboxSet SandboxSetSpec SandboxClaim SandboxClaimSpec SandboxTemplate \
+         SandboxTemplateSpec SandboxSnapshot SandboxSnapshotSpec List"
     );
 }
 

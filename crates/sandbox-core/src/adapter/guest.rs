@@ -1,9 +1,6 @@
 //! Commands and files inside a container.
 
-use std::{
-    fmt,
-    net::{SocketAddr, TcpStream},
-};
+use std::{fmt, net::SocketAddr};
 
 use async_trait::async_trait;
 use serde::{Deserialize, Serialize};
@@ -45,7 +42,12 @@ pub trait Guest: Send + Sync + 'static {
 
     /// Connects to `address` from inside a sandbox's network, where loopback is the sandbox's own.
     /// The stream does not block. If nothing answers there, the error is `Unavailable`.
-    async fn connect(&self, _sandbox: SandboxId, _address: SocketAddr) -> Result<TcpStream> {
+    #[expect(clippy::disallowed_types, reason = "the stream is only passed on")]
+    async fn connect(
+        &self,
+        _sandbox: SandboxId,
+        _address: SocketAddr,
+    ) -> Result<std::net::TcpStream> {
         unsupported("connect to a sandbox's ports")
     }
 }

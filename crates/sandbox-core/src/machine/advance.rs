@@ -16,8 +16,10 @@ impl Machine {
         self.time_out_probes();
         self.admit();
         self.meet_active_deadline();
+        self.advance_update();
         self.meet_shutdown_time();
         self.end_if_done();
+        self.advance_update();
         self.stop_containers();
         if self.is_ready() {
             self.record.last_progress = None;
@@ -25,6 +27,7 @@ impl Machine {
         if self.has_ended() && self.spec().auto_remove && !self.is_deleted() {
             self.mark_deleted(Duration::ZERO);
         }
+        self.advance_captures();
     }
 
     pub(super) fn is_deleted(&self) -> bool {
@@ -117,6 +120,7 @@ impl Machine {
         let matters = match policy {
             ShutdownPolicy::Retain => !self.is_ending(),
             ShutdownPolicy::Delete => !self.is_deleted(),
+            ShutdownPolicy::Pause => return self.pause_at_shutdown_time(),
         };
         if let Some(time) = shutdown.filter(|time| matters && self.clock.reached(*time)) {
             let message = format!("its shutdown time, {time}, has passed");

@@ -71,6 +71,7 @@ impl Machine {
         self.record.environment = Environment::Released;
         self.record.attachment = None;
         self.end_pause();
+        (self.record.unfinished_pause, self.record.owes_thaw) = (None, false);
         self.sight = Sight::Clear;
         self.generation += 1;
         self.start_over();

@@ -48,6 +48,9 @@ pub(super) struct Slot {
     pub(super) problem: Option<Problem>,
     #[serde(skip)]
     pub(super) pulled: Volatile<bool>,
+    /// The image that an update is about to give it is on the machine.
+    #[serde(skip)]
+    pub(super) fetched: Volatile<bool>,
     #[serde(skip)]
     pub(super) unmet: Volatile<Backoff>,
 }

@@ -8,6 +8,7 @@
 mod advance;
 mod cleanup;
 mod container;
+mod freeze;
 mod observe;
 mod outcome;
 mod probe;
@@ -16,9 +17,13 @@ mod request;
 mod status;
 mod stop;
 mod tasks;
+mod update;
 mod vocabulary;
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{
+    collections::{BTreeMap, VecDeque},
+    time::Duration,
+};
 
 use self::{
     container::Slot,
@@ -29,7 +34,7 @@ pub use self::{
     vocabulary::{Effect, Input, Outcome, Purpose, Task},
 };
 use crate::{
-    Error, ErrorKind, Event, Metadata, Sandbox, Severity, Timestamp,
+    Error, ErrorKind, Event, Metadata, Sandbox, SandboxId, Severity, Timestamp,
     backoff::Backoff,
     clock::Clock,
     spec::{RestartPolicy, SandboxSpec},
@@ -53,6 +58,7 @@ struct Retries {
     /// Probes and `postStart` hooks that the runtime could not run.
     checks: Backoff,
     pause: Backoff,
+    update: Backoff,
     /// Signals and cleanup.
     teardown: Backoff,
 }
@@ -66,6 +72,8 @@ pub struct Machine {
     sight: Sight,
     generation: u64,
     wants_paused: Option<bool>,
+    /// The snapshots that are being taken, or wait their turn.
+    captures: VecDeque<SandboxId>,
     /// Why a create that is being rolled back failed.
     refusal: Option<Error>,
     creator_told: bool,
@@ -118,6 +126,7 @@ impl Machine {
             sight: Sight::Clear,
             generation: 0,
             wants_paused: None,
+            captures: VecDeque::new(),
             refusal: None,
             creator_told: false,
             retries: Retries::default(),
@@ -146,7 +155,9 @@ impl Machine {
             Input::Evict(why) => self.evict(&why),
             Input::Collected(run) => self.collected(&run),
             Input::SetPaused(paused) => self.wants_paused = Some(paused),
-            Input::Update(update) => self.update(*update),
+            Input::Update(update) => self.begin_update(*update),
+            Input::Capture(snapshot) => self.captures.push_back(snapshot),
+            Input::Claimed(claim, spec) => self.hand_over(&claim, &spec),
             Input::Reconsider => self.reconsider(),
         }
         if !self.forgotten {
@@ -180,11 +191,6 @@ impl Machine {
     /// answer that is out of date from one that is not.
     pub fn generation(&self) -> u64 {
         self.generation
-    }
-
-    /// Whether a pause or a resume is under way.
-    pub fn is_changing_pause(&self) -> bool {
-        self.wants_paused.is_some()
     }
 
     /// Whether it is busy with something short: catching up with the runtime, or cleaning up.

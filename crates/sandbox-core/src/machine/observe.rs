@@ -29,7 +29,7 @@ impl Machine {
         }
         if std::mem::replace(&mut self.sight, Sight::Clear) == Sight::Blind {
             let retries = &mut self.retries;
-            (retries.checks, retries.pause, retries.teardown) = Default::default();
+            (retries.checks, retries.pause, retries.update, retries.teardown) = Default::default();
         }
         if self.record.environment != Environment::Ready {
             return;
@@ -37,7 +37,9 @@ impl Machine {
         if !report.alive {
             return self.lose_environment();
         }
-        self.set_paused(report.paused);
+        if !self.record.owes_thaw {
+            self.set_paused(report.paused);
+        }
         for (container, slot) in self.record.slots.iter_mut().enumerate() {
             slot.starting &=
                 self.in_flight.contains_key(&Task::Start { container, attempt: slot.runs });

@@ -37,6 +37,9 @@ impl Machine {
                 self.signal_failed(container, signal, &error)
             }
             (Task::SetPaused(paused), result) => self.pause_changed(paused, result),
+            (Task::Capture { snapshot, .. }, result) => self.captured(snapshot, result),
+            (Task::Fetch { container }, result) => self.fetched(container, result),
+            (Task::Adjust { .. }, result) => self.adjusted(result),
             (Task::Refresh, Ok(_)) => {}
             // The files stay as they were.
             (Task::Refresh, Err(error)) => {
@@ -101,7 +104,9 @@ impl Machine {
                 let wait = slot.pulls.fail(now, WORKLOAD);
                 let reason = if wait.is_zero() { "ErrImagePull" } else { "ImagePullBackOff" };
                 slot.problem = Some(Problem::new(reason, &error));
+                let attempt = slot.runs;
                 self.tell(Severity::Warning, reason, error.message());
+                self.fall_back(index, attempt, &error);
                 self.refuse(error);
             }
         }
@@ -122,6 +127,7 @@ impl Machine {
                 if std::mem::replace(&mut slot.problem, problem) != slot.problem {
                     self.tell(Severity::Warning, "Failed", error.message());
                 }
+                self.fall_back(index, attempt, &error);
                 self.refuse(error);
             }
             Ok(_) => self.begin_run(index, now),
@@ -135,6 +141,7 @@ impl Machine {
                         index,
                         terminated(START_ERROR, "StartError", error.message(), now),
                     );
+                    self.fall_back(index, attempt, &error);
                 } else {
                     self.record.slots[index].starting = false;
                 }
@@ -200,48 +207,6 @@ impl Machine {
         if signal != Signal::KILL && !is_inconclusive(error) && now >= stop.grace.deadline {
             stop.signalled_at.get_or_insert(now);
             self.retries.teardown = Backoff::default();
-        }
-    }
-
-    fn pause_changed(&mut self, paused: bool, result: Result<Outcome>) {
-        self.wants_paused.take_if(|wanted| *wanted == paused);
-        match result {
-            Ok(_) => {
-                self.generation += 1;
-                self.retries.pause = Backoff::default();
-                self.set_paused(paused);
-            }
-            Err(error) => {
-                let reason = if paused { "FailedPause" } else { "FailedResume" };
-                self.tell(Severity::Warning, reason, error.message());
-                self.retries.pause.fail(self.clock.now(), HOUSEKEEPING);
-                self.look_again();
-            }
-        }
-    }
-
-    pub(super) fn set_paused(&mut self, paused: bool) {
-        let now = self.now();
-        match (self.record.paused_since, paused) {
-            (None, true) => {
-                self.record.paused_since = Some(now);
-                self.tell(Severity::Normal, "Paused", "its processes are frozen");
-            }
-            (Some(_), false) => {
-                self.end_pause();
-                self.tell(Severity::Normal, "Resumed", "its processes go on");
-            }
-            _ => {}
-        }
-    }
-
-    /// Ends a pause, whose time does not count towards the progress deadline.
-    pub(super) fn end_pause(&mut self) {
-        let now = self.now();
-        if let (Some(since), Some(at)) =
-            (self.record.paused_since.take(), &mut self.record.last_progress)
-        {
-            *at = now.min(*at + now.since(since));
         }
     }
 }

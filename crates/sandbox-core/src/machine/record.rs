@@ -4,7 +4,7 @@ use std::ops::{Deref, DerefMut};
 
 use serde::{Deserialize, Serialize};
 
-use super::{container::Slot, stop::Grace};
+use super::{container::Slot, stop::Grace, update::Update};
 use crate::{
     Sandbox, Timestamp,
     adapter::{Attachment, Attempt},
@@ -74,6 +74,11 @@ pub struct Record {
     /// `None` once the sandbox has been ready.
     pub(super) last_progress: Option<Timestamp>,
     pub(super) paused_since: Option<Timestamp>,
+    /// The last pause, or else resume, did not get there.
+    pub(super) unfinished_pause: Option<bool>,
+    /// It may have been frozen for a snapshot.
+    pub(super) owes_thaw: bool,
+    pub(super) update: Option<Box<Update>>,
 }
 
 impl Record {
@@ -93,6 +98,9 @@ impl Record {
             gone: false,
             last_progress: Some(now),
             paused_since: None,
+            unfinished_pause: None,
+            owes_thaw: false,
+            update: None,
         }
     }
 

@@ -3,11 +3,14 @@
 use std::time::Duration;
 
 use super::{
-    Effect, Machine, Task,
+    Effect, Machine,
     record::{Ending, Problem},
-    stop::{Cause, Grace},
+    stop::Grace,
 };
-use crate::{Error, ErrorKind, Metadata, adapter::Attempt, backoff::Backoff, spec::SandboxSpec};
+use crate::{
+    Error, ErrorKind, Origin, Sandbox, Severity, adapter::Attempt, backoff::Backoff,
+    object::ClaimSpec,
+};
 
 impl Machine {
     pub(super) fn delete(&mut self, grace: Option<Duration>) {
@@ -70,38 +73,24 @@ impl Machine {
         }
     }
 
-    pub(super) fn update(&mut self, (metadata, spec): (Metadata, SandboxSpec)) {
-        let own = &mut self.record.sandbox;
-        own.metadata.labels = metadata.labels;
-        own.metadata.annotations = metadata.annotations;
-        let old = std::mem::replace(&mut own.spec, spec);
-        self.files_outdated = true;
-        if old != *self.spec() {
-            self.note_progress();
+    pub(super) fn hand_over(&mut self, claim: &str, wanted: &ClaimSpec) {
+        let Sandbox { metadata, spec, .. } = &mut self.record.sandbox;
+        if matches!(metadata.origin, Origin::Set(_)) {
+            wanted.stamp(claim, metadata, spec);
+            self.files_outdated = true;
+            self.tell(Severity::Normal, "Claimed", format!("claim {claim} took it out of its set"));
         }
-        for (index, before) in old.all_containers().enumerate() {
-            if before.image != self.spec().container(index).image {
-                self.replace_image(index);
-            }
-        }
-        self.effects.push(Effect::Commit);
-    }
-
-    pub(super) fn replace_image(&mut self, index: usize) {
-        self.cancel(Task::Pull { container: index });
-        let grace = Grace::new(self.now(), self.grace(None));
-        let slot = &mut self.record.slots[index];
-        *slot.pulled = false;
-        (slot.pulls, slot.crashes, slot.problem) = Default::default();
-        slot.outdated = slot.starting;
-        self.stop_container(index, grace, Cause::Replaced, "its image changed");
     }
 
     pub(super) fn reconsider(&mut self) {
         self.files_outdated = true;
         self.retries.setup = Backoff::default();
+        let is_clone = !self.spec().snapshot_name.is_empty();
         for slot in &mut self.record.slots {
             *slot.unmet = Backoff::default();
+            if is_clone {
+                slot.pulls = Backoff::default();
+            }
         }
     }
 }

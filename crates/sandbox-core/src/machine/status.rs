@@ -22,7 +22,11 @@ impl Machine {
         // Why it ends matters more than a setup that is not tried again.
         let problem =
             self.problem.as_ref().filter(|each| cause.is_none() || each.reason != FAILED_SETUP);
-        let why = problem.or(cause).cloned();
+        let unfinished = self.record.unfinished_pause.map(|paused| match paused {
+            true => Problem::new("PauseIncomplete", "the last pause did not finish"),
+            false => Problem::new("ResumeIncomplete", "the last resume did not finish"),
+        });
+        let why = problem.or(cause).cloned().or(unfinished);
         let attachment = self.record.attachment.as_ref();
         let status = SandboxStatus {
             phase: self.phase(),

@@ -55,6 +55,10 @@ impl Machine {
                 self.record.environment = Environment::Dirty;
                 self.files_outdated = false;
             }
+            Task::Capture { freeze: true, .. } => {
+                self.record.owes_thaw = true;
+                self.effects.push(Effect::Commit);
+            }
             Task::Refresh => self.files_outdated = false,
             Task::Start { container, .. } => {
                 self.record.slots[container].starting = true;
@@ -88,8 +92,8 @@ impl Machine {
     }
 
     fn wanted(&self) -> BTreeSet<Task> {
-        let mut wanted = BTreeSet::new();
-        let is_pull = |task: &Task| matches!(task, Task::Pull { .. });
+        let mut wanted: BTreeSet<_> =
+            self.update_tasks().into_iter().chain(self.capture_task()).collect();
         let ending = self.is_ending();
         let may_retry = || self.is_due(self.retries.teardown);
         if !ending {
@@ -102,12 +106,13 @@ impl Machine {
             Environment::Absent => {}
             Environment::Ready if !self.only_killing_is_left() => self.run_containers(&mut wanted),
             Environment::Ready | Environment::Dirty => {
-                let undisturbed = !self.is_doing(|task| !is_pull(task));
+                let undisturbed = !self.is_doing(|task| !task.is_pull());
                 wanted.extend((undisturbed && may_retry()).then_some(Task::Release));
             }
             Environment::Released => wanted.extend(may_retry().then_some(Task::Sweep)),
         }
-        if self.is_deleted() && self.has_ended() && !self.is_doing(is_pull) && may_retry() {
+        let uses_files = self.is_doing(Task::is_pull) || self.is_capturing();
+        if self.is_deleted() && self.has_ended() && !uses_files && may_retry() {
             if !self.record.gone {
                 wanted.insert(Task::Vacate);
             } else if self.record.environment == Environment::Absent {
@@ -136,15 +141,8 @@ impl Machine {
     }
 
     fn run_containers(&self, wanted: &mut BTreeSet<Task>) {
-        let pausing = self.is_doing(|task| matches!(task, Task::SetPaused(_)));
-        if let Some(paused) = self.wants_paused
-            && !pausing
-            && !self.is_start_in_flight()
-            && self.is_due(self.retries.pause)
-        {
-            wanted.insert(Task::SetPaused(paused));
-        }
-        let frozen = self.record.paused_since.is_some() || self.wants_paused.is_some() || pausing;
+        wanted.extend(self.pause_task());
+        let frozen = self.may_be_frozen();
         let clear = self.sight == Sight::Clear;
         for container in 0..self.record.slots.len() {
             self.run_container(container, clear && !frozen, wanted);
@@ -217,6 +215,7 @@ impl Machine {
         let slots = &self.record.slots;
         let slot = &slots[index];
         !self.is_ending()
+            && !self.is_adjusting()
             && *slot.pulled
             && !slot.complete
             && !slot.starting

@@ -3,8 +3,9 @@
 use std::time::Duration;
 
 use crate::{
-    Error, Event, Metadata, Result, Signal,
+    Error, Event, Metadata, Result, SandboxId, Signal,
     adapter::{Attachment, Attempt, SandboxReport},
+    object::ClaimSpec,
     spec::SandboxSpec,
 };
 
@@ -40,8 +41,13 @@ pub enum Input {
     /// Freeze or thaw it.
     SetPaused(bool),
     /// Take these labels and annotations, and this spec, which passed
-    /// [`SandboxSpec::check_update`].
+    /// [`SandboxSpec::check_update`]. [`Effect::Updated`] answers it. It is ignored while the
+    /// machine [is updating](super::Machine::is_updating).
     Update(Box<(Metadata, SandboxSpec)>),
+    /// Copy its root filesystems into the snapshot of this ID. [`Effect::Captured`] answers it.
+    Capture(SandboxId),
+    /// The claim of this name has taken it out of its set.
+    Claimed(String, Box<ClaimSpec>),
     /// Something that the sandbox refers to has changed, so what waits for it can try again, and
     /// files that were made from it are out of date.
     Reconsider,
@@ -64,6 +70,10 @@ pub enum Effect {
     Acknowledge,
     /// Tell the sandbox's creator that it failed.
     Refuse(Error),
+    /// Tell whoever asked for the update how it went. One that failed has changed nothing.
+    Updated(Result<()>),
+    /// Tell whoever asked for this snapshot how the copy went.
+    Captured(SandboxId, Result<()>),
     /// Nothing is left: delete the record.
     Forget,
 }
@@ -105,6 +115,25 @@ pub enum Task {
     },
     /// Freeze or thaw the sandbox.
     SetPaused(bool),
+    /// Copy the [runs' files](super::Machine::runs_to_capture) into a snapshot.
+    Capture {
+        /// Which snapshot.
+        snapshot: SandboxId,
+        /// Freeze the sandbox first, and thaw it after.
+        freeze: bool,
+    },
+    /// Get the image that the [target](super::Machine::target_of) has for a container that runs.
+    Fetch {
+        /// Which container.
+        container: usize,
+    },
+    /// Make the running sandbox as the [target](super::Machine::target_of) is.
+    Adjust {
+        /// In its containers' CPU and memory.
+        limits: bool,
+        /// In its network rules.
+        rules: bool,
+    },
     /// Write the files of ConfigMap, Secret and downward API volumes again.
     Refresh,
     /// Compare volumes on disk with their size limits. Gives [`Outcome::Unmet`] if one is over.
@@ -122,7 +151,11 @@ pub enum Task {
 impl Task {
     /// Whether dropping the task halfway is harmless.
     pub(super) fn is_cancellable(self) -> bool {
-        matches!(self, Self::Pull { .. } | Self::Act { .. } | Self::Signal { .. } | Self::Measure)
+        self.is_pull() || matches!(self, Self::Act { .. } | Self::Signal { .. } | Self::Measure)
+    }
+
+    pub(super) fn is_pull(&self) -> bool {
+        matches!(self, Self::Pull { .. } | Self::Fetch { .. })
     }
 }
 

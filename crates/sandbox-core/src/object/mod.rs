@@ -1,17 +1,23 @@
-//! What can be declared: sandboxes, sets of them, configuration and storage.
+//! What can be declared: sandboxes, sets and snapshots of them, configuration and storage.
 
+mod claim;
 mod data;
 mod set;
+mod snapshot;
 mod storage;
+mod template;
 
 use std::{fmt, str::FromStr};
 
 use serde::{Deserialize, Serialize};
 
 pub use self::{
+    claim::{Choice, ClaimPhase, ClaimSpec, ClaimStatus, SandboxClaim},
     data::KeyValues,
-    set::{Amount, Plan, Set, SetSpec, SetStatus, Strategy, Template},
+    set::{Amount, Plan, Set, SetSpec, SetStatus, Strategy},
+    snapshot::{Snapshot, SnapshotPhase, SnapshotSpec, SnapshotStatus},
     storage::{Binding, Claim, PersistentVolume, ReclaimPolicy},
+    template::{SandboxTemplate, Template, TemplatePlan, TemplateSpec, TemplateStatus},
 };
 use crate::{DEFAULT_NAMESPACE, Error, Metadata, Result, spec::SandboxSpec, text::quoted};
 
@@ -43,6 +49,12 @@ pub enum Body {
     Volume(PersistentVolume),
     /// A namespace's hold on a volume.
     Claim(Claim),
+    /// A sandbox's files at one instant.
+    Snapshot(Box<Snapshot>),
+    /// What sandboxes are made from.
+    Template(Box<SandboxTemplate>),
+    /// A request for sandboxes of a warm set.
+    SandboxClaim(Box<SandboxClaim>),
 }
 
 /// The kinds of [`Body`], each before those that can refer to it.
@@ -60,20 +72,29 @@ pub enum Kind {
     /// [`Body::Claim`].
     #[serde(rename = "persistentvolumeclaim")]
     Claim,
+    /// [`Body::Snapshot`].
+    Snapshot,
+    /// [`Body::Template`].
+    Template,
     /// [`Body::Sandbox`].
     Sandbox,
     /// [`Body::Set`].
     Set,
+    /// [`Body::SandboxClaim`].
+    SandboxClaim,
 }
 
 /// Each kind's own name, then what else people call it.
-const KIND_NAMES: [(Kind, &[&str]); 6] = [
+const KIND_NAMES: [(Kind, &[&str]); 9] = [
     (Kind::ConfigMap, &["configmap", "cm"]),
     (Kind::Secret, &["secret"]),
     (Kind::Volume, &["persistentvolume", "volume", "pv"]),
     (Kind::Claim, &["persistentvolumeclaim", "pvc"]),
+    (Kind::Snapshot, &["snapshot", "sandboxsnapshot"]),
+    (Kind::Template, &["template", "sandboxtemplate"]),
     (Kind::Sandbox, &["sandbox", "sandboxes", "pod", "po"]),
-    (Kind::Set, &["set", "deployment", "deploy", "replicaset", "rs"]),
+    (Kind::Set, &["set", "deployment", "deploy", "replicaset", "rs", "sandboxset"]),
+    (Kind::SandboxClaim, &["claim", "sandboxclaim"]),
 ];
 
 impl fmt::Display for Kind {
@@ -142,8 +163,21 @@ impl Object {
             Body::Secret(_) => Kind::Secret,
             Body::Volume(_) => Kind::Volume,
             Body::Claim(_) => Kind::Claim,
+            Body::Snapshot(_) => Kind::Snapshot,
+            Body::Template(_) => Kind::Template,
+            Body::SandboxClaim(_) => Kind::SandboxClaim,
         };
         ObjectKey::new(kind, &self.metadata.namespace, &self.metadata.name)
+    }
+
+    /// The spec of the sandbox that it is, or of those that are made from it.
+    pub fn sandbox_spec(&self) -> Option<&SandboxSpec> {
+        match &self.body {
+            Body::Sandbox(spec) => Some(spec),
+            Body::Set(set) if set.spec.template_name.is_empty() => Some(&set.spec.template.spec),
+            Body::Template(template) => Some(&template.spec.template.spec),
+            _ => None,
+        }
     }
 
     /// Fills the defaults, and refuses what cannot work. An error starts with the field, as a
@@ -163,6 +197,9 @@ impl Object {
             Body::ConfigMap(values) | Body::Secret(values) => values.validate(),
             Body::Volume(volume) => volume.validate(),
             Body::Claim(claim) => claim.validate(),
+            Body::Snapshot(snapshot) => snapshot.validate(),
+            Body::Template(template) => template.spec.complete(&self.metadata.name),
+            Body::SandboxClaim(claim) => claim.spec.validate(),
         }
     }
 
@@ -178,6 +215,15 @@ impl Object {
             (Body::Secret(own), Body::Secret(new)) => Body::Secret(own.updated(new)?),
             (Body::Volume(own), Body::Volume(new)) => Body::Volume(own.updated(new)?),
             (Body::Claim(own), Body::Claim(new)) => Body::Claim(own.updated(new)?),
+            (Body::Snapshot(own), Body::Snapshot(new)) => {
+                Body::Snapshot(Box::new(own.updated(new.spec)?))
+            }
+            (Body::Template(own), Body::Template(new)) => {
+                Body::Template(Box::new(own.updated(new.spec)))
+            }
+            (Body::SandboxClaim(own), Body::SandboxClaim(new)) => {
+                Body::SandboxClaim(Box::new(own.updated(&new.spec)?))
+            }
             _ => return Err(Error::invalid("kind: it cannot change")),
         };
         let Metadata { labels, annotations, .. } = declared.metadata.clone();

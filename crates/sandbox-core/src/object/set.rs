@@ -1,24 +1,25 @@
 //! Keeps a number of like sandboxes, and rolls out changes to them.
 
-use std::{cmp::Reverse, collections::BTreeMap, time::Duration};
+use std::{cmp::Reverse, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
+use super::Template;
 use crate::{
-    Metadata, Result, Sandbox, SandboxId, Timestamp,
+    Result, Sandbox, SandboxId, Timestamp,
     backoff::{Backoff, MEMBERS, STABLE_AFTER},
     clock::Clock,
-    names::require,
-    spec::{SandboxSpec, ShutdownPolicy, within},
-    status::Condition,
+    names::{object_name, require},
+    spec::{ShutdownPolicy, within},
+    status::{Condition, ContainerState, ContainerStatus},
     text::is_default,
 };
 
 const MAX_REPLICAS: u32 = 10_000;
 /// Leaves room in a member's name for its suffix.
-const MAX_NAME: usize = 116;
+const MAX_NAME: usize = 110;
 
-/// A number of like sandboxes: a ReplicaSet or a Deployment.
+/// A number of like sandboxes: a ReplicaSet, a Deployment or a SandboxSet.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 #[non_exhaustive]
@@ -38,6 +39,15 @@ pub struct SetSpec {
     pub replicas: u32,
     /// What each member is.
     pub template: Template,
+    /// A [`SandboxTemplate`](super::SandboxTemplate) in its namespace, which `template` follows.
+    #[serde(skip_serializing_if = "is_default")]
+    pub template_name: String,
+    /// Claims can take its members, and one whose container has ended even once is replaced.
+    #[serde(skip_serializing_if = "is_default")]
+    pub warm: bool,
+    /// How many members it makes in a second, at most. Zero is no bound.
+    #[serde(skip_serializing_if = "is_default")]
+    pub refill_per_second: u32,
     /// How members of an earlier template are replaced.
     pub strategy: Strategy,
     /// How long a member has to be ready before it counts as available.
@@ -46,19 +56,6 @@ pub struct SetSpec {
     /// Report a rollout that makes no progress for this long. Nothing is undone.
     #[serde(skip_serializing_if = "is_default")]
     pub progress_deadline_seconds: Option<u64>,
-}
-
-/// What each member of a set is.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
-#[non_exhaustive]
-pub struct Template {
-    /// Its labels.
-    pub labels: BTreeMap<String, String>,
-    /// Its annotations.
-    pub annotations: BTreeMap<String, String>,
-    /// Its spec.
-    pub spec: SandboxSpec,
 }
 
 /// How members of an earlier template are replaced.
@@ -118,6 +115,10 @@ pub struct SetStatus {
     /// `Available`, `Progressing` and, while members cannot be made, `ReplicaFailure`.
     pub conditions: Vec<Condition>,
     rollout: Rollout,
+    /// Why its named template cannot be used yet.
+    awaited: Option<String>,
+    /// Until when the members made so far use up the rate.
+    refilled_until: Timestamp,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -170,24 +171,24 @@ impl SetSpec {
                 "maxUnavailable and maxSurge cannot both be 0",
             )?;
         }
-        let Template { labels, annotations, spec } = &mut self.template;
-        let metadata = Metadata {
-            labels: labels.clone(),
-            annotations: annotations.clone(),
-            ..Metadata::default()
-        };
+        if !self.template_name.is_empty() {
+            let is_alone = self.template == Template::default();
+            require(is_alone, "spec.templateName", "give either this or a template")?;
+            return object_name("spec.templateName", &self.template_name);
+        }
+        within(
+            "spec.template",
+            Self::check_member(&self.template).and_then(|()| self.template.complete()),
+        )
+    }
+
+    fn check_member(Template { spec, .. }: &Template) -> Result<()> {
         // A member that removed itself would be replaced at once, unseen by the back-off.
         let removes = "a set removes its members itself";
-        require(!spec.auto_remove, "spec.template.spec.autoRemove", removes)?;
+        require(!spec.auto_remove, "spec.autoRemove", removes)?;
         let expires =
             spec.shutdown_time.is_some() && spec.shutdown_policy == ShutdownPolicy::Delete;
-        require(
-            !expires,
-            "spec.template.spec.shutdownPolicy",
-            format_args!("{removes}; use Retain"),
-        )?;
-        spec.fill_defaults();
-        within("spec.template", metadata.validate_labels().and_then(|()| spec.validate()))
+        require(!expires, "spec.shutdownPolicy", format_args!("{removes}; use Retain"))
     }
 
     /// How many members have to stay available, and how many there can be.
@@ -197,17 +198,12 @@ impl SetSpec {
             return (replicas, replicas);
         };
         let surge = max_surge.hundredths(replicas).div_ceil(100);
-        let unavailable = (max_unavailable.hundredths(replicas) / 100).max(usize::from(surge == 0));
-        (replicas.saturating_sub(unavailable), replicas + surge)
-    }
-}
-
-impl Template {
-    fn describes(&self, member: &Sandbox) -> bool {
-        let metadata = &member.metadata;
-        self.labels == metadata.labels
-            && self.annotations == metadata.annotations
-            && self.spec == member.spec
+        match (max_unavailable.hundredths(replicas) / 100, surge) {
+            // A rollout has to move. A pool would rather be one too many than one short.
+            (0, 0) if self.warm => (replicas, replicas + 1),
+            (0, 0) => (replicas.saturating_sub(1), replicas),
+            (unavailable, surge) => (replicas.saturating_sub(unavailable), replicas + surge),
+        }
     }
 }
 
@@ -217,17 +213,74 @@ impl Set {
         Self { spec, status: SetStatus::default() }
     }
 
-    pub(super) fn updated(&self, spec: SetSpec) -> Self {
-        let mut status = self.status.clone();
+    pub(super) fn updated(&self, mut spec: SetSpec) -> Self {
+        if !spec.template_name.is_empty() {
+            spec.template = self.spec.template.clone();
+        }
+        let mut set = self.clone();
+        set.change(spec);
+        set
+    }
+
+    fn change(&mut self, spec: SetSpec) {
         if spec != self.spec {
-            status.rollout = Rollout::default();
-            status.conditions.retain(|each| each.kind != "Progressing");
+            self.status.rollout = Rollout::default();
+            // Whoever waits for the rollout must not take the last one's status for its end.
+            self.status.conditions.retain(|condition| condition.kind != "Progressing");
         }
-        // Whoever waits for the rollout must not take the last one's end for it.
         if spec.template != self.spec.template {
-            status.updated_replicas = 0;
+            self.status.updated_replicas = 0;
         }
-        Self { spec, status }
+        self.spec = spec;
+    }
+
+    /// Takes what its named template is now. While that is an error, it makes and offers no member.
+    pub fn follow(&mut self, named: Result<Template>) {
+        let named = named.and_then(|template| SetSpec::check_member(&template).map(|()| template));
+        self.status.awaited = named.as_ref().err().map(ToString::to_string);
+        match named {
+            Ok(template) => self.change(SetSpec { template, ..self.spec.clone() }),
+            Err(_) => self.status.updated_replicas = 0,
+        }
+    }
+
+    /// Why its named template cannot be used yet.
+    pub fn awaited(&self) -> Option<&str> {
+        self.status.awaited.as_deref()
+    }
+
+    /// Whether a claim can take this member.
+    pub fn offers(&self, member: &Sandbox, now: Timestamp) -> bool {
+        self.awaited().is_none()
+            && member.metadata.deletion_timestamp.is_none()
+            && self.is_available(member, &Clock::at(now))
+            && !self.is_spent(member)
+            && self.spec.template.describes(member)
+    }
+
+    fn is_spent(&self, member: &Sandbox) -> bool {
+        let has_ended = |each: &ContainerStatus| {
+            each.last_state.is_some() || matches!(each.state, ContainerState::Terminated(_))
+        };
+        member.status.phase.is_terminal()
+            || (self.spec.warm && member.status.container_statuses.iter().any(has_ended))
+    }
+
+    /// How many of the `missing` members the rate allows now. A second's worth can come at once.
+    fn ration(&mut self, missing: usize, clock: &Clock) -> usize {
+        const SECOND: Duration = Duration::from_secs(1);
+        let Some(each) = SECOND.checked_div(self.spec.refill_per_second) else { return missing };
+        let (now, until) = (clock.now(), &mut self.status.refilled_until);
+        let used = until.since(now).min(SECOND);
+        let allowed = missing.min(((SECOND - used).as_nanos() / each.as_nanos().max(1)) as usize);
+        let used = used + each * allowed as u32;
+        if allowed > 0 {
+            *until = now + used;
+        }
+        if allowed < missing {
+            clock.reached(now + (used + each).saturating_sub(SECOND));
+        }
+        allowed
     }
 
     /// Notes that a member ended, or could not be made. The next one then waits a little longer.
@@ -246,15 +299,13 @@ impl Set {
         let clock = Clock::at(now);
         let staying =
             members.iter().copied().filter(|each| each.metadata.deletion_timestamp.is_none());
-        let (ended, live): (Vec<_>, Vec<_>) =
-            staying.partition(|each| each.status.phase.is_terminal());
+        let (ended, live): (Vec<_>, Vec<_>) = staying.partition(|each| self.is_spent(each));
         let (mut new, mut old): (Vec<_>, Vec<_>) = (live.into_iter())
             .map(|sandbox| Member { sandbox, available: self.is_available(sandbox, &clock) })
             .partition(|member| self.spec.template.describes(member.sandbox));
         if let Some(Sandbox { metadata, status, .. }) = ended.first() {
-            let why =
-                format!("member {} ended: {:?} {}", metadata.name, status.phase, status.message);
-            self.note_failure(why.trim_end(), now);
+            let why = status.holdup().unwrap_or_else(|| "a container exited".to_owned());
+            self.note_failure(&format!("member {} ended: {why}", metadata.name), now);
         }
         self.report(&new, &old, &clock);
 
@@ -286,11 +337,18 @@ impl Set {
                 (old.len(), if any_old { 0 } else { replicas })
             }
         };
-        let missing = (replicas - new.len()).min(room);
-        let may_create = missing > 0 && clock.reached(self.status.rollout.failures.not_before);
+        let mut missing = (replicas - new.len()).min(room);
+        let failures = self.status.rollout.failures;
+        // While a pool's members keep failing, one tries for all.
+        if self.spec.warm && failures.failures >= 2 && count_available(&new) == 0 {
+            missing = missing.min(usize::from(new.is_empty()));
+        }
+        let may_create =
+            missing > 0 && self.awaited().is_none() && clock.reached(failures.not_before);
+        let create = if may_create { self.ration(missing, &clock) } else { 0 };
         let leaving = surplus.iter().chain(&old[..retiring]).map(|member| member.sandbox);
         Plan {
-            create: if may_create { missing } else { 0 },
+            create,
             delete: leaving.chain(ended).map(|sandbox| sandbox.metadata.uid).collect(),
             deadline: clock.alarm(),
         }
@@ -309,7 +367,7 @@ impl Set {
         let available = available_new + count_available(old);
         let status = &mut self.status;
         status.replicas = (new.len() + old.len()) as u32;
-        status.updated_replicas = new.len() as u32;
+        status.updated_replicas = if status.awaited.is_some() { 0 } else { new.len() as u32 };
         status.ready_replicas =
             new.iter().chain(old).filter(|each| each.sandbox.status.is_ready()).count() as u32;
         status.available_replicas = available as u32;
@@ -327,15 +385,16 @@ impl Set {
         let stalled = deadline.filter(|(seconds, at)| {
             !rollout.complete && clock.reached(*at + Duration::from_secs(*seconds))
         });
+        let holdup = status
+            .awaited
+            .clone()
+            .or_else(|| new.iter().find_map(|member| member.sandbox.status.holdup()));
+        let holdup = holdup.unwrap_or_else(|| rollout.last_failure.clone());
         let progressing = match stalled {
             Some((seconds, _)) => {
-                let mut conditions =
-                    new.iter().flat_map(|member| &member.sandbox.status.conditions);
-                let holdup =
-                    conditions.find(|each| !each.message.is_empty()).map(|each| &each.message);
-                let holdup = holdup.unwrap_or(&rollout.last_failure);
                 (false, "ProgressDeadlineExceeded", format!("no progress for {seconds}s: {holdup}"))
             }
+            None if status.awaited.is_some() => (true, "TemplateNotReady", holdup.clone()),
             None if rollout.complete => (true, "NewReplicaSetAvailable", String::new()),
             None => (true, "ReplicaSetUpdated", String::new()),
         };
@@ -344,7 +403,9 @@ impl Set {
             false => (
                 false,
                 "MinimumReplicasUnavailable",
-                format!("{available} of {replicas} are available"),
+                format!("{available} of {replicas} are available: {holdup}")
+                    .trim_end_matches(": ")
+                    .to_owned(),
             ),
         };
         let failing = new.len() < replicas && !clock.reached(rollout.failures.not_before);

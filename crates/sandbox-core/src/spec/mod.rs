@@ -14,7 +14,7 @@ use std::{collections::BTreeMap, net::IpAddr};
 
 use serde::{Deserialize, Serialize};
 
-pub(crate) use self::validate::within;
+pub(crate) use self::validate::{check_variables, within};
 pub use self::{
     container::{Container, PullPolicy, ResourceList, Resources, TerminationMessagePolicy},
     env::{EnvFrom, EnvSource, EnvVar, FieldRef, KeyRef, ObjectRef, ResourceFieldRef},
@@ -83,8 +83,8 @@ pub struct SandboxSpec {
     /// Variables for the commands that are started in it from now on.
     #[serde(skip_serializing_if = "is_default")]
     pub command_env: BTreeMap<String, String>,
-    /// A snapshot in its namespace. A container starts from the files that the snapshot has for its
-    /// name and image.
+    /// A snapshot, as `NAME` or `NAMESPACE/NAME`. A container starts from the files that the
+    /// snapshot has for its name and image.
     #[serde(skip_serializing_if = "is_default")]
     pub snapshot_name: String,
 }
@@ -155,6 +155,8 @@ pub enum ShutdownPolicy {
     Retain,
     /// It is deleted.
     Delete,
+    /// It is paused, and its shutdown time is cleared.
+    Pause,
 }
 
 /// Whether a container that ends is started again.

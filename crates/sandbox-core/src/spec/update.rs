@@ -4,14 +4,22 @@ use super::SandboxSpec;
 use crate::{Error, Result};
 
 impl SandboxSpec {
-    /// Refuses a change to anything but images, deadlines and the grace period.
+    /// Refuses a change to anything but images, CPU and memory, network rules, the variables of
+    /// commands, deadlines and the grace period.
     pub fn check_update(&self, new: &Self) -> Result<()> {
         let mut allowed = self.clone();
         let containers = allowed.init_containers.iter_mut().chain(&mut allowed.containers);
         for (own, new) in containers.zip(new.all_containers()) {
             own.image.clone_from(&new.image);
             own.image_pull_policy = new.image_pull_policy;
+            own.resources.requests.clone_from(&new.resources.requests);
+            own.resources.limits.cpu.clone_from(&new.resources.limits.cpu);
+            own.resources.limits.memory.clone_from(&new.resources.limits.memory);
         }
+        allowed.network.allow.clone_from(&new.network.allow);
+        allowed.network.deny.clone_from(&new.network.deny);
+        allowed.network.except.clone_from(&new.network.except);
+        allowed.command_env.clone_from(&new.command_env);
         allowed.termination_grace_period_seconds = new.termination_grace_period_seconds;
         allowed.active_deadline_seconds = new.active_deadline_seconds;
         allowed.progress_deadline_seconds = new.progress_deadline_seconds;
@@ -24,13 +32,13 @@ impl SandboxSpec {
             ("spec.volumes", allowed.volumes == new.volumes),
             ("spec.restartPolicy", allowed.restart_policy == new.restart_policy),
             ("spec.securityContext", allowed.security_context == new.security_context),
-            ("spec.network", allowed.network == new.network),
+            ("spec.network.mode", allowed.network == new.network),
             ("spec", allowed == *new),
         ];
         parts.into_iter().find(|(_, same)| !same).map_or(Ok(()), |(field, _)| {
             Err(Error::invalid(format_args!(
-                "{field}: only images, deadlines and the grace period can change in a sandbox that \
-                 exists; delete it first"
+                "{field}: only images, CPU, memory, network rules, deadlines and the grace period \
+                 can change in a sandbox that exists; delete it first"
             )))
         })
     }

@@ -4,13 +4,16 @@ mod container;
 mod probe;
 mod volume;
 
-use std::{collections::BTreeSet, fmt::Display};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fmt::Display,
+};
 
 use super::{NetworkMode, Port, SandboxSpec};
 use crate::{
     Context, Error, Result,
     adapter::Command,
-    names::{host_name, object_name, require},
+    names::{host_name, require},
     text::quoted,
 };
 
@@ -70,13 +73,8 @@ impl SandboxSpec {
         if !self.hostname.is_empty() {
             host_name("hostname", &self.hostname, 63)?;
         }
-        if !self.snapshot_name.is_empty() {
-            object_name("snapshotName", &self.snapshot_name)?;
-        }
-        for (name, value) in &self.command_env {
-            variable_name("commandEnv", name)?;
-            c_string("commandEnv", value)?;
-        }
+        self.check_snapshot_name()?;
+        check_variables("commandEnv", &self.command_env)?;
         at_most("hostAliases", self.host_aliases.len(), MAX_ALIASES)?;
         for (index, alias) in self.host_aliases.iter().enumerate() {
             let field = format!("hostAliases[{index}].hostnames");
@@ -132,6 +130,12 @@ impl Command {
         }
         c_string("user", &self.user)
     }
+}
+
+pub(crate) fn check_variables(field: &str, variables: &BTreeMap<String, String>) -> Result<()> {
+    variables
+        .iter()
+        .try_for_each(|(name, value)| variable_name(field, name).and(c_string(field, value)))
 }
 
 fn variable_name(field: &str, name: &str) -> Result<()> {

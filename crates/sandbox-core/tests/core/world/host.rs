@@ -131,7 +131,13 @@ impl Host {
                 self.give_up("files");
                 self.processes.iter_mut().for_each(|process| process.unlisted = true);
             }
-            Task::Act { .. } | Task::Refresh | Task::Measure => {}
+            Task::Fetch { .. } => _ = self.holds.insert("images"),
+            Task::Capture { freeze, .. } => {
+                assert!(self.holds.contains("files"), "captured after it was purged");
+                assert!(freeze || self.paused || self.is_idle(), "captured while it wrote");
+                self.paused &= !freeze;
+            }
+            Task::Act { .. } | Task::Adjust { .. } | Task::Refresh | Task::Measure => {}
         }
         Ok(Outcome::Done)
     }

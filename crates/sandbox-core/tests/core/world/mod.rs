@@ -263,6 +263,7 @@ impl World {
                 self.forgotten = true;
             }
             Effect::Commit | Effect::Report(_) | Effect::Refuse(_) => {}
+            Effect::Updated(_) | Effect::Captured(..) => {}
         }
         self.log.push((self.now, effect));
     }

@@ -1,0 +1,196 @@
+//! Snapshots, and sandboxes that start from one, from a template or out of a warm set.
+
+use std::{sync::Arc, time::Instant};
+
+use cubelet_sandbox_core::{
+    Error, ErrorKind, Metadata, Origin, Result, Sandbox,
+    adapter::{ByteStream, ImageConfig},
+    object::{
+        Body, ClaimSpec, Kind, Object, ObjectKey, SandboxClaim, Snapshot, SnapshotPhase, Template,
+    },
+    spec::Container,
+};
+
+use super::{Engine, Shared};
+use crate::{
+    Claimed, CreateRequest, SandboxRef, SnapshotRequest, metrics::Operation, new_id, now,
+    objects::not_found, store::Transaction,
+};
+
+impl Shared {
+    async fn snapshot(self: Arc<Self>, object: Object) -> Result<Arc<Object>> {
+        let (key, mut edit) = (object.key(), self.objects.edit().await);
+        if edit.get(&key).is_some() {
+            let message = format_args!("{key} already exists; delete it, or choose another name");
+            return Err(Error::new(ErrorKind::AlreadyExists, message));
+        }
+        edit.put(object.clone());
+        edit.check_count().and_then(|()| self.check_room())?;
+        edit.commit(&self.store, Transaction::default()).await?;
+        drop(edit);
+        self.objects.snapshots_changed.notify_one();
+
+        let taken = self.until_objects(|| self.readiness(&object)).await;
+        if taken.is_err() && !self.stopping.is_cancelled() && self.objects.again(&object).is_some()
+        {
+            self.clone().delete(vec![key], None, false).await?;
+        }
+        taken
+    }
+
+    /// An object once it can be used, or the reason why it will not be. `None` while that is open.
+    pub(super) fn readiness(&self, object: &Object) -> Option<Result<Arc<Object>>> {
+        let key = object.key();
+        let Some(object) = self.objects.again(object) else { return Some(Err(not_found(&key))) };
+        let failed = |kind, why: &str| Some(Err(Error::new(kind, format_args!("{key}: {why}"))));
+        let is_ready = match &object.body {
+            Body::Set(set) => {
+                let set = self.following(&object.metadata, set);
+                let (status, wanted) = (&set.status, set.spec.replicas);
+                let mut conditions = status.conditions.iter();
+                let progress = conditions.find(|each| each.kind == "Progressing")?;
+                if !progress.status {
+                    return failed(ErrorKind::DeadlineExceeded, &progress.message);
+                }
+                [status.replicas, status.updated_replicas, status.available_replicas] == [wanted; 3]
+            }
+            Body::Template(template) => match template.status.conditions.first()? {
+                ready if template.has_failed() => {
+                    return failed(ErrorKind::FailedPrecondition, &ready.message);
+                }
+                ready => ready.status,
+            },
+            Body::Snapshot(snapshot) => match &snapshot.status.failure {
+                Some(error) => return Some(Err(error.clone())),
+                None => snapshot.status.phase == SnapshotPhase::Ready,
+            },
+            Body::SandboxClaim(claim) => match &claim.status.failure {
+                Some(error) => return failed(error.kind(), error.message()),
+                None => claim.expires_at().is_some(),
+            },
+            _ => true,
+        };
+        is_ready.then_some(Ok(object))
+    }
+}
+
+/// How a container was run, but for the variables that come from Secrets and the like.
+fn exported_config(container: &Container, mut config: ImageConfig) -> ImageConfig {
+    if !container.command.is_empty() {
+        (config.entrypoint, config.cmd) = (container.command.clone(), Vec::new());
+    }
+    if !container.args.is_empty() {
+        config.cmd.clone_from(&container.args);
+    }
+    for variable in container.env.iter().filter(|each| each.value_from.is_none()) {
+        config.env.retain(|(name, _)| *name != variable.name);
+        config.env.push((variable.name.clone(), variable.value.clone()));
+    }
+    let texts =
+        [(&mut config.user, &container.user), (&mut config.working_dir, &container.working_dir)];
+    for (own, given) in texts.into_iter().filter(|(_, given)| !given.is_empty()) {
+        own.clone_from(given);
+    }
+    config
+}
+
+impl Engine {
+    /// Copies the root filesystems of a sandbox, which is frozen meanwhile, and answers once the
+    /// snapshot is durable. The sandbox may be paused, or have ended. A failure leaves nothing.
+    pub async fn snapshot(
+        &self,
+        target: &SandboxRef,
+        request: SnapshotRequest,
+    ) -> Result<Arc<Object>> {
+        let SnapshotRequest { name, labels, annotations, ttl_seconds } = request;
+        let sandbox = self.get(target)?;
+        let mut metadata = self.new_metadata("snapshot", name, &sandbox.metadata.namespace);
+        (metadata.labels, metadata.annotations) = (labels, annotations);
+        let snapshot = Snapshot::of(&sandbox.metadata.name, ttl_seconds);
+        let mut object = Object::new(metadata, Body::Snapshot(Box::new(snapshot)));
+        object.complete()?;
+        self.to_its_end(self.shared.clone().snapshot(object)).await
+    }
+
+    /// Asks for a sandbox of a snapshot or a template, in the namespace of that. Change the request
+    /// as you like, and pass it to [`Engine::create`].
+    ///
+    /// A clone has its source's labels and spec, but no annotations, no shutdown time, and other
+    /// host ports. It starts its programs afresh.
+    pub fn request_from(&self, key: &ObjectKey) -> Result<CreateRequest> {
+        let found = match key.kind {
+            Kind::Template => self.shared.resolve_template(key),
+            Kind::Snapshot => (self.shared.usable_snapshot(key))
+                .map(|(object, snapshot)| snapshot.clone_template(&object.metadata))
+                .inspect_err(|_| {
+                    self.count(Operation::Clone, &key.namespace, Instant::now(), false)
+                }),
+            _ => Err(Error::invalid(format_args!("{key} is neither a snapshot nor a template"))),
+        };
+        let Template { labels, annotations, spec, .. } = found?;
+        let mut request = CreateRequest::new(spec);
+        request.metadata.namespace.clone_from(&key.namespace);
+        (request.metadata.labels, request.metadata.annotations) = (labels, annotations);
+        Ok(request)
+    }
+
+    /// One container of a snapshot, or its first if that name is empty, as a tar archive of an OCI
+    /// layout with one image of this name.
+    pub async fn export_snapshot(
+        &self,
+        key: &ObjectKey,
+        container: &str,
+        name: &str,
+    ) -> Result<ByteStream> {
+        let (object, snapshot) = self.shared.usable_snapshot(key)?;
+        let chosen =
+            snapshot.containers().find(|each| container.is_empty() || each.name == container);
+        let chosen = chosen.ok_or_else(|| {
+            let known: Vec<_> = snapshot.containers().map(|each| each.name.as_str()).collect();
+            let message =
+                format_args!("{key} has no container {container:.64}; it has {}", known.join(", "));
+            Error::new(ErrorKind::NotFound, message)
+        })?;
+        let (images, chosen, name) =
+            (self.shared.adapters.images.clone(), chosen.clone(), name.to_owned());
+        self.to_its_end(async move {
+            let id = object.metadata.uid;
+            let mut config = images.acquire_snapshot(id, &chosen.name, id).await?.config;
+            images.release(id).await?;
+            // A builder's command is the set-up, which nobody wants to run again.
+            if !matches!(object.metadata.origin, Origin::Template(_)) {
+                config = exported_config(&chosen, config);
+            }
+            images.export_snapshot(id, &chosen.name, &name, &config).await
+        })
+        .await
+    }
+
+    /// Takes ready sandboxes out of a warm set, and answers once they are durably the caller's: all
+    /// that were asked for, or none. They are ordinary sandboxes from then on.
+    pub async fn claim(&self, namespace: &str, spec: ClaimSpec) -> Result<Claimed> {
+        let (began, metadata) =
+            (Instant::now(), self.new_metadata("claim", String::new(), namespace));
+        let mut object =
+            Object::new(metadata, Body::SandboxClaim(Box::new(SandboxClaim::new(spec))));
+        let served = async {
+            object.complete()?;
+            self.to_its_end(self.shared.clone().serve_claim(object, false)).await
+        };
+        let served: Result<(_, Vec<Arc<Sandbox>>)> = served.await;
+        self.count(Operation::ClaimCall, namespace, began, served.is_ok());
+        served.map(|(claim, sandboxes)| Claimed { name: claim.metadata.name.clone(), sandboxes })
+    }
+
+    /// The identity of something that is requested. Without a name, it gets one from its ID.
+    pub(super) fn new_metadata(&self, kind: &str, name: String, namespace: &str) -> Metadata {
+        let mut metadata = Metadata::default();
+        (metadata.uid, metadata.creation_timestamp, metadata.source) =
+            (new_id(), now(), self.source);
+        let digits = if kind == "sandbox" { 10 } else { 16 };
+        let generated = || format!("{kind}-{:.digits$}", metadata.uid.to_string());
+        metadata.name = if name.is_empty() { generated() } else { name };
+        metadata.namespace = ObjectKey::new(Kind::Sandbox, namespace, "").namespace;
+        metadata
+    }
+}

@@ -1,0 +1,119 @@
+//! Pauses, updates and snapshots, whose callers wait for the machine to get there.
+
+use std::{
+    collections::{HashMap, VecDeque},
+    sync::Arc,
+    time::Instant,
+};
+
+use cubelet_sandbox_core::{
+    Error, ErrorKind, Metadata, Origin, Result, Sandbox, SandboxId, State, machine::Input,
+    spec::SandboxSpec,
+};
+
+use super::{Owner, handle::Reply};
+use crate::metrics::Operation;
+
+const MAX_WAITING_UPDATES: usize = 64;
+
+/// Turns a sandbox's labels, annotations and spec into those that are wanted.
+pub(crate) type Revision =
+    Box<dyn FnOnce(&mut Metadata, &mut SandboxSpec) -> Result<()> + Send + Sync>;
+
+#[derive(Default)]
+pub(super) struct Callers {
+    pub(super) pausers: Vec<(bool, Reply<()>)>,
+    updates: VecDeque<(Revision, Reply<()>)>,
+    updating: Option<(Instant, Reply<()>)>,
+    pub(super) captures: HashMap<SandboxId, Reply<Arc<Sandbox>>>,
+}
+
+impl Owner {
+    pub(super) fn ask_pause(&mut self, paused: bool, reply: Reply<()>) -> Option<Input> {
+        if !matches!(self.machine.sandbox().state(), State::Running | State::Paused) {
+            let _ = reply.send(Err(self.cannot_pause(paused)));
+            return None;
+        }
+        self.callers.pausers.retain(|(_, reply)| !reply.is_closed());
+        self.callers.pausers.push((paused, reply));
+        Some(Input::SetPaused(paused))
+    }
+
+    pub(super) fn answer_pausers(&mut self) {
+        if self.machine.is_changing_pause() {
+            return;
+        }
+        for (paused, reply) in std::mem::take(&mut self.callers.pausers) {
+            let wanted = if paused { State::Paused } else { State::Running };
+            let reached = self.machine.sandbox().state() == wanted;
+            let _ = reply.send(if reached { Ok(()) } else { Err(self.cannot_pause(paused)) });
+        }
+    }
+
+    fn cannot_pause(&self, paused: bool) -> Error {
+        let (sandbox, verb) = (self.machine.sandbox(), if paused { "pause" } else { "resume" });
+        let why = match sandbox.state() {
+            State::Running | State::Paused => "another request came between".to_owned(),
+            state => format!("it is {state}"),
+        };
+        let message = format_args!("cannot {verb} sandbox {}: {why}", sandbox.metadata.name);
+        Error::new(ErrorKind::FailedPrecondition, message)
+    }
+
+    pub(super) fn queue_update(&mut self, revision: Revision, reply: Reply<()>) {
+        if self.callers.updates.len() < MAX_WAITING_UPDATES {
+            return self.callers.updates.push_back((revision, reply));
+        }
+        let message =
+            format_args!("{MAX_WAITING_UPDATES} updates of it are waiting; try again later");
+        let _ = reply.send(Err(Error::new(ErrorKind::ResourceExhausted, message)));
+    }
+
+    /// Each update starts from what the one before it left, so none is lost.
+    pub(super) fn next_update(&mut self) -> Option<Input> {
+        while !self.machine.is_updating() && !self.forgotten {
+            let (revision, reply) = self.callers.updates.pop_front()?;
+            match self.revise(revision) {
+                Ok(Some(Sandbox { metadata, spec, .. })) => {
+                    self.callers.updating = Some((Instant::now(), reply));
+                    return Some(Input::Update(Box::new((metadata, spec))));
+                }
+                unchanged => drop(reply.send(unchanged.map(drop))),
+            }
+        }
+        None
+    }
+
+    fn revise(&self, revision: Revision) -> Result<Option<Sandbox>> {
+        let current = self.machine.sandbox();
+        let (mut wanted, mut metadata) = (current.clone(), current.metadata.clone());
+        revision(&mut metadata, &mut wanted.spec)?;
+        (wanted.metadata.labels, wanted.metadata.annotations) =
+            (metadata.labels, metadata.annotations);
+        wanted.spec.fill_defaults();
+        if wanted == *current {
+            return Ok(None);
+        }
+        if let Origin::Set(name) | Origin::Template(name) = &current.metadata.origin {
+            let message = format_args!("it belongs to {name}; change that");
+            return Err(Error::new(ErrorKind::FailedPrecondition, message));
+        }
+        wanted.metadata.validate()?;
+        wanted.spec.validate()?;
+        current.spec.check_update(&wanted.spec)?;
+        self.shared.check_spec(&wanted.spec)?;
+        let mut pairs = current.spec.all_containers().zip(wanted.spec.all_containers());
+        if pairs.any(|(own, new)| own.resources != new.resources) {
+            self.shared.admit_resize(&wanted)?;
+        }
+        drop(pairs);
+        Ok(Some(wanted))
+    }
+
+    pub(super) fn answer_update(&mut self, result: Result<()>) {
+        if let Some((began, reply)) = self.callers.updating.take() {
+            self.count(Operation::Update, began, result.is_ok());
+            let _ = reply.send(result);
+        }
+    }
+}

@@ -1,0 +1,51 @@
+//! Changes a sandbox that runs, and copies its files.
+
+use cubelet_sandbox_core::{
+    Context, Result, Sandbox, SandboxId, adapter::Attempt, machine::Outcome, spec::NetworkMode,
+};
+
+use super::{Workflows, network_request};
+
+impl Workflows {
+    /// Gives the kernel the limits and rules of `target`.
+    pub(super) async fn adjust(&self, target: &Sandbox, limits: bool, rules: bool) -> Result<()> {
+        let (adapters, status) = (&self.shared.adapters, &target.status);
+        for container in target.spec.all_containers().filter(|_| limits) {
+            let Some(status) = status.container(&container.name) else { continue };
+            let (name, number) = (container.name.clone(), status.restart_count);
+            let (run, limits) = (
+                Attempt { sandbox: self.id, container: name, number },
+                self.shared.limits_of(container),
+            );
+            let resized = self.timed("resize", adapters.runtime.resize_container(&run, &limits));
+            resized.await.context(|| format!("cannot resize container {}", container.name))?;
+        }
+        if rules && target.spec.network.mode != NetworkMode::None {
+            let request = network_request(&target.spec);
+            self.timed("rules", adapters.network.set_rules(self.id, &request)).await?;
+        }
+        Ok(())
+    }
+
+    pub(crate) async fn capture(
+        &self,
+        runs: &[Attempt],
+        snapshot: SandboxId,
+        freeze: bool,
+    ) -> Result<Outcome> {
+        let adapters = &self.shared.adapters;
+        let copy = async {
+            if freeze {
+                adapters.runtime.set_paused(self.id, true).await?;
+            }
+            for run in runs {
+                adapters.images.capture(run, snapshot).await?;
+            }
+            Ok(Outcome::Done)
+        };
+        let copied = self.timed("capture", copy).await;
+        let thawed =
+            if freeze { adapters.runtime.set_paused(self.id, false).await } else { Ok(()) };
+        copied.and_then(|done| thawed.map(|()| done))
+    }
+}

@@ -1,0 +1,79 @@
+//! The fields of warm sets, claims, templates and snapshots.
+
+use std::time::Duration;
+
+use super::{
+    INT32, INT64, Shape, TEXTS,
+    Type::*,
+    objects::{METADATA, STATUS, STRATEGY, TEMPLATE},
+    one_of, optional, pod, required,
+};
+
+macro_rules! kind {
+    ($name:literal, $fields:expr) => {
+        Shape {
+            name: $name,
+            fields: &[
+                optional("apiVersion kind", Text),
+                required("metadata", Map(&METADATA)),
+                required("spec", Map($fields)),
+                STATUS,
+            ],
+        }
+    };
+}
+
+pub(crate) static SET: Shape = kind!("SandboxSet", &SET_SPEC);
+pub(crate) static CLAIM: Shape = kind!("SandboxClaim", &CLAIM_SPEC);
+pub(crate) static SANDBOX_TEMPLATE: Shape = kind!("SandboxTemplate", &TEMPLATE_SPEC);
+pub(crate) static SNAPSHOT: Shape = kind!("SandboxSnapshot", &SNAPSHOT_SPEC);
+
+static SET_SPEC: Shape = Shape {
+    name: "SandboxSetSpec",
+    fields: &[
+        one_of("template", Map(&TEMPLATE)),
+        one_of("templateName", Text),
+        optional("replicas refillPerSecond minReadySeconds progressDeadlineSeconds", INT32),
+        optional("strategy", Map(&STRATEGY)),
+    ],
+};
+
+static CLAIM_SPEC: Shape = Shape {
+    name: "SandboxClaimSpec",
+    fields: &[
+        required("setName", Text),
+        optional("replicas", INT32),
+        optional("claimTimeout waitReadyTimeout ttlAfterCompleted", Parsed(is_duration)),
+        optional("createOnNoStock", Boolean),
+        optional("labels annotations env", TextMap),
+        optional("shutdownTime", pod::TIME),
+        optional("shutdownPolicy", pod::SHUTDOWN_POLICY),
+    ],
+};
+
+static TEMPLATE_SPEC: Shape = Shape {
+    name: "SandboxTemplateSpec",
+    fields: &[
+        one_of("podTemplate", Map(&TEMPLATE)),
+        one_of("image", Text),
+        optional("start ready", Text),
+        optional("setup", TEXTS),
+        optional("setupTimeoutSeconds", INT64),
+    ],
+};
+
+static SNAPSHOT_SPEC: Shape = Shape {
+    name: "SandboxSnapshotSpec",
+    fields: &[required("sandboxName", Text), optional("ttlSeconds", INT32)],
+};
+
+fn is_duration(text: &str) -> Result<(), String> {
+    duration(text).map(drop).ok_or_else(|| "write a duration such as 90s, 2m or 1h30m".to_owned())
+}
+
+pub(crate) fn duration(text: &str) -> Option<Duration> {
+    /// Far enough, and safe to add to any clock.
+    const MAX: Duration = Duration::from_secs(10 * 365 * 86_400);
+    // The parser would read `5M` as months, where minutes were probably meant.
+    humantime::parse_duration(text).ok().filter(|time| *time <= MAX && !text.contains('M'))
+}

@@ -1,0 +1,165 @@
+//! Freezing a sandbox: for a pause, or for the instant of a snapshot.
+
+use super::{Effect, Machine, Outcome, Sight, Task, container::Role, record::Environment};
+use crate::{
+    Error, ErrorKind, Result, SandboxId, Severity,
+    adapter::Attempt,
+    backoff::{Backoff, HOUSEKEEPING},
+};
+
+impl Machine {
+    /// Whether a pause or a resume is under way.
+    pub fn is_changing_pause(&self) -> bool {
+        self.wants_paused.is_some()
+    }
+
+    /// Whether its files are being copied for a snapshot. A command would have to wait for that.
+    pub fn is_capturing(&self) -> bool {
+        self.is_doing(|task| matches!(task, Task::Capture { .. }))
+    }
+
+    pub(super) fn is_pausing(&self) -> bool {
+        self.is_doing(|task| matches!(task, Task::SetPaused(_)))
+    }
+
+    /// Whether processes are frozen, or about to be frozen or thawed.
+    pub(super) fn may_be_frozen(&self) -> bool {
+        self.record.paused_since.is_some()
+            || self.wants_paused.is_some()
+            || self.is_pausing()
+            || !self.captures.is_empty()
+    }
+
+    pub(super) fn pause_task(&self) -> Option<Task> {
+        let undisturbed = !self.is_pausing() && !self.is_start_in_flight() && !self.is_capturing();
+        self.wants_paused
+            .filter(|_| undisturbed && self.is_due(self.retries.pause))
+            .map(Task::SetPaused)
+    }
+
+    pub(super) fn pause_changed(&mut self, paused: bool, result: Result<Outcome>) {
+        self.wants_paused.take_if(|wanted| *wanted == paused);
+        self.record.unfinished_pause = result.is_err().then_some(paused);
+        match result {
+            Ok(_) => {
+                self.generation += 1;
+                self.retries.pause = Backoff::default();
+                self.settle_thaw();
+                self.set_paused(paused);
+            }
+            Err(error) => {
+                let reason = if paused { "FailedPause" } else { "FailedResume" };
+                self.tell(Severity::Warning, reason, error.message());
+                self.retries.pause.fail(self.clock.now(), HOUSEKEEPING);
+                self.look_again();
+            }
+        }
+    }
+
+    pub(super) fn set_paused(&mut self, paused: bool) {
+        let now = self.now();
+        self.record.unfinished_pause.take_if(|wanted| *wanted == paused);
+        match (self.record.paused_since, paused) {
+            (None, true) => {
+                self.record.paused_since = Some(now);
+                self.tell(Severity::Normal, "Paused", "its processes are frozen");
+            }
+            (Some(_), false) => {
+                self.end_pause();
+                self.tell(Severity::Normal, "Resumed", "its processes go on");
+            }
+            _ => {}
+        }
+    }
+
+    /// Ends a pause, whose time does not count towards the progress deadline.
+    pub(super) fn end_pause(&mut self) {
+        let now = self.now();
+        if let (Some(since), Some(at)) =
+            (self.record.paused_since.take(), &mut self.record.last_progress)
+        {
+            *at = now.min(*at + now.since(since));
+        }
+    }
+
+    /// Pauses it at its shutdown time, which is then used up.
+    pub(super) fn pause_at_shutdown_time(&mut self) {
+        let is_due = self.spec().shutdown_time.is_some_and(|time| self.clock.reached(time));
+        if !is_due || self.is_ending() || self.is_changing_pause() {
+            return;
+        }
+        match self.record.paused_since {
+            Some(_) => self.record.sandbox.spec.shutdown_time = None,
+            None => self.wants_paused = Some(true),
+        }
+    }
+
+    /// The runs whose root filesystems a snapshot holds.
+    pub fn runs_to_capture(&self) -> Result<Vec<Attempt>> {
+        let slots = self.record.slots.iter().enumerate();
+        let lasting = slots.filter(|(index, _)| self.role(*index) != Role::Init);
+        let runs = lasting.map(|(index, slot)| {
+            let (container, number) = (self.name(index), slot.attempt());
+            if slot.run.is_none() && !slot.remains.iter().any(|(kept, _)| *kept == number) {
+                let why = if slot.runs == 0 { "has not started" } else { "has been collected" };
+                let message = format_args!("container {container} {why}");
+                return Err(Error::new(ErrorKind::FailedPrecondition, message));
+            }
+            Ok(Attempt { sandbox: self.sandbox().metadata.uid, container, number })
+        });
+        runs.collect()
+    }
+
+    /// Refuses the snapshots that cannot be taken, and thaws what a failed one left frozen.
+    pub(super) fn advance_captures(&mut self) {
+        if self.is_capturing() {
+            return;
+        }
+        if self.record.owes_thaw && self.record.environment == Environment::Ready {
+            self.wants_paused.get_or_insert(false);
+        }
+        if self.captures.is_empty() {
+            return;
+        }
+        let refusal = match self.sight {
+            _ if self.is_deleted() => Error::new(ErrorKind::Aborted, "it is being deleted"),
+            Sight::Blind => Error::new(ErrorKind::Unavailable, "the runtime does not answer"),
+            _ if self.is_start_in_flight() => return,
+            _ => match self.runs_to_capture() {
+                Ok(_) => return,
+                Err(error) => error,
+            },
+        };
+        let refused = self.captures.drain(..);
+        self.effects.extend(refused.map(|id| Effect::Captured(id, Err(refusal.clone()))));
+    }
+
+    pub(super) fn capture_task(&self) -> Option<Task> {
+        let snapshot = *self.captures.front().filter(|_| !self.is_capturing())?;
+        if !self.may_have_processes() {
+            return Some(Task::Capture { snapshot, freeze: false });
+        }
+        let is_steady = self.record.environment == Environment::Ready
+            && self.sight == Sight::Clear
+            && !(self.is_ending() || self.is_changing_pause() || self.is_pausing())
+            && !self.is_start_in_flight();
+        is_steady.then_some(Task::Capture { snapshot, freeze: self.record.paused_since.is_none() })
+    }
+
+    pub(super) fn captured(&mut self, snapshot: SandboxId, result: Result<Outcome>) {
+        self.captures.retain(|waiting| *waiting != snapshot);
+        // What the runtime said while it was frozen is out of date.
+        self.generation += 1;
+        if result.is_ok() {
+            self.settle_thaw();
+        }
+        self.effects.push(Effect::Captured(snapshot, result.map(drop)));
+    }
+
+    /// Durable at once, or a restart would undo a pause that came after.
+    fn settle_thaw(&mut self) {
+        if std::mem::take(&mut self.record.owes_thaw) {
+            self.effects.push(Effect::Commit);
+        }
+    }
+}

@@ -1,0 +1,251 @@
+//! Changing a sandbox in place: wholly, or not at all.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use super::{
+    Effect, Machine, Outcome, Sight, Task,
+    outcome::is_inconclusive,
+    record::Environment,
+    stop::{Cause, Grace},
+};
+use crate::{
+    Error, ErrorKind, Metadata, Result, Sandbox, Severity,
+    backoff::{Backoff, HOUSEKEEPING},
+    spec::SandboxSpec,
+};
+
+/// All that an update can change.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+struct Edition {
+    labels: BTreeMap<String, String>,
+    annotations: BTreeMap<String, String>,
+    spec: SandboxSpec,
+}
+
+/// An update that is under way.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(super) struct Update {
+    stage: Stage,
+    /// The edition that the sandbox does not show: the old one while swapping, else the new one.
+    other: Edition,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+enum Stage {
+    /// New images are pulled, while nothing is disturbed.
+    Fetch,
+    /// The kernel is given the new limits and rules.
+    Adjust,
+    /// These containers restart on their new images. Each has had this many runs before.
+    Swap(Vec<(usize, u32)>),
+    /// The kernel is given the old limits and rules again. The caller has yet to hear this error.
+    Undo(Option<Error>),
+}
+
+impl Machine {
+    /// Whether an update is under way. Another has to wait until it is not.
+    pub fn is_updating(&self) -> bool {
+        self.record.update.is_some()
+    }
+
+    /// The sandbox that a task is to bring about, if that is not the one that callers see.
+    pub fn target_of(&self, task: Task) -> Option<Sandbox> {
+        let Update { stage, other } = self.record.update.as_deref()?;
+        let is_ahead =
+            matches!((task, stage), (Task::Fetch { .. }, _) | (Task::Adjust { .. }, Stage::Adjust));
+        is_ahead.then(|| Sandbox { spec: other.spec.clone(), ..self.sandbox().clone() })
+    }
+
+    pub(super) fn begin_update(&mut self, (metadata, spec): (Metadata, SandboxSpec)) {
+        if self.is_updating() {
+            return;
+        }
+        let wanted = Edition { labels: metadata.labels, annotations: metadata.annotations, spec };
+        if self.record.paused_since.is_some() && !self.to_restart(&wanted.spec).is_empty() {
+            let why = "its image cannot change while it is paused; resume it first";
+            return self.answer_update(Err(Error::new(ErrorKind::FailedPrecondition, why)));
+        }
+        match self.is_ending() {
+            true => self.adopt_edition(wanted),
+            false => self.enter(Stage::Fetch, wanted),
+        }
+    }
+
+    /// The containers that run, and that `spec` gives another image.
+    fn to_restart(&self, spec: &SandboxSpec) -> Vec<usize> {
+        let slots = self.record.slots.iter().enumerate();
+        let running = slots.filter(|(_, slot)| slot.run.is_some()).map(|(index, _)| index);
+        running
+            .filter(|&index| spec.container(index).image != self.spec().container(index).image)
+            .collect()
+    }
+
+    fn adjustment(&self, other: &SandboxSpec) -> Option<Task> {
+        let mut pairs = self.spec().all_containers().zip(other.all_containers());
+        let limits = pairs.any(|(own, other)| own.resources != other.resources);
+        let rules = self.spec().network != other.network;
+        (limits || rules).then_some(Task::Adjust { limits, rules })
+    }
+
+    fn enter(&mut self, stage: Stage, other: Edition) {
+        for container in 0..self.record.slots.len() {
+            *self.record.slots[container].fetched = false;
+            self.cancel(Task::Fetch { container });
+        }
+        self.record.update = Some(Box::new(Update { stage, other }));
+        self.effects.push(Effect::Commit);
+    }
+
+    /// Passes the stages that have nothing left to do.
+    pub(super) fn advance_update(&mut self) {
+        while let Some(Update { stage, other }) = self.record.update.as_deref().cloned() {
+            // Whatever is made after this point is made from the spec.
+            let nothing_to_adjust = self.adjustment(&other.spec).is_none()
+                || (self.record.environment != Environment::Ready
+                    && !self.is_doing(|task| *task == Task::Prepare));
+            let slots = &self.record.slots;
+            match stage {
+                _ if self.is_doing(|task| matches!(task, Task::Adjust { .. })) => return,
+                Stage::Undo(error) if nothing_to_adjust || self.is_ending() => {
+                    self.record.update = None;
+                    error.into_iter().for_each(|error| self.answer_update(Err(error)));
+                }
+                Stage::Swap(runs) if runs.iter().all(|(at, runs)| slots[*at].runs > *runs) => {
+                    self.record.update = None;
+                    self.answer_update(Ok(()));
+                }
+                _ if self.is_ending() => {
+                    self.record.update = None;
+                    let why = "the sandbox ended meanwhile";
+                    self.answer_update(Err(Error::new(ErrorKind::Aborted, why)));
+                }
+                Stage::Fetch
+                    if self.to_restart(&other.spec).iter().all(|at| *slots[*at].fetched) =>
+                {
+                    self.enter(Stage::Adjust, other);
+                }
+                Stage::Adjust if nothing_to_adjust => self.adopt_edition(other),
+                _ => return,
+            }
+        }
+    }
+
+    pub(super) fn update_tasks(&self) -> Vec<Task> {
+        let Some(Update { stage, other }) = self.record.update.as_deref() else {
+            return Vec::new();
+        };
+        let is_steady = self.record.environment == Environment::Ready
+            && !self.is_ending()
+            && self.sight != Sight::Stale
+            && !self.is_start_in_flight();
+        match stage {
+            Stage::Fetch => (self.to_restart(&other.spec).into_iter())
+                .filter(|index| !*self.record.slots[*index].fetched)
+                .map(|container| Task::Fetch { container })
+                .collect(),
+            Stage::Adjust | Stage::Undo(_) if is_steady && self.is_due(self.retries.update) => {
+                self.adjustment(&other.spec).into_iter().collect()
+            }
+            _ => Vec::new(),
+        }
+    }
+
+    /// A container that started now could miss its new limits.
+    pub(super) fn is_adjusting(&self) -> bool {
+        self.record.update.as_ref().is_some_and(|update| update.stage == Stage::Adjust)
+            || self.update_tasks().iter().any(|task| matches!(task, Task::Adjust { .. }))
+    }
+
+    pub(super) fn fetched(&mut self, index: usize, result: Result<Outcome>) {
+        match result {
+            Ok(_) => *self.record.slots[index].fetched = true,
+            Err(error) => {
+                self.record.update = None;
+                self.answer_update(Err(error));
+            }
+        }
+    }
+
+    pub(super) fn adjusted(&mut self, result: Result<Outcome>) {
+        let Some(update) = self.record.update.take() else { return };
+        match (update.stage, result) {
+            (Stage::Undo(cause), result) => {
+                match result {
+                    Err(error) if is_inconclusive(&error) => {
+                        self.retries.update.fail(self.clock.now(), HOUSEKEEPING);
+                        self.enter(Stage::Undo(None), update.other);
+                    }
+                    Err(error) => {
+                        let message = format!("cannot undo a failed update: {error}");
+                        self.tell(Severity::Warning, "FailedUpdate", message);
+                    }
+                    Ok(_) => self.retries.update = Backoff::default(),
+                }
+                cause.into_iter().for_each(|cause| self.answer_update(Err(cause)));
+            }
+            (_, Ok(_)) => self.adopt_edition(update.other),
+            (_, Err(error)) => self.enter(Stage::Undo(Some(error)), update.other),
+        }
+    }
+
+    fn adopt_edition(&mut self, wanted: Edition) {
+        let restarting = self.to_restart(&wanted.spec).into_iter();
+        let runs = restarting.map(|index| (index, self.record.slots[index].runs)).collect();
+        let old = self.show_edition(wanted);
+        self.enter(Stage::Swap(runs), old);
+    }
+
+    /// Goes back to the old edition, if this container's failure to start is an update's.
+    pub(super) fn fall_back(&mut self, index: usize, attempt: u32, error: &Error) {
+        let is_its_doing = |update: &mut Box<Update>| matches!(&update.stage, Stage::Swap(runs) if runs.contains(&(index, attempt)));
+        if let Some(update) = self.record.update.take_if(is_its_doing) {
+            self.record.slots[index].complete = self.is_ending();
+            let failed = self.show_edition(update.other);
+            self.enter(Stage::Undo(Some(error.clone())), failed);
+        }
+    }
+
+    /// Returns the edition that was shown before.
+    fn show_edition(&mut self, mut edition: Edition) -> Edition {
+        let own = &mut self.record.sandbox;
+        std::mem::swap(&mut own.metadata.labels, &mut edition.labels);
+        std::mem::swap(&mut own.metadata.annotations, &mut edition.annotations);
+        std::mem::swap(&mut own.spec, &mut edition.spec);
+        self.files_outdated = true;
+        if edition.spec != *self.spec() {
+            self.note_progress();
+        }
+        for (index, before) in edition.spec.all_containers().enumerate() {
+            if before.image != self.spec().container(index).image {
+                self.replace_image(index);
+            }
+        }
+        edition
+    }
+
+    pub(super) fn replace_image(&mut self, index: usize) {
+        self.cancel(Task::Pull { container: index });
+        let grace = Grace::new(self.now(), self.grace(None));
+        let slot = &mut self.record.slots[index];
+        *slot.pulled = false;
+        (slot.pulls, slot.crashes, slot.problem) = Default::default();
+        *slot.unmet = Backoff::default();
+        slot.outdated = slot.starting;
+        self.stop_container(index, grace, Cause::Replaced, "its image changed");
+        // A stop for another cause must not end it for good, now that it has a new image to run.
+        let stop = self.record.slots[index].run.as_mut().and_then(|run| run.stop.as_mut());
+        if let Some(stop) = stop.filter(|stop| stop.cause == Cause::Unhealthy) {
+            stop.cause = Cause::Replaced;
+        }
+    }
+
+    fn answer_update(&mut self, result: Result<()>) {
+        if let Err(error) = &result {
+            self.tell(Severity::Warning, "FailedUpdate", error.message());
+        }
+        self.effects.extend([Effect::Commit, Effect::Updated(result)]);
+    }
+}

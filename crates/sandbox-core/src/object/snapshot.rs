@@ -1,0 +1,162 @@
+//! A sandbox's files at one instant, from which others start.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Kind, ObjectKey, Template};
+use crate::{
+    Error, ErrorKind, Metadata, Result, Sandbox, Timestamp,
+    names::{dns_label, object_name, require},
+    spec::{Container, SandboxSpec},
+    text::is_default,
+};
+
+/// The root filesystems of a sandbox at one instant. Memory and volumes are not in it.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct Snapshot {
+    /// What is wanted.
+    pub spec: SnapshotSpec,
+    /// What is so.
+    pub status: SnapshotStatus,
+}
+
+/// What is wanted of a snapshot.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+#[non_exhaustive]
+pub struct SnapshotSpec {
+    /// The sandbox that it is taken of, in its namespace.
+    pub sandbox_name: String,
+    /// This long after it was taken it starts no more clones, and it goes once none rests on it.
+    #[serde(skip_serializing_if = "is_default")]
+    pub ttl_seconds: Option<u64>,
+}
+
+/// What is so of a snapshot.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+#[non_exhaustive]
+pub struct SnapshotStatus {
+    /// How far it is.
+    pub phase: SnapshotPhase,
+    /// Why it failed.
+    #[serde(skip_serializing_if = "is_default")]
+    pub failure: Option<Error>,
+    /// When it was taken.
+    #[serde(skip_serializing_if = "is_default")]
+    pub taken_at: Option<Timestamp>,
+    /// What it takes on the disk, beyond the image or snapshot that it rests on.
+    pub size_bytes: u64,
+    /// The sandbox as it was then, without its annotations.
+    #[serde(skip_serializing_if = "is_default")]
+    pub source: Template,
+}
+
+/// How far a snapshot is.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum SnapshotPhase {
+    /// It is being taken, or waits for its sandbox to be ready.
+    #[default]
+    Pending,
+    /// It is durable, and can be cloned.
+    Ready,
+    /// It could not be taken, and is not tried again.
+    Failed,
+}
+
+impl SandboxSpec {
+    /// The snapshot that it starts from, as a sandbox of `namespace`.
+    pub fn snapshot(&self, namespace: &str) -> Option<ObjectKey> {
+        let name = Some(self.snapshot_name.as_str()).filter(|name| !name.is_empty())?;
+        let (namespace, name) = name.split_once('/').unwrap_or((namespace, name));
+        Some(ObjectKey::new(Kind::Snapshot, namespace, name))
+    }
+
+    pub(crate) fn check_snapshot_name(&self) -> Result<()> {
+        self.snapshot("").map_or(Ok(()), |key| {
+            dns_label("snapshotName", &key.namespace)?;
+            object_name("snapshotName", &key.name)
+        })
+    }
+}
+
+impl Snapshot {
+    /// A snapshot of this sandbox that has yet to be taken.
+    pub fn of(sandbox_name: impl Into<String>, ttl_seconds: Option<u64>) -> Self {
+        let spec = SnapshotSpec { sandbox_name: sandbox_name.into(), ttl_seconds };
+        Self { spec, status: SnapshotStatus::default() }
+    }
+
+    pub(super) fn validate(&self) -> Result<()> {
+        object_name("spec.sandboxName", &self.spec.sandbox_name)
+    }
+
+    pub(super) fn updated(&self, spec: SnapshotSpec) -> Result<Self> {
+        let is_same = spec.sandbox_name == self.spec.sandbox_name;
+        require(is_same, "spec.sandboxName", "it cannot change; give the snapshot another name")?;
+        Ok(Self { spec, status: self.status.clone() })
+    }
+
+    /// Notes how the taking of it went: the sandbox, and the bytes that were stored.
+    pub fn conclude(&mut self, outcome: Result<(&Sandbox, u64)>, now: Timestamp) {
+        let status = &mut self.status;
+        match outcome {
+            Ok((Sandbox { metadata, spec, .. }, size_bytes)) => {
+                (status.source.labels, status.source.spec) =
+                    (metadata.labels.clone(), spec.clone());
+                (status.phase, status.size_bytes) = (SnapshotPhase::Ready, size_bytes);
+            }
+            Err(error) => {
+                (status.phase, status.failure) = (SnapshotPhase::Failed, Some(error));
+            }
+        }
+        status.taken_at = Some(now);
+    }
+
+    /// When its TTL ends.
+    pub fn expires_at(&self) -> Option<Timestamp> {
+        Some(self.status.taken_at? + Duration::from_secs(self.spec.ttl_seconds?))
+    }
+
+    /// Refuses to start a new sandbox from a snapshot that is not ready, or has expired.
+    pub fn check_usable(&self, now: Timestamp) -> Result<()> {
+        let why = match (&self.status.failure, self.expires_at()) {
+            _ if self.status.phase == SnapshotPhase::Pending => {
+                "it is still being taken".to_owned()
+            }
+            (Some(error), _) => format!("it failed: {error}"),
+            (_, Some(time)) if time <= now => format!("it expired at {time}"),
+            _ => return Ok(()),
+        };
+        Err(Error::new(ErrorKind::FailedPrecondition, why))
+    }
+
+    /// The containers whose files it has.
+    pub fn containers(&self) -> impl Iterator<Item = &Container> {
+        let spec = &self.status.source.spec;
+        let sidecars = spec.init_containers.iter().filter(|each| each.restart_policy.is_some());
+        spec.containers.iter().chain(sidecars)
+    }
+
+    /// Whether it has the files for a container: those of one with that name and image.
+    pub fn holds(&self, container: &Container) -> bool {
+        self.containers().any(|own| own.name == container.name && own.image == container.image)
+    }
+
+    /// What a clone is, given the snapshot's own metadata: its source, less what cannot be shared.
+    pub fn clone_template(&self, own: &Metadata) -> Template {
+        let mut template = self.status.source.clone();
+        let spec = &mut template.spec;
+        spec.snapshot_name = format!("{}/{}", own.namespace, own.name);
+        spec.shutdown_time = None;
+        let containers = spec.init_containers.iter_mut().chain(&mut spec.containers);
+        for port in containers.flat_map(|container| &mut container.ports) {
+            port.host_port = port.host_port.and(Some(0));
+        }
+        template
+    }
+}
