@@ -1,6 +1,7 @@
 //! Users and groups, as a container's own files define them.
 
 use std::{
+    collections::BTreeMap,
     fs::File,
     io::{self, Read},
 };
@@ -18,6 +19,8 @@ const MAX_GROUPS: usize = 1024;
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Account {
+    /// The user's name or, if there is none, number.
+    pub name: String,
     /// The user ID.
     pub uid: u32,
     /// The primary group's ID.
@@ -76,7 +79,37 @@ impl Account {
             "" => "/",
             home => home,
         };
-        Ok(Self { uid, gid, groups, home: home.to_owned() })
+        let name = if name.is_empty() { uid.to_string() } else { name.to_owned() };
+        Ok(Self { name, uid, gid, groups, home: home.to_owned() })
+    }
+}
+
+/// The names of users and groups. An ID that has none goes by its number.
+pub(crate) struct Names {
+    users: BTreeMap<u32, String>,
+    groups: BTreeMap<u32, String>,
+}
+
+impl Names {
+    pub(crate) fn read() -> Self {
+        let by_id = |path| {
+            let mut names = BTreeMap::new();
+            for [name, _, id] in rows(&read_table(path).unwrap_or_default()) {
+                if let Ok(id) = id.parse() {
+                    names.entry(id).or_insert_with(|| name.to_owned());
+                }
+            }
+            names
+        };
+        Self { users: by_id("/etc/passwd"), groups: by_id("/etc/group") }
+    }
+
+    pub(crate) fn user(&self, uid: u32) -> String {
+        self.users.get(&uid).cloned().unwrap_or_else(|| uid.to_string())
+    }
+
+    pub(crate) fn group(&self, gid: u32) -> String {
+        self.groups.get(&gid).cloned().unwrap_or_else(|| gid.to_string())
     }
 }
 

@@ -6,13 +6,17 @@
 
 mod account;
 mod archive;
+mod files;
 mod init;
+mod login;
 mod program;
 mod terminal;
 
 pub use account::Account;
 pub use archive::{pack, unpack, unpack_for};
+pub use files::{FileCaller, serve_files};
 pub use init::{shell_exit_code, stay_up, supervise};
+pub use login::login_shell;
 pub use program::{ExecFailure, exec};
 pub use terminal::{Terminal, resize_terminal};
 

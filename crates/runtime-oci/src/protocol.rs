@@ -6,7 +6,8 @@ use cubelet_gc_policy::LogPolicy;
 use cubelet_sandbox_core::{
     Error, InstanceId, Signal,
     adapter::{
-        Attempt, Command, ContainerConfig, ContainerReport, ProcessId, SandboxConfig, TerminalSize,
+        Attempt, Command, ContainerConfig, ContainerReport, FileOperation, FileReply, KeptCommand,
+        KeptProcess, ProcessId, SandboxConfig, TerminalSize,
     },
 };
 use serde::{Deserialize, Serialize};
@@ -53,6 +54,17 @@ pub(crate) enum Request {
     Start(Box<ContainerConfig>),
     Exec(Attempt, Command),
     Copy(Box<CopyRequest>),
+    /// Answered by [`Reply::Started`] with a socket, on which the worker sends [`FileMessage`]s.
+    Files {
+        container: Attempt,
+        user: String,
+        operation: FileOperation,
+    },
+    /// Answered like [`KeptRequest::Read`].
+    Keep(Attempt, Box<KeptCommand>),
+    /// Answered by [`Reply::Kept`].
+    ListKept,
+    Kept(ProcessId, KeptRequest),
     /// Answered by [`Reply::Volume`].
     OpenVolume {
         name: String,
@@ -70,6 +82,29 @@ pub(crate) enum Request {
     /// Answered, once every process is reaped, by [`Reply::Done`] with the monitor's pidfd.
     Shutdown,
 }
+
+/// What is asked of a kept command.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(crate) enum KeptRequest {
+    /// Answered by [`Reply::Note`].
+    Note,
+    /// Answered by [`Reply::Kept`] with this one command. Output and `Exit` follow.
+    Read,
+    /// Answered by [`Reply::Done`] with a socket for its input.
+    Write,
+    EndInput,
+}
+
+/// What a file worker says, between frames of content.
+#[derive(Serialize, Deserialize)]
+pub(crate) enum FileMessage {
+    Reply(FileReply),
+    End(Result<(), Error>),
+}
+
+/// What a file worker is told, between frames of content.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Flush;
 
 #[derive(Serialize, Deserialize)]
 pub(crate) struct CopyRequest {
@@ -95,6 +130,8 @@ pub(crate) enum Reply {
     Started(ProcessId),
     /// The host ID of the sandbox's root. The volume's top directory comes with it.
     Volume(u32),
+    Kept(Vec<KeptProcess>),
+    Note(String),
     Exit(i32),
     ContainerExited(Attempt),
     OutOfMemory(Attempt),

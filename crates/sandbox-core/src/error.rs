@@ -37,6 +37,8 @@ pub enum ErrorKind {
     ProgramNotFound,
     /// The program exists, but cannot be run. A shell would exit with 126.
     ProgramNotExecutable,
+    /// The container has no user of that name to log in as.
+    UnknownUser,
     /// The runtime, image store or network in use cannot do this.
     Unimplemented,
     /// Anything else.

@@ -4,7 +4,10 @@ use std::net::{Ipv4Addr, Ipv6Addr};
 
 use cubelet_sandbox_core::{
     Context, Error, ErrorKind, Result, Sandbox, Signal,
-    adapter::{Attempt, BoxStream, ByteStream, Command, Process, ProcessId, TerminalSize},
+    adapter::{
+        Attempt, BoxStream, ByteStream, Command, FileCall, FileOperation, Input, KeptCommand,
+        KeptProcess, Output, Process, ProcessId, TerminalSize,
+    },
     log::Entry,
     status::{ContainerState, ContainerStatus},
 };
@@ -94,6 +97,73 @@ impl Engine {
         let mut command = command.clone();
         command.env.splice(..0, self.get(target)?.spec.command_env.clone());
         Ok((self.enter(target, container, true)?, command))
+    }
+
+    /// Like [`Engine::exec`], for a command that outlives its caller and the engine. Returns it
+    /// with its output.
+    pub async fn start_kept(
+        &self,
+        target: &SandboxRef,
+        container: &str,
+        mut kept: KeptCommand,
+    ) -> Result<(KeptProcess, BoxStream<Result<Output>>)> {
+        kept.validate()?;
+        kept.command.env.splice(..0, self.get(target)?.spec.command_env.clone());
+        self.shared.adapters.guest.start_kept(&self.enter(target, container, true)?, &kept).await
+    }
+
+    /// The commands of [`Engine::start_kept`] that still run, oldest first.
+    pub async fn list_kept(&self, target: &SandboxRef) -> Result<Vec<KeptProcess>> {
+        self.shared.adapters.guest.list_kept(self.shared.registry.find(target)?.id()).await
+    }
+
+    /// The note that a kept command was started with.
+    pub async fn kept_note(&self, target: &SandboxRef, process: ProcessId) -> Result<String> {
+        self.shared.adapters.guest.kept_note(self.shared.registry.find(target)?.id(), process).await
+    }
+
+    /// A kept command's output: the end of what it wrote while it had no reader, and all from now.
+    pub async fn read_kept(
+        &self,
+        target: &SandboxRef,
+        process: ProcessId,
+    ) -> Result<BoxStream<Result<Output>>> {
+        self.shared.adapters.guest.read_kept(self.shared.registry.find(target)?.id(), process).await
+    }
+
+    /// A kept command's input, which stays open when this is dropped.
+    pub async fn write_kept(
+        &self,
+        target: &SandboxRef,
+        process: ProcessId,
+    ) -> Result<Box<dyn Input>> {
+        self.shared
+            .adapters
+            .guest
+            .write_kept(self.shared.registry.find(target)?.id(), process)
+            .await
+    }
+
+    /// Ends a kept command's input, after what has been written to it.
+    pub async fn end_kept_input(&self, target: &SandboxRef, process: ProcessId) -> Result<()> {
+        let sandbox = self.shared.registry.find(target)?.id();
+        self.shared.adapters.guest.end_kept_input(sandbox, process).await
+    }
+
+    /// Starts an operation on the files of a container that runs, with the permissions of `user`.
+    /// An empty user is the container's own.
+    pub async fn files(
+        &self,
+        target: &SandboxRef,
+        container: &str,
+        user: &str,
+        operation: &FileOperation,
+    ) -> Result<Box<dyn FileCall>> {
+        self.shared
+            .adapters
+            .guest
+            .files(&self.enter(target, container, true)?, user, operation)
+            .await
     }
 
     /// Connects to a server that is bound to the sandbox's own 127.0.0.1, ::1 or address, whatever

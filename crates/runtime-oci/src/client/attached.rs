@@ -3,12 +3,12 @@
 use async_trait::async_trait;
 use cubelet_sandbox_core::{
     Error, ErrorKind, Result,
-    adapter::{Input, Output, Process, ProcessId},
+    adapter::{BoxStream, Input, Output, Process, ProcessId},
 };
 use futures_util::stream;
 use tokio::{io::Interest, net::UnixStream, runtime::Handle};
 
-use super::link::{Link, MONITOR, unexpected};
+use super::link::{Link, MONITOR, adopt_socket, unexpected};
 use crate::{
     protocol::{Reply, Request},
     records::{SandboxDir, Socket},
@@ -24,14 +24,20 @@ pub(super) fn attach(
     container_in: Option<SandboxDir>,
 ) -> Result<Process> {
     let Reply::Started(id) = reply else { return Err(unexpected(&reply)) };
-    let socket = link.take_fd().map(|fd| {
-        let socket = std::os::unix::net::UnixStream::from(fd);
-        socket.set_nonblocking(true).and_then(|()| UnixStream::from_std(socket))
-    });
-    let socket = socket.transpose().step(|| "cannot attach to the process's input")?;
+    let socket = link.take_fd().map(adopt_socket).transpose()?;
     let farewell =
         container_in.filter(|_| socket.is_some()).map(|dir| (Handle::current(), dir, id));
+    Ok(Process::new(id, Box::new(SocketInput { socket, farewell }), output_of(link)))
+}
 
+/// The input whose socket came with `reply`.
+pub(super) fn input_of(reply: &Reply, mut link: Link) -> Result<Box<dyn Input>> {
+    let socket = adopt_socket(link.take_fd().ok_or_else(|| unexpected(reply))?)?;
+    Ok(Box::new(SocketInput { socket: Some(socket), farewell: None }))
+}
+
+/// The output and the exit code that follow a monitor's first reply.
+pub(super) fn output_of(link: Link) -> BoxStream<Result<Output>> {
     let output = stream::unfold(Some(link), |link| async {
         let mut link = link?;
         let last = match link.frame().await {
@@ -39,14 +45,14 @@ pub(super) fn attach(
                 return Some((Ok(Output::Data(channel, data)), Some(link)));
             }
             Ok(Some(Frame::Message(Reply::Exit(code)))) => Ok(Output::Exit(code)),
+            Ok(Some(Frame::Message(Reply::Failed(error)))) => Err(error),
             Ok(Some(Frame::Message(other))) => Err(unexpected(&other)),
             Ok(None) => Err(Error::new(ErrorKind::Unavailable, format_args!("{MONITOR} has died"))),
             Err(error) => Err(error),
         };
         Some((last, None))
     });
-    let output = Box::pin(futures_util::StreamExt::fuse(output));
-    Ok(Process::new(id, Box::new(SocketInput { socket, farewell }), output))
+    Box::pin(futures_util::StreamExt::fuse(output))
 }
 
 struct SocketInput {

@@ -9,8 +9,8 @@ use async_trait::async_trait;
 use cubelet_sandbox_core::{
     Error, ErrorKind, Result, SandboxId, Signal,
     adapter::{
-        Attempt, BoxStream, ByteStream, Command, Guest, Output, Process, ProcessId, SandboxConfig,
-        TerminalSize,
+        Attempt, BoxStream, ByteStream, Command, FileCall, FileOperation, Guest, Input,
+        KeptCommand, KeptProcess, Output, Process, ProcessId, SandboxConfig, TerminalSize,
     },
     log::Channel,
 };
@@ -19,13 +19,14 @@ use tokio::net::TcpSocket;
 
 use super::{
     BuiltinRuntime,
-    attached::attach,
+    attached::{attach, input_of, output_of},
     blocking,
+    files::WorkerCall,
     link::{Link, PATIENCE, unexpected},
     not_running,
 };
 use crate::{
-    protocol::{CopyRequest, Direction, Request},
+    protocol::{CopyRequest, Direction, KeptRequest, Reply, Request},
     records::Socket,
     step::Step,
 };
@@ -92,9 +93,74 @@ impl Guest for BuiltinRuntime {
         })?;
         stream.into_std().step(|| "cannot hand over a connection")
     }
+
+    async fn files(
+        &self,
+        container: &Attempt,
+        user: &str,
+        operation: &FileOperation,
+    ) -> Result<Box<dyn FileCall>> {
+        let (container, user, operation) = (container.clone(), user.to_owned(), operation.clone());
+        let sandbox = container.sandbox;
+        let request = Request::Files { container, user, operation };
+        let (reply, link) = self.ask(sandbox, &request).await?.ok_or_else(not_running)?;
+        Ok(Box::new(WorkerCall::new(&reply, link)?))
+    }
+
+    async fn start_kept(
+        &self,
+        container: &Attempt,
+        command: &KeptCommand,
+    ) -> Result<(KeptProcess, BoxStream<Result<Output>>)> {
+        let request = Request::Keep(container.clone(), Box::new(command.clone()));
+        match self.ask(container.sandbox, &request).await?.ok_or_else(not_running)? {
+            (Reply::Kept(mut one), link) if one.len() == 1 => Ok((one.remove(0), output_of(link))),
+            (other, _) => Err(unexpected(&other)),
+        }
+    }
+
+    async fn list_kept(&self, sandbox: SandboxId) -> Result<Vec<KeptProcess>> {
+        match self.ask(sandbox, &Request::ListKept).await?.ok_or_else(not_running)?.0 {
+            Reply::Kept(processes) => Ok(processes),
+            other => Err(unexpected(&other)),
+        }
+    }
+
+    async fn kept_note(&self, sandbox: SandboxId, process: ProcessId) -> Result<String> {
+        match self.ask_kept(sandbox, process, KeptRequest::Note).await?.0 {
+            Reply::Note(note) => Ok(note),
+            other => Err(unexpected(&other)),
+        }
+    }
+
+    async fn read_kept(
+        &self,
+        sandbox: SandboxId,
+        process: ProcessId,
+    ) -> Result<BoxStream<Result<Output>>> {
+        Ok(output_of(self.ask_kept(sandbox, process, KeptRequest::Read).await?.1))
+    }
+
+    async fn write_kept(&self, sandbox: SandboxId, process: ProcessId) -> Result<Box<dyn Input>> {
+        let (reply, link) = self.ask_kept(sandbox, process, KeptRequest::Write).await?;
+        input_of(&reply, link)
+    }
+
+    async fn end_kept_input(&self, sandbox: SandboxId, process: ProcessId) -> Result<()> {
+        self.ask_kept(sandbox, process, KeptRequest::EndInput).await.map(drop)
+    }
 }
 
 impl BuiltinRuntime {
+    async fn ask_kept(
+        &self,
+        sandbox: SandboxId,
+        process: ProcessId,
+        request: KeptRequest,
+    ) -> Result<(Reply, Link)> {
+        self.ask(sandbox, &Request::Kept(process, request)).await?.ok_or_else(not_running)
+    }
+
     async fn start_copy(
         &self,
         container: &Attempt,

@@ -59,6 +59,11 @@ impl Link {
         Ok((Self { socket, inbox: Inbox::default() }, theirs.into()))
     }
 
+    /// A link on a socket that came with a reply.
+    pub(super) fn adopt(socket: OwnedFd) -> Result<Self> {
+        Ok(Self { socket: adopt_socket(socket)?, inbox: Inbox::default() })
+    }
+
     /// `None` if there is no monitor: its socket listens exactly while one exists or is about to.
     pub(super) async fn connect(dir: &SandboxDir, socket: Socket) -> Result<Option<Self>> {
         let connected = async {
@@ -89,19 +94,22 @@ impl Link {
 
     /// A peer that has gone is no error here: the next read finds that out.
     pub(super) async fn send(&self, message: &impl Serialize, fds: &[OwnedFd]) -> Result<()> {
-        let bytes = wire::message(message)?;
+        self.send_frame(&wire::message(message)?, fds).await.map(drop)
+    }
+
+    /// Returns false if the peer has gone.
+    pub(super) async fn send_frame(&self, mut rest: &[u8], fds: &[OwnedFd]) -> Result<bool> {
         let mut fds: Vec<_> = fds.iter().map(OwnedFd::as_fd).collect();
-        let mut rest = &bytes[..];
         while !rest.is_empty() {
             let send = || wire::send(&self.socket, rest, &fds);
             match self.socket.async_io(Interest::WRITABLE, send).await {
                 Ok(sent) => rest = &rest[sent..],
-                Err(error) if is_gone(&error) => break,
+                Err(error) if is_gone(&error) => return Ok(false),
                 Err(error) => return Err(error).step(|| "cannot send a request"),
             }
             fds.clear();
         }
-        Ok(())
+        Ok(true)
     }
 
     /// `None` at the end. This can be dropped and called again.
@@ -136,6 +144,12 @@ impl Link {
     pub(super) fn take_fd(&mut self) -> Option<OwnedFd> {
         self.inbox.take_fds().pop()
     }
+}
+
+pub(super) fn adopt_socket(socket: OwnedFd) -> Result<UnixStream> {
+    let socket = std::os::unix::net::UnixStream::from(socket);
+    (socket.set_nonblocking(true).and_then(|()| UnixStream::from_std(socket)))
+        .step(|| "cannot take over a socket")
 }
 
 fn is_gone(error: &io::Error) -> bool {

@@ -2,6 +2,7 @@
 
 mod attached;
 mod commands;
+mod files;
 mod helper;
 mod holdings;
 mod link;

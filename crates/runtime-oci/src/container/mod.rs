@@ -3,6 +3,7 @@
 //! A child begins as the host's root, enters or builds the container, gives up its privileges, and
 //! tells the monitor how that went. Its end of their socket closes when its program starts.
 
+mod files;
 mod filesystem;
 mod kernel_files;
 pub(crate) mod mounts;
@@ -24,7 +25,7 @@ use std::{
 
 use cubelet_sandbox_core::{
     Error, Result,
-    adapter::{Command, ContainerConfig},
+    adapter::{Command, ContainerConfig, FileOperation},
 };
 use nix::sched::{CloneFlags, setns, unshare};
 use rustix::{fs::Mode, process::Pid};
@@ -71,8 +72,24 @@ pub(crate) enum Progress {
 
 pub(crate) enum Job<'a> {
     Container(&'a ContainerConfig),
-    Exec { container: &'a Namespaces, command: &'a Command, privileges: &'a Privileges },
-    Copy { files: Files<'a>, direction: Direction, path: &'a str, user: &'a str },
+    Exec {
+        container: &'a Namespaces,
+        command: &'a Command,
+        privileges: &'a Privileges,
+        log_in: bool,
+    },
+    Files {
+        container: &'a Namespaces,
+        user: &'a str,
+        operation: &'a FileOperation,
+        privileges: &'a Privileges,
+    },
+    Copy {
+        files: Files<'a>,
+        direction: Direction,
+        path: &'a str,
+        user: &'a str,
+    },
 }
 
 /// Where a copy finds a container's files.
@@ -93,7 +110,9 @@ pub(crate) fn spawn(
     let new = match job {
         Job::Container(_) => CloneFlags::CLONE_NEWNS | CloneFlags::CLONE_NEWPID,
         Job::Copy { files: Files::Unmounted(_), .. } => CloneFlags::CLONE_NEWNS,
-        Job::Exec { container, .. } | Job::Copy { files: Files::Mounted(container), .. } => {
+        Job::Exec { container, .. }
+        | Job::Files { container, .. }
+        | Job::Copy { files: Files::Mounted(container), .. } => {
             keep.extend([container.mount.as_raw_fd(), container.cgroup.as_raw_fd()]);
             CloneFlags::empty()
         }
@@ -153,7 +172,9 @@ fn run(
         Job::Copy { files: Files::Unmounted(filesystem), .. } => {
             enter_new(filesystem.mount_again(sandbox)?, monitor)?;
         }
-        Job::Exec { container, .. } | Job::Copy { files: Files::Mounted(container), .. } => {
+        Job::Exec { container, .. }
+        | Job::Files { container, .. }
+        | Job::Copy { files: Files::Mounted(container), .. } => {
             setns(&container.cgroup, CloneFlags::CLONE_NEWCGROUP)
                 .and_then(|()| setns(&container.mount, CloneFlags::CLONE_NEWNS))
                 .step(|| "cannot enter the container")?;
@@ -161,7 +182,9 @@ fn run(
     }
     let privileges = match job {
         Job::Container(config) => Privileges::of(config),
-        Job::Exec { privileges, .. } => Privileges::clone(privileges),
+        Job::Exec { privileges, .. } | Job::Files { privileges, .. } => {
+            Privileges::clone(privileges)
+        }
         Job::Copy { .. } => Privileges::of_copy(),
     };
     privileges::become_container_root(sandbox, &privileges)?;
@@ -170,7 +193,11 @@ fn run(
 
     match job {
         Job::Container(config) => program::run_first(config, monitor),
+        Job::Exec { command, log_in: true, .. } => {
+            program::run_command(&program::logged_in(command)?, &privileges, monitor)
+        }
         Job::Exec { command, .. } => program::run_command(command, &privileges, monitor),
+        Job::Files { user, operation, .. } => files::serve(user, operation, &privileges, monitor),
         Job::Copy { direction, path, user, .. } => copy(*direction, Path::new(path), user, monitor),
     }
 }

@@ -3,7 +3,7 @@
 use std::io;
 
 use cubelet_guest::Account;
-use cubelet_sandbox_core::{Error, Result, adapter::ContainerConfig, launch};
+use cubelet_sandbox_core::{Error, ErrorKind, Result, adapter::ContainerConfig, launch};
 use nix::sched::{CloneFlags, setns};
 use rustix::{
     io::Errno,
@@ -70,6 +70,14 @@ pub(super) fn look_up(user: &str) -> Result<Account> {
     }
     account.groups.retain(|group| *group < BLOCK);
     Ok(account)
+}
+
+/// Like [`look_up`], for callers who tell a wrong user from other mistakes.
+pub(super) fn log_in(user: &str) -> Result<Account> {
+    look_up(user).map_err(|error| match error.kind() {
+        ErrorKind::InvalidArgument => Error::new(ErrorKind::UnknownUser, error),
+        _ => error,
+    })
 }
 
 /// Any user but root loses all capabilities by this.

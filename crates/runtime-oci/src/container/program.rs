@@ -62,6 +62,18 @@ fn fork_program(command: &Command, env: &[(String, String)], monitor: &UnixStrea
     Ok(child.as_raw_pid())
 }
 
+/// The command with its user's variables, directory and shell.
+pub(super) fn logged_in(command: &Command) -> Result<Command> {
+    let account = privileges::log_in(&command.user)?;
+    let mut command = command.clone();
+    command.env.splice(..0, account.login_variables());
+    command.working_dir = account.login_dir(&command.working_dir).to_string_lossy().into_owned();
+    if let Some(program) = command.argv.first_mut() {
+        *program = cubelet_guest::login_shell(program).to_owned();
+    }
+    Ok(command)
+}
+
 /// Becomes a command. One that cannot run says so and exits, as in a shell.
 pub(super) fn run_command(
     command: &Command,

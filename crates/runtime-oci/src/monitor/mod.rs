@@ -4,6 +4,8 @@
 //! input and output, and records how they end. It has one thread, and never waits for any of them.
 
 mod connection;
+mod family;
+mod kept;
 mod log;
 mod poller;
 mod process;
@@ -183,7 +185,8 @@ impl Monitor {
         self.leftover_pipes.iter().for_each(|pipe| poller.watch(pipe.as_fd(), PollFlags::IN));
         let logs = self.processes.iter().filter_map(|process| process.streams.log.as_ref());
         let logs = logs.map(|log| &log.archive).chain(&self.ended_logs).filter_map(Archive::due);
-        let next = self.runs.values().filter_map(Run::next_recount).chain(logs).min();
+        let kept = self.processes.iter().filter_map(|process| process.kept.as_ref()?.next_alarm());
+        let next = self.runs.values().filter_map(Run::next_recount).chain(logs).chain(kept).min();
         poller.wait(next.map(|time| time.saturating_duration_since(Instant::now())))
     }
 
@@ -193,6 +196,7 @@ impl Monitor {
                 self.announce(index);
             }
         }
+        self.enforce_time_limits();
         self.leftover_pipes
             .retain(|pipe| !ready.has(pipe) || !matches!(read_chunk(pipe), Chunk::End));
         let due = self
@@ -277,6 +281,7 @@ impl Monitor {
 
         let mut ended = None;
         if process.is_first() {
+            self.end_file_workers(&process.container);
             if let Some(failed) = self.starting.remove(&name) {
                 ended = failed.live;
             } else if let Some(run) = self.runs.get_mut(&name) {

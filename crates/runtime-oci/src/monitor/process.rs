@@ -13,8 +13,9 @@ use rustix::{event::PollFlags, process::Pid};
 
 use super::{
     connection::Connection,
+    kept::Kept,
     poller::{Poller, Ready},
-    streams::Streams,
+    streams::{Audience, Streams},
 };
 use crate::{
     container::{Namespaces, Progress},
@@ -32,6 +33,8 @@ pub(super) enum Role {
     },
     Command,
     Copy,
+    /// The worker of a file operation.
+    Files,
 }
 
 enum Phase {
@@ -61,6 +64,10 @@ pub(super) struct Process {
     phase: Phase,
     /// Who asked for it, and reads its output.
     caller: Option<Connection>,
+    /// Takes the caller's place once a kept command runs.
+    pub(super) kept: Option<Box<Kept>>,
+    /// A file worker's socket, on its way to the caller.
+    worker_socket: Option<OwnedFd>,
 }
 
 impl Process {
@@ -80,6 +87,8 @@ impl Process {
             has_input,
             phase: Phase::Starting { progress, inbox: Inbox::default(), is_ready: false },
             caller: None,
+            kept: None,
+            worker_socket: None,
         }
     }
 
@@ -106,7 +115,13 @@ impl Process {
     pub(super) fn watch<'a>(&'a self, poller: &mut Poller<'a>) {
         match &self.phase {
             Phase::Starting { progress, .. } => poller.watch(progress.as_fd(), PollFlags::IN),
-            Phase::Running => self.streams.watch(poller, self.caller.as_ref()),
+            Phase::Running => match self.kept.as_deref() {
+                Some(kept) => {
+                    kept.watch(poller);
+                    self.streams.watch(poller, kept);
+                }
+                None => self.streams.watch(poller, &self.caller),
+            },
             Phase::Started | Phase::Failed(_) => {}
         }
         if let Some(caller) = &self.caller {
@@ -123,7 +138,8 @@ impl Process {
         let started = match &self.phase {
             Phase::Starting { progress, .. } => ready.has(progress) && self.follow_start(),
             Phase::Running => {
-                self.streams.advance(ready, self.caller.as_mut());
+                self.kept.iter_mut().for_each(|kept| kept.advance(ready));
+                self.streams.advance(ready, audience(&mut self.kept, &mut self.caller));
                 false
             }
             Phase::Started | Phase::Failed(_) => false,
@@ -140,8 +156,9 @@ impl Process {
                 self.fail(Error::new(ErrorKind::Aborted, "the caller hung up"));
             }
             // One that unpacks finds its input cut short, and removes the file that it had begun.
-            (_, Role::Copy) if self.has_input => {}
-            (_, Role::Copy) => self.signal(Signal::KILL),
+            (_, Role::Copy | Role::Files) if self.has_input => {}
+            (_, Role::Copy | Role::Files) => self.signal(Signal::KILL),
+            (_, Role::Command) if self.kept.is_some() => {}
             (_, Role::Command) => self.streams.hang_up_terminal(),
             (_, Role::First { .. }) => {}
         }
@@ -171,6 +188,10 @@ impl Process {
                         self.namespaces = Some(Rc::new(Namespaces { mount, pid, cgroup }));
                     }
                 }
+                Received::Message(Progress::Ready) if self.role == Role::Files => {
+                    self.worker_socket = inbox.take_fds().pop();
+                    *is_ready = true;
+                }
                 Received::Message(Progress::Ready) => {
                     (self.streams.adopt(inbox.take_fds(), self.has_input))
                         .step(|| "cannot take over the standard streams")?;
@@ -190,13 +211,21 @@ impl Process {
     /// Tells the caller that the program runs.
     pub(super) fn announce(&mut self) {
         self.phase = Phase::Running;
+        if let Some(kept) = &mut self.kept {
+            match self.streams.connect_input(true).step(|| "cannot attach to the process") {
+                Ok(input) => kept.begin(input, self.caller.take()),
+                Err(error) => self.fail(error),
+            }
+            return;
+        }
         let Some(mut caller) = self.caller.take() else { return self.lose_caller() };
         if self.role == (Role::First { attach: false }) {
             return caller.finish(&Reply::Started(self.id), &[]);
         }
         match self.streams.connect_input(!self.is_first()).step(|| "cannot attach to the process") {
             Ok(input) => {
-                caller.reply(&Reply::Started(self.id), input.as_ref().map(AsFd::as_fd).as_slice());
+                let socket = input.map(OwnedFd::from).or(self.worker_socket.take());
+                caller.reply(&Reply::Started(self.id), socket.as_ref().map(AsFd::as_fd).as_slice());
                 self.caller = Some(caller);
             }
             Err(error) => {
@@ -208,8 +237,10 @@ impl Process {
 
     /// After it was reaped: delivers the rest of its output. Returns the pipes that others hold.
     pub(super) fn drain(&mut self) -> Vec<OwnedFd> {
-        let reader = self.caller.as_mut().filter(|_| matches!(self.phase, Phase::Running));
-        self.streams.drain(reader)
+        match self.phase {
+            Phase::Running => self.streams.drain(audience(&mut self.kept, &mut self.caller)),
+            _ => self.streams.drain(&mut None::<Connection>),
+        }
     }
 
     /// After it was reaped: tells the caller how it ended.
@@ -222,6 +253,19 @@ impl Process {
         if let Some(caller) = self.caller.take() {
             caller.finish(&reply, &[]);
         }
+        if let Some(kept) = self.kept.take() {
+            kept.conclude(&reply);
+        }
+    }
+}
+
+fn audience<'a>(
+    kept: &'a mut Option<Box<Kept>>,
+    caller: &'a mut Option<Connection>,
+) -> &'a mut dyn Audience {
+    match kept {
+        Some(kept) => &mut **kept,
+        None => caller,
     }
 }
 

@@ -1,15 +1,17 @@
 //! How a monitor answers each request.
 
-use std::{fmt::Display, os::fd::AsFd};
+use std::{fmt::Display, os::fd::AsFd, rc::Rc};
 
 use cubelet_sandbox_core::{
     Error, ErrorKind, Result, Signal,
-    adapter::{Attempt, Command, ContainerConfig, ProcessId},
+    adapter::{Attempt, Command, ContainerConfig, FileOperation, KeptCommand, ProcessId},
 };
 
 use super::{
     Monitor,
     connection::Connection,
+    family,
+    kept::Kept,
     log::Log,
     process::{Process, Role},
     run::{Live, Run},
@@ -17,18 +19,38 @@ use super::{
 };
 use crate::{
     cgroup::{Cgroup, OomWatch},
-    container::{self, Files, Job},
+    container::{self, Files, Job, Namespaces},
     protocol::{CopyRequest, Direction, Reply, Request},
 };
 
-/// The most commands and copies that run in one sandbox at once.
+/// The most commands, copies and file operations that run in one sandbox at once.
 const MAX_COMMANDS: usize = 256;
 
 impl Monitor {
     pub(super) fn answer(&mut self, request: Request, mut caller: Connection) {
         let spawned = match request {
             Request::Start(config) => self.start(&config),
-            Request::Exec(container, command) => self.exec(&container, command),
+            Request::Exec(container, command) => self.exec(&container, command, false),
+            Request::Keep(container, command) => self.keep(&container, *command),
+            Request::Files { container, user, operation } => {
+                self.files(&container, &user, &operation)
+            }
+            Request::ListKept => {
+                let running = self.processes.iter().filter(|process| process.is_running());
+                let kept =
+                    running.filter_map(|process| Some(process.kept.as_ref()?.process.clone()));
+                return caller.finish(&Reply::Kept(kept.collect()), &[]);
+            }
+            Request::Kept(id, request) => {
+                let running = self.process(id).filter(|process| process.is_running());
+                return match running.and_then(|process| process.kept.as_mut()) {
+                    Some(kept) => kept.answer(request, caller),
+                    None => {
+                        let ended = Error::new(ErrorKind::NotFound, "the command has ended");
+                        caller.finish(&Reply::Failed(ended), &[]);
+                    }
+                };
+            }
             Request::Copy(request) => self.copy(&request),
             Request::OpenVolume { name, bytes } => {
                 return match open_memory_volume(&self.sandbox, &name, bytes) {
@@ -85,12 +107,16 @@ impl Monitor {
         };
         match spawned {
             Ok(mut process) => {
+                process.assign(self.next_process_id(), caller);
                 self.last_process_id += 1;
-                process.assign(ProcessId(self.last_process_id), caller);
                 self.processes.push(process);
             }
             Err(error) => caller.finish(&Reply::Failed(error), &[]),
         }
+    }
+
+    fn next_process_id(&self) -> ProcessId {
+        ProcessId(self.last_process_id + 1)
     }
 
     fn report(&self) -> Reply {
@@ -115,6 +141,12 @@ impl Monitor {
     }
 
     fn signal(&self, process: &Process, signal: Signal) {
+        if let Some(cgroup) = &self.cgroup
+            && (process.role, signal) == (Role::Command, Signal::KILL)
+            && self.stoppers.is_none()
+        {
+            family::kill(process.pid, &container_cgroup(cgroup, &process.container));
+        }
         process.signal(signal);
         // At a shutdown a copy can be all that is left in a frozen cgroup.
         if let Some(cgroup) = &self.cgroup
@@ -122,6 +154,23 @@ impl Monitor {
             && (process.is_first() || self.stoppers.is_some())
         {
             container_cgroup(cgroup, &process.container).kill_frozen_container();
+        }
+    }
+
+    pub(super) fn enforce_time_limits(&mut self) {
+        for index in 0..self.processes.len() {
+            let is_paused = || self.cgroup.as_ref().is_some_and(Cgroup::is_frozen);
+            if self.processes[index].kept.as_mut().is_some_and(|kept| kept.has_run_out(is_paused)) {
+                self.signal(&self.processes[index], Signal::KILL);
+            }
+        }
+    }
+
+    /// They are outside the container's PID namespace, so its end is not theirs.
+    pub(super) fn end_file_workers(&self, container: &(String, u32)) {
+        let workers = self.processes.iter().filter(|process| process.role == Role::Files);
+        for worker in workers.filter(|worker| worker.container == *container) {
+            worker.signal(Signal::KILL);
         }
     }
 
@@ -197,24 +246,46 @@ impl Monitor {
         self.run(container)?.live.as_ref()
     }
 
-    fn exec(&self, container: &Attempt, command: Command) -> Result<Process> {
+    /// A container that runs, and has room for one more process.
+    fn enter(&self, container: &Attempt) -> Result<(&Live, &Rc<Namespaces>)> {
         self.require_awake()?;
         self.require_room()?;
+        let namespaces = self.first_process(container).and_then(|first| first.namespaces.as_ref());
+        self.live(container).zip(namespaces).ok_or_else(|| {
+            refusal(format_args!("the container {} is not running", container.container))
+        })
+    }
+
+    fn exec(&self, container: &Attempt, command: Command, log_in: bool) -> Result<Process> {
         require_program(&command)?;
         require_valid(&command)?;
-        let namespaces =
-            self.first_process(container).and_then(|first| first.namespaces.as_deref());
-        let Some((live, namespaces)) = self.live(container).zip(namespaces) else {
-            return Err(refusal(format_args!(
-                "the container {} is not running",
-                container.container
-            )));
-        };
-        let command = live.complete(command);
-        let job =
-            Job::Exec { container: namespaces, command: &command, privileges: &live.privileges };
+        let (live, namespaces) = self.enter(container)?;
+        let (command, privileges) = (&live.complete(command, log_in), &live.privileges);
+        let job = Job::Exec { container: namespaces, command, privileges, log_in };
         let child = container::spawn(&self.sandbox, &job, Some(&live.cgroup))?;
         Ok(Process::new(child, Role::Command, key(container), command.stdin))
+    }
+
+    fn keep(&self, container: &Attempt, command: KeptCommand) -> Result<Process> {
+        let mut process = self.exec(container, command.command.clone(), true)?;
+        let kept = Kept::new(self.next_process_id(), process.pid, command);
+        process.kept = Some(Box::new(kept.inspect_err(|_| process.signal(Signal::KILL))?));
+        Ok(process)
+    }
+
+    fn files(&self, container: &Attempt, user: &str, operation: &FileOperation) -> Result<Process> {
+        let (live, namespaces) = self.enter(container)?;
+        let (user, privileges) = (live.user_or_own(user), &live.privileges);
+        let job = Job::Files { container: namespaces, user, operation, privileges };
+        let child = container::spawn(&self.sandbox, &job, Some(&live.cgroup))?;
+        // A caller who hangs up leaves no change half made.
+        let must_finish = matches!(
+            operation,
+            FileOperation::Write { .. } | FileOperation::Move { .. } | FileOperation::Remove(_)
+        );
+        let mut process = Process::new(child, Role::Files, key(container), must_finish);
+        process.namespaces = Some(namespaces.clone());
+        Ok(process)
     }
 
     fn copy(&self, request: &CopyRequest) -> Result<Process> {

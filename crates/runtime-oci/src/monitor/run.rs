@@ -2,6 +2,7 @@
 
 use std::time::{Duration, Instant};
 
+use cubelet_guest::Account;
 use cubelet_sandbox_core::adapter::{Command, ContainerConfig, ContainerReport};
 
 use super::poller::{Poller, Ready};
@@ -77,14 +78,18 @@ impl Run {
 
 impl Live {
     /// Fills a command's empty fields with the container's own values.
-    pub(super) fn complete(&self, mut command: Command) -> Command {
-        command.env.splice(..0, self.defaults.env.iter().cloned());
+    pub(super) fn complete(&self, mut command: Command, log_in: bool) -> Command {
+        let is_inherited = |name: &str| !log_in || !Account::LOGIN_VARIABLES.contains(&name);
+        let inherited = self.defaults.env.iter().filter(|(name, _)| is_inherited(name));
+        command.env.splice(..0, inherited.cloned());
         if command.working_dir.is_empty() {
             command.working_dir.clone_from(&self.defaults.working_dir);
         }
-        if command.user.is_empty() {
-            command.user.clone_from(&self.defaults.user);
-        }
+        command.user = self.user_or_own(&command.user).to_owned();
         command
+    }
+
+    pub(super) fn user_or_own<'a>(&'a self, user: &'a str) -> &'a str {
+        if user.is_empty() { &self.defaults.user } else { user }
     }
 }

@@ -37,6 +37,23 @@ pub(super) fn read_chunk(fd: impl AsFd) -> Chunk {
     }
 }
 
+/// Whoever reads a process's output.
+pub(super) trait Audience {
+    /// Whether the process has to wait for it.
+    fn is_backed_up(&self) -> bool;
+    fn output(&mut self, channel: Channel, data: &[u8]);
+}
+
+impl Audience for Option<Connection> {
+    fn is_backed_up(&self) -> bool {
+        self.as_ref().is_some_and(Connection::is_backed_up)
+    }
+
+    fn output(&mut self, channel: Channel, data: &[u8]) {
+        self.iter_mut().for_each(|reader| reader.output(channel, data));
+    }
+}
+
 /// Carries bytes from a socket of the daemon's to standard input.
 struct Input {
     /// `None` once the daemon has closed it.
@@ -129,8 +146,8 @@ impl Streams {
         }
     }
 
-    pub(super) fn watch<'a>(&'a self, poller: &mut Poller<'a>, reader: Option<&Connection>) {
-        if !reader.is_some_and(Connection::is_backed_up) {
+    pub(super) fn watch<'a>(&'a self, poller: &mut Poller<'a>, reader: &dyn Audience) {
+        if !reader.is_backed_up() {
             self.outputs.iter().for_each(|(_, fd)| poller.watch(fd.as_fd(), PollFlags::IN));
         }
         match &self.input {
@@ -142,7 +159,7 @@ impl Streams {
         }
     }
 
-    pub(super) fn advance(&mut self, ready: &Ready, mut reader: Option<&mut Connection>) {
+    pub(super) fn advance(&mut self, ready: &Ready, reader: &mut dyn Audience) {
         self.input.take_if(|input| {
             let is_due =
                 ready.has(&input.sink) || input.source.as_ref().is_some_and(|s| ready.has(s));
@@ -150,7 +167,7 @@ impl Streams {
         });
         self.outputs.retain(|(channel, fd)| match ready.has(fd).then(|| read_chunk(fd)) {
             Some(Chunk::Data(data)) => {
-                deliver(*channel, &data, self.log.as_mut(), reader.as_deref_mut());
+                deliver(*channel, &data, self.log.as_mut(), reader);
                 true
             }
             Some(Chunk::End) => false,
@@ -159,7 +176,7 @@ impl Streams {
     }
 
     /// Delivers what an ended process left behind. Returns the pipes that others still write to.
-    pub(super) fn drain(&mut self, mut reader: Option<&mut Connection>) -> Vec<OwnedFd> {
+    pub(super) fn drain(&mut self, reader: &mut dyn Audience) -> Vec<OwnedFd> {
         let mut held = Vec::new();
         'outputs: for (channel, fd) in std::mem::take(&mut self.outputs) {
             let mut taken = 0;
@@ -167,7 +184,7 @@ impl Streams {
                 match read_chunk(&fd) {
                     Chunk::Data(data) => {
                         taken += data.len();
-                        deliver(channel, &data, self.log.as_mut(), reader.as_deref_mut());
+                        deliver(channel, &data, self.log.as_mut(), reader);
                     }
                     Chunk::NotYet => break,
                     Chunk::End => continue 'outputs,
@@ -180,11 +197,9 @@ impl Streams {
     }
 }
 
-fn deliver(channel: Channel, data: &[u8], log: Option<&mut Log>, reader: Option<&mut Connection>) {
+fn deliver(channel: Channel, data: &[u8], log: Option<&mut Log>, reader: &mut dyn Audience) {
     if let Some(log) = log {
         log.append(channel, data);
     }
-    if let Some(reader) = reader {
-        reader.output(channel, data);
-    }
+    reader.output(channel, data);
 }

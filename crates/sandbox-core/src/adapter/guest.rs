@@ -5,7 +5,9 @@ use std::{fmt, net::SocketAddr};
 use async_trait::async_trait;
 use serde::{Deserialize, Serialize};
 
-use super::{Attempt, BoxStream, ByteStream, unsupported};
+use super::{
+    Attempt, BoxStream, ByteStream, FileCall, FileOperation, KeptCommand, KeptProcess, unsupported,
+};
 use crate::{Result, SandboxId, Signal, log::Channel};
 
 /// Runs commands and moves files in a container, whatever its image holds.
@@ -20,7 +22,7 @@ pub trait Guest: Send + Sync + 'static {
     async fn exec(&self, container: &Attempt, command: &Command) -> Result<Process>;
 
     /// Signals a command's process group, or a container's first process. One that has ended is
-    /// no error.
+    /// no error. [`Signal::KILL`] also reaches the rest of a command's session, and their children.
     async fn signal(&self, sandbox: SandboxId, process: ProcessId, signal: Signal) -> Result<()>;
 
     /// Resizes a process's terminal. One that has ended is no error.
@@ -49,6 +51,57 @@ pub trait Guest: Send + Sync + 'static {
         _address: SocketAddr,
     ) -> Result<std::net::TcpStream> {
         unsupported("connect to a sandbox's ports")
+    }
+
+    /// Starts an operation on the files of a container that runs, with the permissions of `user`.
+    /// An empty user is the container's own.
+    async fn files(
+        &self,
+        _container: &Attempt,
+        _user: &str,
+        _operation: &FileOperation,
+    ) -> Result<Box<dyn FileCall>> {
+        unsupported("work on single files")
+    }
+
+    /// Like [`Guest::exec`], for a command that the sandbox keeps. The caller is its first reader.
+    async fn start_kept(
+        &self,
+        _container: &Attempt,
+        _command: &KeptCommand,
+    ) -> Result<(KeptProcess, BoxStream<Result<Output>>)> {
+        unsupported("keep commands")
+    }
+
+    /// The kept commands that run, oldest first. For any other, the calls below give `NotFound`.
+    async fn list_kept(&self, _sandbox: SandboxId) -> Result<Vec<KeptProcess>> {
+        unsupported("keep commands")
+    }
+
+    /// A kept command's note.
+    async fn kept_note(&self, _sandbox: SandboxId, _process: ProcessId) -> Result<String> {
+        unsupported("keep commands")
+    }
+
+    /// A kept command's output: the end of what it wrote while it had no reader, and all from now.
+    ///
+    /// The command waits for its slowest reader. One that stalls gets an error, and never a gap.
+    async fn read_kept(
+        &self,
+        _sandbox: SandboxId,
+        _process: ProcessId,
+    ) -> Result<BoxStream<Result<Output>>> {
+        unsupported("keep commands")
+    }
+
+    /// A kept command's input. Dropping it ends nothing.
+    async fn write_kept(&self, _sandbox: SandboxId, _process: ProcessId) -> Result<Box<dyn Input>> {
+        unsupported("keep commands")
+    }
+
+    /// Ends a kept command's input, after what has been written to it.
+    async fn end_kept_input(&self, _sandbox: SandboxId, _process: ProcessId) -> Result<()> {
+        unsupported("keep commands")
     }
 }
 

@@ -5,8 +5,10 @@
 //! it can be dropped, the engine polls it to its end. A method that an adapter leaves out fails
 //! with [`ErrorKind::Unimplemented`].
 
+mod files;
 mod guest;
 mod images;
+mod kept;
 mod network;
 mod runtime;
 mod usage;
@@ -16,11 +18,13 @@ use std::pin::Pin;
 use serde::{Deserialize, Serialize};
 
 pub use self::{
+    files::{ChangeKind, FileCall, FileChange, FileInfo, FileKind, FileOperation, FileReply},
     guest::{Command, Guest, Input, Output, Process, ProcessId, TerminalSize},
     images::{
         Image, ImageConfig, ImageInventory, Images, Overlay, Progress, PullProgress, PullStage,
         RootFs, StoredImage,
     },
+    kept::{KeptCommand, KeptProcess},
     network::{Attachment, Network, NetworkNamespace, NetworkRequest, Resolver},
     runtime::{
         Attempt, ContainerConfig, ContainerReport, Exit, Limits, MemoryVolume, Mount, MountSource,

@@ -1,0 +1,112 @@
+//! Reading and writing what a file holds.
+
+use std::{
+    collections::BTreeMap,
+    fs::{self, File, OpenOptions},
+    io::{self, BufReader, Read, Seek, SeekFrom, Write},
+    os::unix::fs::OpenOptionsExt,
+    path::Path,
+};
+
+use cubelet_sandbox_core::adapter::FileReply;
+use flate2::{Compression, read::GzEncoder, read::MultiGzDecoder};
+use nix::libc::{O_NOCTTY, O_NONBLOCK};
+use rustix::{fs::Access, io::Errno};
+
+use super::{FileCaller, as_missing, entries::replace_metadata, make_parents};
+use crate::invalid;
+
+const CHUNK_BYTES: usize = 128 << 10;
+/// How much of a file's new content waits in memory. More waits in a file with no name.
+const SPOOL_BYTES: usize = 4 << 20;
+
+/// A pipe or a device could make its reader or writer wait for ever.
+fn open_regular(options: &mut OpenOptions, path: &Path) -> io::Result<File> {
+    let irregular = || invalid("it is not a regular file");
+    let file = options.custom_flags(O_NONBLOCK | O_NOCTTY).open(path).map_err(|error| {
+        if Errno::from_io_error(&error) == Some(Errno::NXIO) { irregular() } else { error }
+    })?;
+    match file.metadata()?.file_type() {
+        kind if kind.is_file() => Ok(file),
+        kind if kind.is_dir() => Err(Errno::ISDIR.into()),
+        _ => Err(irregular()),
+    }
+}
+
+fn next_chunk(source: impl Read) -> io::Result<Vec<u8>> {
+    let mut chunk = Vec::with_capacity(CHUNK_BYTES);
+    source.take(CHUNK_BYTES as u64).read_to_end(&mut chunk)?;
+    Ok(chunk)
+}
+
+pub(super) fn read(
+    path: &Path,
+    offset: u64,
+    gzip: bool,
+    caller: &mut impl FileCaller,
+) -> io::Result<()> {
+    let mut file = open_regular(File::options().read(true), path).map_err(as_missing)?;
+    // The files of /proc and /sys claim a size that they do not have.
+    let start = next_chunk(&file)?;
+    let length = match start.len() {
+        CHUNK_BYTES => Some(file.metadata()?.len()).filter(|size| *size >= CHUNK_BYTES as u64),
+        all => Some(all as u64),
+    };
+    caller.reply(FileReply::Opened(length))?;
+
+    let position = offset.max(start.len() as u64);
+    let left = length.map_or(u64::MAX, |length| length.saturating_sub(position));
+    if left > 0 && position > start.len() as u64 {
+        file.seek(SeekFrom::Start(position))?;
+    }
+    let start = &start[offset.min(start.len() as u64) as usize..];
+    let content = start.chain(file.take(left));
+    let mut source: Box<dyn Read> = if gzip {
+        Box::new(GzEncoder::new(content, Compression::fast()))
+    } else {
+        Box::new(content)
+    };
+    loop {
+        match next_chunk(&mut source)? {
+            chunk if chunk.is_empty() => return Ok(()),
+            chunk => caller.reply(FileReply::Data(chunk))?,
+        }
+    }
+}
+
+pub(super) fn write(
+    path: &Path,
+    metadata: &BTreeMap<String, String>,
+    gzip: bool,
+    content: &mut impl Read,
+) -> io::Result<()> {
+    let content: Box<dyn Read + '_> =
+        if gzip { Box::new(MultiGzDecoder::new(content)) } else { Box::new(content) };
+    let mut content = BufReader::with_capacity(CHUNK_BYTES, content);
+    make_parents(path)?;
+    match open_regular(File::options().write(true).create_new(true), path) {
+        Ok(mut file) => (io::copy(&mut content, &mut file))
+            .and_then(|_| replace_metadata(&file, metadata))
+            .inspect_err(|_| drop(fs::remove_file(path))),
+        Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
+            let file = open_regular(File::options().write(true).create(true), path)?;
+            overwrite(&file, path, &mut content)?;
+            replace_metadata(&file, metadata)
+        }
+        Err(error) => Err(error),
+    }
+}
+
+/// The file keeps its inode, so also its links, owner and watchers. It is not touched until all of
+/// the new content is here.
+fn overwrite(mut file: &File, path: &Path, content: &mut impl Read) -> io::Result<()> {
+    let beside = path.parent().filter(|dir| rustix::fs::access(*dir, Access::WRITE_OK).is_ok());
+    let mut spool = tempfile::spooled_tempfile_in(SPOOL_BYTES, beside.unwrap_or(Path::new("/tmp")));
+    io::copy(content, &mut spool)?;
+    spool.rewind()?;
+    file.set_len(0)?;
+    match spool.into_inner() {
+        tempfile::SpooledData::InMemory(bytes) => file.write_all(bytes.get_ref()),
+        tempfile::SpooledData::OnDisk(mut spool) => io::copy(&mut spool, &mut file).map(drop),
+    }
+}

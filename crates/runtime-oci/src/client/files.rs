@@ -1,0 +1,67 @@
+//! The daemon's side of a file operation.
+
+use async_trait::async_trait;
+use cubelet_sandbox_core::{
+    Error, ErrorKind, Result,
+    adapter::{FileCall, FileReply},
+    log::Channel,
+};
+
+use super::link::{Link, unexpected};
+use crate::{
+    protocol::{FileMessage, Flush, Reply},
+    wire::{self, Frame},
+};
+
+/// The most content in one frame.
+const CHUNK_BYTES: usize = 256 << 10;
+
+pub(super) struct WorkerCall {
+    /// `None` once the worker has said its last.
+    worker: Option<Link>,
+    /// The monitor ends a worker when this closes.
+    _monitor: Link,
+}
+
+impl WorkerCall {
+    pub(super) fn new(reply: &Reply, mut monitor: Link) -> Result<Self> {
+        let socket = monitor.take_fd().ok_or_else(|| unexpected(reply))?;
+        Ok(Self { worker: Some(Link::adopt(socket)?), _monitor: monitor })
+    }
+}
+
+#[async_trait]
+impl FileCall for WorkerCall {
+    async fn send(&mut self, data: &[u8]) -> Result<()> {
+        for chunk in data.chunks(CHUNK_BYTES) {
+            let Some(worker) = &self.worker else { break };
+            if !worker.send_frame(&wire::output(Channel::Stdout, chunk), &[]).await? {
+                while self.next().await?.is_some() {}
+            }
+        }
+        Ok(())
+    }
+
+    async fn flush(&mut self) -> Result<()> {
+        match &self.worker {
+            Some(worker) => worker.send(&Flush, &[]).await,
+            None => Ok(()),
+        }
+    }
+
+    async fn next(&mut self) -> Result<Option<FileReply>> {
+        let Some(worker) = &mut self.worker else { return Ok(None) };
+        let outcome = match worker.frame().await {
+            Ok(Some(Frame::Output(_, data))) => return Ok(Some(FileReply::Data(data))),
+            Ok(Some(Frame::Message(FileMessage::Reply(reply)))) => return Ok(Some(reply)),
+            Ok(Some(Frame::Message(FileMessage::End(outcome)))) => outcome,
+            Ok(None) => Err(Error::new(
+                ErrorKind::Aborted,
+                "the file operation was cut short: the container has ended, or ran out of memory",
+            )),
+            Err(error) => Err(error),
+        };
+        self.worker = None;
+        outcome.map(|()| None)
+    }
+}

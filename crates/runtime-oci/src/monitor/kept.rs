@@ -1,0 +1,184 @@
+//! A command that goes on whoever comes and goes: its readers, its input and its time limit.
+
+use std::{
+    collections::VecDeque,
+    fs,
+    net::Shutdown,
+    os::{fd::AsFd, unix::net::UnixStream},
+    time::{Duration, Instant},
+};
+
+use cubelet_sandbox_core::{
+    Error, ErrorKind, Result,
+    adapter::{KeptCommand, KeptProcess, ProcessId},
+    log::Channel,
+};
+use rustix::process::Pid;
+
+use super::{
+    connection::Connection,
+    poller::{Poller, Ready},
+    streams::Audience,
+};
+use crate::{
+    protocol::{KeptRequest, Reply},
+    step::Step,
+};
+
+/// How much output that nobody was there to read is held for the next reader.
+const MAX_MISSED_BYTES: usize = 256 << 10;
+/// What holding a chunk takes, besides its bytes.
+const CHUNK_OVERHEAD: usize = 64;
+/// How long a reader that takes nothing may hold up the command, and how long another reader.
+const STALL_ALONE: Duration = Duration::from_secs(60);
+const STALL_AMONG_OTHERS: Duration = Duration::from_secs(3);
+
+struct Reader {
+    connection: Connection,
+    stalled_since: Option<Instant>,
+}
+
+pub(super) struct Kept {
+    pub(super) process: KeptProcess,
+    note: String,
+    readers: Vec<Reader>,
+    missed: VecDeque<(Channel, Vec<u8>)>,
+    missed_bytes: usize,
+    /// Every writer gets a copy of this one socket, so what they write stays in order.
+    input: Option<UnixStream>,
+    time_limit: Option<Duration>,
+    deadline: Option<Instant>,
+}
+
+impl Kept {
+    pub(super) fn new(id: ProcessId, pid: Pid, command: KeptCommand) -> Result<Self> {
+        let mut kept = Self {
+            process: KeptProcess::new(id, inner_pid(pid)?, &command),
+            note: command.note,
+            readers: Vec::new(),
+            missed: VecDeque::new(),
+            missed_bytes: 0,
+            input: None,
+            time_limit: command.time_limit,
+            deadline: None,
+        };
+        kept.restart_clock(Duration::ZERO);
+        Ok(kept)
+    }
+
+    fn restart_clock(&mut self, at_least: Duration) {
+        let end = |limit: Duration| Instant::now().checked_add(limit.max(at_least));
+        self.deadline = self.time_limit.and_then(end);
+    }
+
+    /// Whether it is to be killed now. True only once.
+    pub(super) fn has_run_out(&mut self, is_paused: impl FnOnce() -> bool) -> bool {
+        if self.deadline.take_if(|deadline| *deadline <= Instant::now()).is_none() {
+            return false;
+        }
+        let is_spared = is_paused();
+        if is_spared {
+            self.restart_clock(Duration::from_secs(1));
+        }
+        !is_spared
+    }
+
+    /// Its program runs, and `caller` asked for it.
+    pub(super) fn begin(&mut self, input: Option<UnixStream>, caller: Option<Connection>) {
+        self.input = input;
+        caller.into_iter().for_each(|caller| self.answer(KeptRequest::Read, caller));
+    }
+
+    pub(super) fn answer(&mut self, request: KeptRequest, mut caller: Connection) {
+        match (request, &self.input) {
+            (KeptRequest::Note, _) => caller.finish(&Reply::Note(self.note.clone()), &[]),
+            (KeptRequest::Read, _) => {
+                caller.reply(&Reply::Kept(vec![self.process.clone()]), &[]);
+                for (channel, data) in std::mem::take(&mut self.missed) {
+                    caller.output(channel, &data);
+                }
+                self.missed_bytes = 0;
+                let stalled_since = caller.is_backed_up().then(Instant::now);
+                self.readers.push(Reader { connection: caller, stalled_since });
+            }
+            (KeptRequest::Write, Some(input)) => caller.finish(&Reply::Done, &[input.as_fd()]),
+            (KeptRequest::Write, None) => {
+                let why = "the command's standard input is closed, or was never opened";
+                caller.finish(&Reply::Failed(Error::new(ErrorKind::FailedPrecondition, why)), &[]);
+            }
+            (KeptRequest::EndInput, _) => {
+                let _ = self.input.take().map(|input| input.shutdown(Shutdown::Write));
+                caller.finish(&Reply::Done, &[]);
+            }
+        }
+    }
+
+    fn patience(&self) -> Duration {
+        let is_awaited = self.readers.iter().any(|reader| reader.stalled_since.is_none());
+        if is_awaited { STALL_AMONG_OTHERS } else { STALL_ALONE }
+    }
+
+    /// When something is due, even if no descriptor stirs.
+    pub(super) fn next_alarm(&self) -> Option<Instant> {
+        let stalled = self.readers.iter().filter_map(|reader| reader.stalled_since).min();
+        stalled.map(|since| since + self.patience()).into_iter().chain(self.deadline).min()
+    }
+
+    pub(super) fn watch<'a>(&'a self, poller: &mut Poller<'a>) {
+        self.readers.iter().for_each(|reader| reader.connection.watch(poller));
+    }
+
+    /// Sends what waits, and drops the readers that have gone or stalled.
+    pub(super) fn advance(&mut self, ready: &Ready) {
+        self.readers.retain_mut(|reader| {
+            reader.connection.advance(ready);
+            reader.stalled_since.take_if(|_| !reader.connection.is_backed_up());
+            !reader.connection.is_closed()
+        });
+        let patience = self.patience();
+        let has_stalled =
+            |reader: &mut Reader| reader.stalled_since.is_some_and(|at| at.elapsed() >= patience);
+        for reader in self.readers.extract_if(.., has_stalled) {
+            let why = "the command's output was not read in time, so the command went on alone";
+            reader.connection.finish(&Reply::Failed(Error::new(ErrorKind::Aborted, why)), &[]);
+        }
+    }
+
+    pub(super) fn conclude(self, reply: &Reply) {
+        self.readers.into_iter().for_each(|reader| reader.connection.finish(reply, &[]));
+    }
+}
+
+impl Audience for Kept {
+    fn is_backed_up(&self) -> bool {
+        self.readers.iter().any(|reader| reader.connection.is_backed_up())
+    }
+
+    fn output(&mut self, channel: Channel, data: &[u8]) {
+        for reader in &mut self.readers {
+            reader.connection.output(channel, data);
+            if reader.connection.is_backed_up() {
+                reader.stalled_since.get_or_insert_with(Instant::now);
+            }
+        }
+        if self.readers.iter().all(|reader| reader.connection.is_closed()) {
+            self.missed.push_back((channel, data.to_vec()));
+            self.missed_bytes += data.len() + CHUNK_OVERHEAD;
+            while self.missed_bytes > MAX_MISSED_BYTES
+                && let Some((_, oldest)) = self.missed.pop_front()
+            {
+                self.missed_bytes -= oldest.len() + CHUNK_OVERHEAD;
+            }
+        }
+    }
+}
+
+/// The PID that a child has in its own PID namespace.
+fn inner_pid(pid: Pid) -> Result<u32> {
+    let status = fs::read(format!("/proc/{}/status", pid.as_raw_pid()));
+    let status = status.step(|| "cannot learn the command's PID")?;
+    let status = String::from_utf8_lossy(&status);
+    let pids = status.lines().find_map(|line| line.strip_prefix("NSpid:"));
+    pids.and_then(|pids| pids.split_whitespace().last()?.parse().ok())
+        .ok_or_else(|| Error::internal("the kernel does not show the command's PID"))
+}

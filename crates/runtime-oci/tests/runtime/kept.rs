@@ -1,0 +1,122 @@
+//! Commands that outlive their callers.
+
+use std::time::Duration;
+
+use cubelet_sandbox_core::{
+    ErrorKind, Result, Signal,
+    adapter::{Attempt, BoxStream, Guest, KeptCommand, KeptProcess, Output},
+};
+use cubelet_test_host::eventually;
+use futures_util::{StreamExt, TryStreamExt};
+
+use crate::rig::{Rig, pids_of, read_all, settings, shell, with_rig};
+
+type Reader = BoxStream<Result<Output>>;
+
+async fn keep(rig: &Rig, container: &Attempt, script: &str) -> (KeptProcess, Reader) {
+    let mut kept = KeptCommand::new(shell(script));
+    kept.command.stdin = true;
+    kept.note = script.into();
+    rig.runtime.start_kept(container, &kept).await.unwrap()
+}
+
+async fn write(rig: &Rig, container: &Attempt, process: &KeptProcess, text: &str) {
+    let mut input = rig.runtime.write_kept(container.sandbox, process.id).await.unwrap();
+    input.write(text.as_bytes()).await.unwrap();
+}
+
+#[test]
+fn a_kept_command_has_its_input_and_missed_output_after_a_restart() {
+    with_rig(async |rig| {
+        let container = rig.idle().await;
+        let script = "read word; echo $$ $word; touch /tmp/said; cat";
+        let (process, output) = keep(rig, &container, script).await;
+        drop(output);
+        rig.restart(settings()).await;
+        let (runtime, sandbox) = (&rig.runtime, container.sandbox);
+        assert_eq!(runtime.list_kept(sandbox).await.unwrap(), std::slice::from_ref(&process));
+        assert_eq!(runtime.kept_note(sandbox, process.id).await.unwrap(), script);
+
+        write(rig, &container, &process, "missed\n").await;
+        rig.sh(&container, "until [ -e /tmp/said ]; do sleep 0.01; done").await;
+        let output = runtime.read_kept(sandbox, process.id).await.unwrap();
+        for digit in 0..10 {
+            write(rig, &container, &process, &digit.to_string()).await;
+        }
+        runtime.end_kept_input(sandbox, process.id).await.unwrap();
+        assert_eq!(read_all(output).await.success(), format!("{} missed\n0123456789", process.pid));
+        let ended = runtime.kept_note(sandbox, process.id).await.unwrap_err();
+        assert_eq!(ended.kind(), ErrorKind::NotFound);
+    });
+}
+
+#[test]
+fn a_kept_command_starts_as_after_a_login() {
+    with_rig(async |rig| {
+        let mut config = rig.script(crate::rig::FOREVER).await;
+        config.command.env.push(("HOME".into(), "/elsewhere".into()));
+        let container = rig.detach(config).await;
+        let mut kept = KeptCommand::new(shell("echo $USER $HOME $PWD"));
+        kept.command.argv[0] = "/bin/bash".into();
+        (kept.command.user, kept.command.working_dir) = ("ann".into(), "~/..".into());
+        let (_, output) = rig.runtime.start_kept(&container, &kept).await.unwrap();
+        assert_eq!(read_all(output).await.success(), "ann /home/ann /home\n");
+
+        kept.command.user = "zed".into();
+        let refused = rig.runtime.start_kept(&container, &kept).await.err().unwrap();
+        assert_eq!(refused.kind(), ErrorKind::UnknownUser);
+    });
+}
+
+#[test]
+fn a_reader_that_stalls_is_dropped_and_the_other_misses_nothing() {
+    with_rig(async |rig| {
+        let container = rig.idle().await;
+        let (process, stalled) = keep(rig, &container, "read go; seq 500000").await;
+        let lively = rig.runtime.read_kept(container.sandbox, process.id).await.unwrap();
+        write(rig, &container, &process, "\n").await;
+        let all: String = (1..=500_000).map(|number| format!("{number}\n")).collect();
+        assert!(read_all(lively).await.success() == all);
+
+        let mut items: Vec<_> = stalled.collect().await;
+        assert_eq!(items.pop().unwrap().unwrap_err().kind(), ErrorKind::Aborted);
+        let start = items.into_iter().flat_map(|item| match item.unwrap() {
+            Output::Data(_, data) => data,
+            other => panic!("{other:?}"),
+        });
+        assert!(all.as_bytes().starts_with(&start.collect::<Vec<_>>()));
+    });
+}
+
+#[test]
+fn a_kill_reaches_children_in_other_groups_and_sessions_and_no_stranger() {
+    with_rig(async |rig| {
+        let container = rig.idle().await;
+        let script = "setsid tail -f /dev/null & (tail -f /dev/null &); exec tail -f /dev/null";
+        let (doomed, output) = keep(rig, &container, script).await;
+        let (spared, _reader) = keep(rig, &container, "exec cat").await;
+        eventually("three tails run", || pids_of("tail").len() == 3);
+        rig.runtime.signal(container.sandbox, doomed.id, Signal::KILL).await.unwrap();
+        assert_eq!(read_all(output).await.code, 137);
+        eventually("no tail is left", || pids_of("tail").is_empty());
+        assert_eq!(rig.runtime.list_kept(container.sandbox).await.unwrap(), [spared]);
+    });
+}
+
+#[test]
+fn a_time_limit_kills_a_command_that_has_no_reader() {
+    with_rig(async |rig| {
+        let container = rig.idle().await;
+        let mut kept = KeptCommand::new(shell("tail -f /dev/null & wait"));
+        kept.time_limit = Some(Duration::from_millis(200));
+        let (_, output) = rig.runtime.start_kept(&container, &kept).await.unwrap();
+        let items: Vec<_> = output.try_collect().await.unwrap();
+        assert_eq!(items, [Output::Exit(137)]);
+
+        drop(rig.runtime.start_kept(&container, &kept).await.unwrap());
+        while !rig.runtime.list_kept(container.sandbox).await.unwrap().is_empty() {
+            tokio::time::sleep(Duration::from_millis(20)).await;
+        }
+        eventually("no tail is left", || pids_of("tail").is_empty());
+    });
+}

@@ -1,0 +1,67 @@
+//! Commands that a sandbox keeps, whether or not anyone is attached to them.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Command, ProcessId};
+use crate::{Error, Result};
+
+/// A command that outlives its caller and the daemon, and keeps its input and terminal meanwhile.
+///
+/// It starts as after a login: `HOME`, `USER` and `LOGNAME` are its user's, and a working directory
+/// that is relative, or starts with `~`, is taken from that user's home.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+#[non_exhaustive]
+pub struct KeptCommand {
+    /// What to run.
+    pub command: Command,
+    /// A name to find it by, of at most 256 bytes. Several commands can have the same.
+    pub tag: String,
+    /// Any text of at most 1 MiB, which is held for as long as the command runs.
+    pub note: String,
+    /// It is killed after this long. If the sandbox is paused then, the time starts again.
+    pub time_limit: Option<Duration>,
+}
+
+impl KeptCommand {
+    /// A command with no tag, note or time limit.
+    pub fn new(command: Command) -> Self {
+        Self { command, ..Self::default() }
+    }
+
+    /// Checks all that can be known outside the container. An error starts with the field.
+    pub fn validate(&self) -> Result<()> {
+        if self.tag.len() > 256 {
+            return Err(Error::invalid("tag: it is longer than 256 bytes"));
+        }
+        if self.note.len() > 1 << 20 {
+            return Err(Error::invalid("note: it is longer than 1 MiB"));
+        }
+        let working_dir = format!("/{}", self.command.working_dir);
+        Command { working_dir, ..self.command.clone() }.validate()
+    }
+}
+
+/// A [`KeptCommand`] that runs.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+#[non_exhaustive]
+pub struct KeptProcess {
+    /// Its name in further calls.
+    pub id: ProcessId,
+    /// Its PID, as its container sees it.
+    pub pid: u32,
+    /// The command's tag.
+    pub tag: String,
+    /// Whether it has a terminal.
+    pub has_terminal: bool,
+}
+
+impl KeptProcess {
+    /// Describes the process that runs `command`.
+    pub fn new(id: ProcessId, pid: u32, command: &KeptCommand) -> Self {
+        Self { id, pid, tag: command.tag.clone(), has_terminal: command.command.terminal.is_some() }
+    }
+}
