@@ -83,20 +83,11 @@ impl Engine {
         container: &str,
         command: &Command,
     ) -> Result<Process> {
-        let (run, command) = self.prepare(target, container, command)?;
-        self.shared.adapters.guest.exec(&run, &command).await
-    }
-
-    fn prepare(
-        &self,
-        target: &SandboxRef,
-        container: &str,
-        command: &Command,
-    ) -> Result<(Attempt, Command)> {
         command.validate()?;
         let mut command = command.clone();
         command.env.splice(..0, self.get(target)?.spec.command_env.clone());
-        Ok((self.enter(target, container, true)?, command))
+        let run = self.enter(target, container, true).await?;
+        self.shared.adapters.guest.exec(&run, &command).await
     }
 
     /// Like [`Engine::exec`], for a command that outlives its caller and the engine. Returns it
@@ -109,7 +100,8 @@ impl Engine {
     ) -> Result<(KeptProcess, BoxStream<Result<Output>>)> {
         kept.validate()?;
         kept.command.env.splice(..0, self.get(target)?.spec.command_env.clone());
-        self.shared.adapters.guest.start_kept(&self.enter(target, container, true)?, &kept).await
+        let run = self.enter(target, container, true).await?;
+        self.shared.adapters.guest.start_kept(&run, &kept).await
     }
 
     /// The commands of [`Engine::start_kept`] that still run, oldest first.
@@ -159,11 +151,8 @@ impl Engine {
         user: &str,
         operation: &FileOperation,
     ) -> Result<Box<dyn FileCall>> {
-        self.shared
-            .adapters
-            .guest
-            .files(&self.enter(target, container, true)?, user, operation)
-            .await
+        let run = self.enter(target, container, true).await?;
+        self.shared.adapters.guest.files(&run, user, operation).await
     }
 
     /// Connects to a server that is bound to the sandbox's own 127.0.0.1, ::1 or address, whatever
@@ -217,7 +206,8 @@ impl Engine {
         container: &str,
         path: &str,
     ) -> Result<ByteStream> {
-        self.shared.adapters.guest.copy_out(&self.enter(target, container, false)?, path).await
+        let run = self.enter(target, container, false).await?;
+        self.shared.adapters.guest.copy_out(&run, path).await
     }
 
     /// Unpacks a tar archive with one top entry in a container: into `path` if that is a directory,
@@ -229,15 +219,14 @@ impl Engine {
         path: &str,
         archive: ByteStream,
     ) -> Result<()> {
-        self.shared
-            .adapters
-            .guest
-            .copy_in(&self.enter(target, container, false)?, path, archive)
-            .await
+        let run = self.enter(target, container, false).await?;
+        self.shared.adapters.guest.copy_in(&run, path, archive).await
     }
 
-    fn enter(&self, target: &SandboxRef, container: &str, must_run: bool) -> Result<Attempt> {
-        let sandbox = self.get(target)?;
+    /// Waits out the short freeze of a snapshot.
+    async fn enter(&self, target: &SandboxRef, container: &str, must_run: bool) -> Result<Attempt> {
+        let owner = self.shared.registry.find(target)?;
+        let sandbox = owner.until(|view| !view.capturing || view.gone).await?.sandbox;
         let status = select(&sandbox, container)?;
         require_awake(&sandbox)?;
         if must_run && !has_process(status) {
