@@ -126,13 +126,38 @@ impl RootFilesystems {
         })
     }
 
+    pub(crate) fn base(&self, sandbox: SandboxId, name: &str) -> Result<Option<Base>> {
+        base_of(&self.sandbox_dir(sandbox).join(name))
+    }
+
+    /// Keeps the files of one that exists. Its base is the same, but for a newer skeleton of `host`.
+    pub(crate) fn reopen(
+        &self,
+        sandbox: SandboxId,
+        name: &str,
+        base: &Base,
+        lowers: Vec<Lower>,
+    ) -> Result<RootFs> {
+        let (dir, writable) =
+            (self.sandbox_dir(sandbox).join(name), self.writable_dir(sandbox, name)?);
+        let link = dir.join(BASE_LINK).with_extension("new");
+        cubelet_tree::remove(&link)?;
+        let reopen = || {
+            symlink(&base.image, &link)?;
+            fs::rename(&link, dir.join(BASE_LINK))?;
+            fs::create_dir_all(&writable)?;
+            populate(&writable, lowers)
+        };
+        reopen().context(|| format!("cannot reopen the root filesystem {}", dir.display()))
+    }
+
     /// What a root filesystem rests on, and the writable directory of each overlay by its target.
     pub(crate) fn open(
         &self,
         sandbox: SandboxId,
         name: &str,
     ) -> Result<(Base, Vec<(String, PathBuf)>)> {
-        let base = base_of(&self.sandbox_dir(sandbox).join(name))?.ok_or_else(|| {
+        let base = self.base(sandbox, name)?.ok_or_else(|| {
             let why = "it has no root filesystem: it has not started, or it has ended for good";
             Error::new(ErrorKind::FailedPrecondition, why)
         })?;
@@ -183,29 +208,35 @@ fn link(dir: &Path, base: &Base) -> io::Result<()> {
     symlink(&base.image, dir.join(BASE_LINK))
 }
 
+/// Makes the directories of each overlay. Those that are there stay as they are.
 fn populate(dir: &Path, lowers: Vec<Lower>) -> io::Result<RootFs> {
     let mut rootfs = RootFs::default();
     for lower in lowers {
         let suffix = lower.target.trim_end_matches('/').replace('/', "-");
         let make = |name| {
             let path = dir.join(format!("{name}{suffix}"));
-            fs::create_dir(&path).map(|()| path)
+            match fs::create_dir(&path) {
+                Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok((path, false)),
+                made => made.map(|()| (path, true)),
+            }
         };
-        let mut overlay = Overlay::default();
-        overlay.upper = make(UPPER)?;
-        overlay.work = make("work")?;
+        let (mut overlay, (upper, is_new)) = (Overlay::default(), make(UPPER)?);
+        overlay.upper = upper;
+        overlay.work = make("work")?.0;
         overlay.lower = lower.changes;
         if let Some(top) = lower.dirs.first().filter(|_| !lower.hidden.is_empty()) {
             // What a snapshot has at a hidden path is the sandbox's own, and stays in sight.
-            let mut hider = overlay.upper.clone();
+            let mut hider = (overlay.upper.clone(), is_new);
             if !overlay.lower.is_empty() {
                 hider = make("hidden")?;
-                overlay.lower.push(hider.clone());
+                overlay.lower.push(hider.0.clone());
             }
-            lower.hidden.iter().try_for_each(|path| hide(path, top, &hider))?;
+            if let (hider, true) = hider {
+                lower.hidden.iter().try_for_each(|path| hide(path, top, &hider))?;
+            }
         }
         overlay.lower.extend(lower.dirs);
-        if let Some(top) = overlay.lower.first() {
+        if let Some(top) = overlay.lower.first().filter(|_| is_new) {
             copy_owner_and_mode(top, &overlay.upper)?;
         }
         overlay.target = lower.target;

@@ -171,6 +171,18 @@ impl Images for ImageStore {
         .await
     }
 
+    async fn reopen_rootfs(&self, container: &Attempt) -> Result<RootFs> {
+        let (sandbox, name) = (container.sandbox, rootfs::name(container)?);
+        self.on_disk(move |shared| {
+            let none = || Error::new(ErrorKind::NotFound, "it has no root filesystem");
+            let Base { image, snapshot } = shared.rootfs.base(sandbox, &name)?.ok_or_else(none)?;
+            let image = if host::is_skeleton(&image) { host::ID.to_owned() } else { image };
+            let (base, lowers) = shared.hold(sandbox, &name, snapshot.unwrap_or(image))?;
+            shared.rootfs.reopen(sandbox, &name, &base, lowers)
+        })
+        .await
+    }
+
     async fn remove_rootfs(&self, container: &Attempt) -> Result<()> {
         let (sandbox, name) = (container.sandbox, rootfs::name(container)?);
         self.on_disk(move |shared| {

@@ -35,6 +35,7 @@ message!(
         tty,
         init,
         stay_up,
+        keep_files,
     }
 );
 enumeration!(PullPolicy, PullPolicy { IfNotPresent, Always, Never } default IfNotPresent);

@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use cubelet_sandbox_core::{DEFAULT_NAMESPACE, ErrorKind, Result};
+use cubelet_sandbox_core::{DEFAULT_NAMESPACE, ErrorKind, Result, adapter::ProcessUsage};
 
 use super::Engine;
 use crate::{SandboxRef, Stats, metrics::Operation, now};
@@ -24,6 +24,11 @@ impl Engine {
         let traffic = or_nothing(adapters.network.traffic(id).await)?;
         let processes = or_nothing(adapters.runtime.usage(id).await)?;
         Ok(Stats { sandbox, time: now(), processes, disk, traffic })
+    }
+
+    /// The part of [`Engine::stats`] that is quick to learn.
+    pub async fn process_usage(&self, target: &SandboxRef) -> Result<ProcessUsage> {
+        or_nothing(self.shared.adapters.runtime.usage(self.get(target)?.metadata.uid).await)
     }
 
     /// Every metric, in version 0.0.4 of Prometheus' text format.

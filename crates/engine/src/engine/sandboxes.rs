@@ -201,6 +201,21 @@ impl Engine {
         self.set_paused(target, false).await
     }
 
+    /// Kills the containers that run, and returns once they have started again and it is ready.
+    /// Those with `keep_files` go on with their files.
+    pub async fn restart(&self, target: &SandboxRef) -> Result<Arc<Sandbox>> {
+        let owner = self.shared.registry.find(target)?;
+        let sandbox = owner.sandbox();
+        if sandbox.state() != State::Running {
+            let (name, state) = (&sandbox.metadata.name, sandbox.state());
+            let message = format_args!("cannot restart sandbox {name}: it is {state}");
+            return Err(Error::new(ErrorKind::FailedPrecondition, message));
+        }
+        // A container that is being stopped is not ready.
+        owner.submit(Input::Restart).await?;
+        self.wait(&owner.id().into(), WaitFor::Ready).await.map(|_| owner.sandbox())
+    }
+
     async fn set_paused(&self, target: &SandboxRef, paused: bool) -> Result<Arc<Sandbox>> {
         let (began, mut namespace) = (Instant::now(), target.namespace.clone());
         let change = async {

@@ -76,7 +76,15 @@ impl Workflows {
 
         let rootfs = async {
             self.make_room(container, &config.attempt).await?;
-            self.shared.adapters.images.create_rootfs(&config.attempt, &image).await
+            let images = &self.shared.adapters.images;
+            let own = Attempt { number: container.rootfs_number(number), ..config.attempt.clone() };
+            if own.number < number {
+                match images.reopen_rootfs(&own).await {
+                    Err(error) if error.kind() == ErrorKind::NotFound => {}
+                    reopened => return reopened,
+                }
+            }
+            images.create_rootfs(&own, &image).await
         };
         config.rootfs = self.step(Step::RootFs, rootfs).await.context(doing)?;
         let start = self.shared.adapters.runtime.start_container(&config);
@@ -153,7 +161,7 @@ impl Workflows {
 
     /// Removes what earlier runs left, but for the log of the last, and makes this run's files.
     async fn make_room(&self, container: &Container, attempt: &Attempt) -> Result<()> {
-        if let Some(number) = attempt.number.checked_sub(1) {
+        if let Some(number) = attempt.number.checked_sub(1).filter(|_| !container.keep_files) {
             self.shared
                 .adapters
                 .images

@@ -63,7 +63,8 @@ pub(super) fn template(own: Metadata, mut fields: Value) -> Result<Vec<Object>, 
 
 /// One container that stays up, with a shell command to start and one that says when it is ready.
 fn short_form(image: Value, start: Value, ready: Value) -> Value {
-    let mut container = json!({ "name": "main", "image": image, "stayUp": true });
+    let mut container =
+        json!({ "name": "main", "image": image, "stayUp": true, "keepFiles": true });
     if !start.is_null() {
         container["command"] = json!(["/bin/sh", "-c", start]);
     }

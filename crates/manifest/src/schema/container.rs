@@ -31,7 +31,7 @@ pub(super) static CONTAINER: Shape = Shape {
         optional("lifecycle", Map(&HOOKS)),
         optional("startupProbe readinessProbe livenessProbe", Map(&PROBE)),
         optional("restartPolicy", Word("Always", "OnFailure Never")),
-        optional("stdin tty init stayUp", Boolean),
+        optional("stdin tty init stayUp keepFiles", Boolean),
         accepted("resizePolicy", "CPU and memory change with no restart"),
         warned("stdinOnce", "false", "standard input stays open"),
         refused("restartPolicyRules", "", "restarts follow the pod's restartPolicy"),

@@ -40,7 +40,7 @@ fn the_table_has_every_field_of_kubernetes_and_only_our_own_besides() {
     assert_eq!(
         extensions.join(" "),
         "network shmSize shutdownTime shutdownPolicy snapshotName commandEnv \
-         progressDeadlineSeconds autoRemove expandVariables user init stayUp"
+         progressDeadlineSeconds autoRemove expandVariables user init stayUp keepFiles"
     );
     assert_eq!(
         other_shapes.join(" "),

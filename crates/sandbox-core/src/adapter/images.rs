@@ -45,6 +45,12 @@ pub trait Images: Send + Sync + 'static {
     /// too.
     async fn create_rootfs(&self, container: &Attempt, image: &Image) -> Result<RootFs>;
 
+    /// Readies a root filesystem that nothing runs on for another run, with its files and on its
+    /// own image. If there is none, the error is `NotFound`.
+    async fn reopen_rootfs(&self, _container: &Attempt) -> Result<RootFs> {
+        unsupported("keep a container's files across restarts")
+    }
+
     /// Removes one root filesystem that nothing runs on.
     async fn remove_rootfs(&self, container: &Attempt) -> Result<()>;
 

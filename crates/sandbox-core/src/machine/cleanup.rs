@@ -70,11 +70,17 @@ impl Machine {
         }
         self.record.environment = Environment::Released;
         self.record.attachment = None;
+        let was_paused = self.record.paused_since.is_some();
         self.end_pause();
         (self.record.unfinished_pause, self.record.owes_thaw) = (None, false);
         self.sight = Sight::Clear;
         self.generation += 1;
         self.start_over();
+        // It has files to go on with, but not before it is told to.
+        if was_paused && !self.is_ending() && self.spec().containers.iter().all(|it| it.keep_files)
+        {
+            self.wants_paused = Some(true);
+        }
     }
 
     /// Decides what follows the loss of the environment, for a sandbox that was not ending.

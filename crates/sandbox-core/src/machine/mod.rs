@@ -154,6 +154,7 @@ impl Machine {
             Input::Stop { grace } => self.stop(grace),
             Input::Evict(why) => self.evict(&why),
             Input::Collected(run) => self.collected(&run),
+            Input::Restart => self.restart(),
             Input::SetPaused(paused) => self.wants_paused = Some(paused),
             Input::Update(update) => self.begin_update(*update),
             Input::Capture(snapshot) => self.captures.push_back(snapshot),

@@ -118,7 +118,10 @@ impl Record {
     pub fn dead_runs(&self) -> impl Iterator<Item = (Attempt, Timestamp)> {
         let sandbox = self.sandbox.metadata.uid;
         self.sandbox.spec.all_containers().zip(&self.slots).flat_map(move |(container, slot)| {
-            slot.remains.iter().map(move |&(number, ended_at)| {
+            // Files that are kept are the first run's, and go last.
+            let is_needed = container.keep_files && (!slot.complete || slot.remains.len() > 1);
+            let free = slot.remains.iter().filter(move |(number, _)| !is_needed || *number > 0);
+            free.map(move |&(number, ended_at)| {
                 (Attempt { sandbox, container: container.name.clone(), number }, ended_at)
             })
         })

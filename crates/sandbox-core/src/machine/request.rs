@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::{
     Effect, Machine,
     record::{Ending, Problem},
-    stop::Grace,
+    stop::{Cause, Grace},
 };
 use crate::{
     Error, ErrorKind, Origin, Sandbox, Severity, adapter::Attempt, backoff::Backoff,
@@ -24,6 +24,14 @@ impl Machine {
             return self.delete(grace);
         }
         self.end(self.grace(grace), Some(Problem::new("Stopped", "it was asked to stop")), false);
+        self.effects.push(Effect::Commit);
+    }
+
+    pub(super) fn restart(&mut self) {
+        let grace = Grace::new(self.now(), Duration::ZERO);
+        for index in 0..self.record.slots.len() {
+            self.stop_container(index, grace, Cause::Replaced, "a restart was asked for");
+        }
         self.effects.push(Effect::Commit);
     }
 

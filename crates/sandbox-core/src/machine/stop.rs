@@ -49,7 +49,7 @@ pub(super) enum Cause {
     Ending,
     /// A hook or a probe failed, so the run counts as failed whatever its exit code.
     Unhealthy,
-    /// It has a new image, and starts again whatever the restart policy.
+    /// It has a new image or was told to restart, and starts again whatever the restart policy.
     Replaced,
 }
 

@@ -38,6 +38,8 @@ pub enum Input {
     Evict(String),
     /// The files of one of its [dead runs](super::Record::dead_runs) are gone.
     Collected(Attempt),
+    /// Kill the containers that run, and start them again whatever the restart policy.
+    Restart,
     /// Freeze or thaw it.
     SetPaused(bool),
     /// Take these labels and annotations, and this spec, which passed

@@ -82,6 +82,9 @@ pub struct Container {
     /// image's own program is not run, so with no `command` or `args` it only waits for commands.
     #[serde(skip_serializing_if = "is_default")]
     pub stay_up: bool,
+    /// Start it again on the files that its last run left, rather than on fresh ones.
+    #[serde(skip_serializing_if = "is_default")]
+    pub keep_files: bool,
 }
 
 impl Container {
@@ -92,6 +95,11 @@ impl Container {
     ) -> Self {
         let args = args.into_iter().map(Into::into).collect();
         Self { image: image.into(), args, ..Self::default() }
+    }
+
+    /// The number of the run whose root filesystem the run of this number has.
+    pub fn rootfs_number(&self, run: u32) -> u32 {
+        if self.keep_files { 0 } else { run }
     }
 
     /// The number of a port, which may be given by its name.

@@ -10,6 +10,12 @@ impl SandboxSpec {
         let mut allowed = self.clone();
         let containers = allowed.init_containers.iter_mut().chain(&mut allowed.containers);
         for (own, new) in containers.zip(new.all_containers()) {
+            if own.keep_files && own.image != new.image {
+                return Err(Error::invalid(format_args!(
+                    "the image of container {} cannot change: it keeps its files, which rest on it",
+                    own.name
+                )));
+            }
             own.image.clone_from(&new.image);
             own.image_pull_policy = new.image_pull_policy;
             own.resources.requests.clone_from(&new.resources.requests);
