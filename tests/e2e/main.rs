@@ -9,4 +9,5 @@ mod network;
 mod pods;
 mod recovery;
 mod run;
+mod sdk;
 mod support;

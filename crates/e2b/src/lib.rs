@@ -1,1 +1,54 @@
-//! An E2B-compatible HTTP API and port proxy.
+//! Serves the E2B SDKs from an [`Engine`](cubelet_engine::Engine): their control API, commands and
+//! files, and a proxy to the ports of sandboxes, all on one HTTP port.
+//!
+//! Bind a [`Listener`], then start a [`Server`] on it. What it knows of a sandbox is in that
+//! sandbox's record, so a new server goes on where the last one stopped.
+
+#![forbid(unsafe_code)]
+
+mod control;
+mod envd;
+mod error;
+mod key;
+mod listener;
+mod locks;
+mod monitoring;
+mod private_file;
+mod profile;
+mod quota;
+mod routes;
+mod sandboxes;
+mod server;
+mod settings;
+mod sizes;
+mod snapshots;
+mod templates;
+mod tls;
+mod tokens;
+mod traffic;
+mod usage;
+
+use std::{
+    sync::{Mutex, MutexGuard, PoisonError},
+    time::SystemTime,
+};
+
+use cubelet_sandbox_core::Timestamp;
+
+pub use self::{
+    key::{KEY_LABEL, Key},
+    listener::{Listener, Serving},
+    monitoring::serve_monitoring,
+    server::{Options, Server},
+    settings::{Alias, Settings, Tls},
+    templates::check_base,
+};
+
+fn now() -> Timestamp {
+    SystemTime::now().into()
+}
+
+/// No critical section leaves its data half-changed, so one request's panic need not spread.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -27,6 +27,6 @@ mod waiting;
 pub use host::Host;
 pub use inventory::Inventory;
 pub use isolated::isolated;
-pub use prerequisites::{fixture, require};
+pub use prerequisites::{fixture, prepared, require};
 pub use shell::sh;
 pub use waiting::{eventually, scaled};

@@ -17,7 +17,13 @@ pub fn require(program: &str, package: &str) -> PathBuf {
 /// Returns the path of a file in `target/fixtures`, or fails, saying how to make it.
 #[track_caller]
 pub fn fixture(name: &str) -> PathBuf {
-    let path = target_dir().join("fixtures").join(name);
+    prepared(&format!("fixtures/{name}"))
+}
+
+/// Returns the path of something that `scripts/prepare-tests` puts in `target`, or fails, saying so.
+#[track_caller]
+pub fn prepared(name: &str) -> PathBuf {
+    let path = target_dir().join(name);
     assert!(path.exists(), "this test needs {}: run scripts/prepare-tests", path.display());
     path
 }

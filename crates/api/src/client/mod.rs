@@ -14,6 +14,7 @@ macro_rules! stub {
 mod connection;
 mod images;
 mod objects;
+mod ports;
 mod sandboxes;
 mod streams;
 

@@ -3,6 +3,7 @@
 mod authority;
 mod images;
 mod objects;
+mod ports;
 mod router;
 mod sandboxes;
 mod socket;

@@ -50,6 +50,7 @@ impl Router {
         let routes = vec![
             Route::new(super::images::service(&engine, spool, &closing).await?),
             Route::new(super::objects::service(&engine, &closing)),
+            Route::new(super::ports::service(&engine, &closing)),
             Route::new(super::sandboxes::service(&engine, &closing)),
             Route::new(health_service),
             Route::new(reflection().build_v1().map_err(Error::internal)?),

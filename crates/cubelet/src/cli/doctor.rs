@@ -60,6 +60,7 @@ impl Doctor {
         if nix::unistd::geteuid().is_root() {
             let machine = tokio::task::spawn_blocking(move || crate::checks(&config));
             checks.extend(machine.await.map_err(Error::internal)?);
+            checks.push(cubelet_e2b::check_base());
         } else {
             checks.push(Check::new(
                 "root",

@@ -14,10 +14,12 @@ mod events;
 mod exec;
 mod failure;
 mod image;
+mod key;
 mod lifecycle;
 mod list;
 mod logs;
 mod output;
+mod port_forward;
 mod progress;
 mod run;
 mod scale;
@@ -87,6 +89,8 @@ enum Command {
     Logs(logs::Logs),
     /// Copy files to or from a sandbox
     Cp(copy::Cp),
+    /// Reach ports of a sandbox through local ones
+    PortForward(port_forward::PortForward),
     /// Wait until a sandbox or a set is ready, has exited, or is deleted
     Wait(lifecycle::Wait),
     /// Stop and delete sandboxes, or delete other objects
@@ -102,10 +106,13 @@ enum Command {
     /// Pull, import, list and remove images
     #[command(subcommand)]
     Image(image::ImageCommand),
+    /// Make, list and revoke keys to the E2B API
+    #[command(subcommand)]
+    Key(key::KeyCommand),
     /// Print what happened to sandboxes
     Events(events::Events),
     /// Run the daemon
-    Serve(daemon::Serve),
+    Serve(Box<daemon::Serve>),
     /// Check that this machine can run sandboxes
     Doctor(doctor::Doctor),
     /// Print a shell's completion script
@@ -133,12 +140,14 @@ fn dispatch(command: Command, globals: &Globals) -> Outcome {
         Command::Inspect(inspect) => block_on(inspect.run(globals)),
         Command::Logs(logs) => block_on(logs.run(globals)),
         Command::Cp(copy) => block_on(copy.run(globals)),
+        Command::PortForward(forward) => block_on(forward.run(globals)),
         Command::Wait(wait) => block_on(wait.run(globals)),
         Command::Rm(remove) => block_on(remove.run(globals)),
         Command::Scale(scale) => block_on(scale.run(globals)),
         Command::Pause(names) => block_on(names.set_paused(globals, true)),
         Command::Resume(names) => block_on(names.set_paused(globals, false)),
         Command::Image(image) => block_on(image.run(globals)),
+        Command::Key(key) => block_on(key.run(globals)),
         Command::Events(events) => block_on(events.run(globals)),
         Command::Serve(serve) => serve.run(globals),
         Command::Doctor(doctor) => block_on(doctor.run(globals)),

@@ -23,6 +23,9 @@ pub(super) fn load(path: &Path) -> Result<Config> {
     }
     let paths = [&mut config.root, &mut config.socket, &mut config.network.resolv_conf];
     let paths = paths.into_iter().chain(&mut config.extra_cas);
+    #[cfg(feature = "e2b")]
+    let paths =
+        paths.chain(config.e2b.tls.iter_mut().flat_map(|it| [&mut it.certificate, &mut it.key]));
     let allowed = config.engine.allowed_host_paths.iter_mut();
     // An empty one stays so, and is refused: it must not open the file's own directory.
     let paths = paths.chain(allowed.filter(|path| !path.as_os_str().is_empty()));

@@ -1,5 +1,6 @@
 //! All that can be configured.
 
+mod address;
 mod file;
 mod proxy;
 
@@ -8,8 +9,8 @@ use std::path::{Path, PathBuf};
 use cubelet_sandbox_core::Result;
 use serde::Deserialize;
 
-pub use self::proxy::Proxy;
 pub(crate) use self::proxy::destination as proxy_destination;
+pub use self::{address::ListenAddress, proxy::Proxy};
 
 /// The settings of a daemon, or of an embedded engine. `docs/configuration.md` describes each key.
 #[derive(Clone, Debug, Deserialize)]
@@ -22,6 +23,17 @@ pub struct Config {
     pub socket: PathBuf,
     /// A group, by name or number, that can use the socket. Its members are as good as root.
     pub socket_group: Option<String>,
+    /// Where the daemon serves the E2B API.
+    pub listen: Option<ListenAddress>,
+    /// Where the daemon serves `/metrics` and `/healthz`.
+    pub metrics_listen: Option<ListenAddress>,
+    /// The E2B API's settings.
+    #[cfg(feature = "e2b")]
+    pub e2b: cubelet_e2b::Settings,
+    /// Lets a program without that feature read the daemon's file.
+    #[cfg(not(feature = "e2b"))]
+    #[serde(rename = "e2b")]
+    _e2b: serde::de::IgnoredAny,
     /// The daemon's own log.
     pub log: Log,
     /// The proxy that pulls and sandboxes go through.
@@ -51,6 +63,12 @@ impl Default for Config {
             root: "/var/lib/cubelet".into(),
             socket: "/run/cubelet/cubelet.sock".into(),
             socket_group: None,
+            listen: None,
+            metrics_listen: None,
+            #[cfg(feature = "e2b")]
+            e2b: Default::default(),
+            #[cfg(not(feature = "e2b"))]
+            _e2b: Default::default(),
             log: Log::default(),
             proxy: Proxy::default(),
             extra_cas: Vec::new(),

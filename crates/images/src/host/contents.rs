@@ -39,6 +39,10 @@ pub(super) const DIRECTORIES: &[(&str, u32, u32)] = &[
 pub(super) const LINKS: &[(&str, &str)] =
     &[("etc/mtab", "../proc/self/mounts"), ("var/lock", "../run/lock"), ("var/run", "../run")];
 
+/// No account has a password, so only what `sudoers` allows without one works.
+const SUDO_PAM: &str =
+    "auth requisite pam_deny.so\naccount required pam_permit.so\nsession required pam_permit.so\n";
+
 /// Files whose originals name the machine's users and neighbours, or are where people put tokens.
 pub(super) const FILES: &[(&str, &str)] = &[
     (
@@ -47,7 +51,17 @@ pub(super) const FILES: &[(&str, &str)] = &[
          user:*:1000:1000:user:/home/user:/bin/sh\n\
          nobody:*:65534:65534:nobody:/nonexistent:/usr/sbin/nologin\n",
     ),
-    ("etc/group", "root:x:0:\ntty:x:5:\nuser:x:1000:\nnogroup:x:65534:\nnobody:x:65534:\n"),
+    (
+        "etc/group",
+        "root:x:0:\ntty:x:5:\nsudo:x:27:\nuser:x:1000:\nnogroup:x:65534:\nnobody:x:65534:\n",
+    ),
+    // Nobody is in that group, unless a sandbox's spec adds it.
+    (
+        "etc/sudoers",
+        "Defaults !fqdn, !env_reset\nroot ALL=(ALL:ALL) ALL\n%sudo ALL=(ALL:ALL) NOPASSWD: ALL\n",
+    ),
+    ("etc/pam.d/sudo", SUDO_PAM),
+    ("etc/pam.d/sudo-i", SUDO_PAM),
     (
         "etc/nsswitch.conf",
         "passwd: files\ngroup: files\nshadow: files\nhosts: files dns\nnetworks: files\n\

@@ -1,5 +1,6 @@
 //! `cubelet serve`, and the daemon that a client starts on demand.
 
+mod http;
 mod logging;
 mod on_demand;
 mod ownership;
@@ -20,6 +21,7 @@ use nix::{
 use tokio::time;
 
 use self::{
+    http::{Bound, Http},
     on_demand::Starter,
     ownership::{Takeover, Turn},
 };
@@ -46,6 +48,8 @@ pub(super) struct Serve {
     /// Be a client's daemon: report to it on standard output, and exit when idle and empty
     #[arg(long, hide = true)]
     on_demand: bool,
+    #[command(flatten)]
+    http: http::Flags,
 }
 
 impl Serve {
@@ -67,6 +71,7 @@ impl Serve {
         config.socket_group = self.socket_group.or(config.socket_group);
         config.log.level = self.log_level.unwrap_or(config.log.level);
         config.log.format = self.log_format.unwrap_or(config.log.format);
+        self.http.apply(&mut config);
         let group = config.socket_group.as_deref().map(group_id).transpose()?;
 
         umask(Mode::S_IWGRP | Mode::S_IWOTH);
@@ -118,6 +123,7 @@ struct Daemon {
     socket: Socket,
     engine: Engine,
     server: Server,
+    http: Http,
     signals: Signals,
     /// Only an on-demand daemon has one.
     takeover: Option<Takeover>,
@@ -131,19 +137,24 @@ impl Daemon {
         on_demand: bool,
     ) -> Result<Self> {
         let signals = Signals::catch(&[libc::SIGINT, libc::SIGTERM, libc::SIGHUP])?;
+        // A daemon that leaves when it is idle is no use to the clients of these ports.
+        let ports = if on_demand { Bound::default() } else { Bound::new(config)? };
         // First, so that clients wait in its queue while sandboxes are adopted.
         let socket = Socket::bind(&config.socket, group).await?;
         let engine = wiring::start_on(root, config).await?;
         let rest = async {
             let server = Server::new(engine.clone(), &config.root.join("spool")).await?;
+            let http = ports.serve(&engine, config).await?;
             if on_demand {
-                Ok((server, Some(Takeover::listen(&config.root)?)))
+                Ok((server, http, Some(Takeover::listen(&config.root)?)))
             } else {
-                ownership::mark_served(config).map(|()| (server, None))
+                ownership::mark_served(config).map(|()| (server, http, None))
             }
         };
         match rest.await {
-            Ok((server, takeover)) => Ok(Self { socket, engine, server, signals, takeover }),
+            Ok((server, http, takeover)) => {
+                Ok(Self { socket, engine, server, http, signals, takeover })
+            }
             Err(error) => {
                 let _ = engine.shutdown().await;
                 Err(error)
@@ -152,7 +163,7 @@ impl Daemon {
     }
 
     async fn run(self, config: &Config) -> Result<()> {
-        let Self { socket, engine, server, mut signals, takeover } = self;
+        let Self { socket, engine, server, http, mut signals, takeover } = self;
         let (root, path) = (config.root.display(), config.socket.display());
         let (version, on_demand) = (env!("CARGO_PKG_VERSION"), takeover.is_some());
         tracing::info!(version, %root, socket = %path, on_demand, "serving");
@@ -184,7 +195,7 @@ impl Daemon {
         tracing::info!(reason, "stopping; sandboxes go on");
         drop(socket);
         let stopped = async {
-            server.shutdown().await;
+            tokio::join!(server.shutdown(), http.shutdown());
             engine.shutdown().await
         };
         tokio::select! {

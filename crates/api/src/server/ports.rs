@@ -1,0 +1,70 @@
+//! The `Ports` service.
+
+use cubelet_engine::{Engine, SandboxRef};
+use cubelet_sandbox_core::Error;
+use futures_util::{StreamExt, TryStreamExt};
+use tokio::{io::AsyncWriteExt, net::tcp::OwnedWriteHalf};
+use tokio_util::{io::ReaderStream, task::AbortOnDropHandle};
+use tonic::{Request, Streaming};
+
+use super::{
+    streams::{self, Answers, Closing, Reply},
+    trace::note_sandbox,
+};
+use crate::{
+    limits::MAX_CHUNK,
+    status::to_status,
+    wire::{
+        ForwardRequest, ForwardResponse,
+        forward_request::Message,
+        ports_server::{Ports, PortsServer},
+    },
+};
+
+pub(super) struct PortService {
+    engine: Engine,
+    closing: Closing,
+}
+
+pub(super) fn service(engine: &Engine, closing: &Closing) -> PortsServer<PortService> {
+    PortsServer::new(PortService { engine: engine.clone(), closing: closing.clone() })
+}
+
+/// Dropping `server` ends this direction.
+async fn feed(mut requests: Streaming<ForwardRequest>, mut server: OwnedWriteHalf) {
+    while let Ok(Some(ForwardRequest { message: Some(Message::Data(data)) })) =
+        requests.message().await
+    {
+        if server.write_all(&data).await.is_err() {
+            return;
+        }
+    }
+}
+
+#[async_trait::async_trait]
+impl Ports for PortService {
+    type ForwardStream = Answers<ForwardResponse>;
+
+    async fn forward(
+        &self,
+        request: Request<Streaming<ForwardRequest>>,
+    ) -> Reply<Self::ForwardStream> {
+        let invalid = |why| to_status(Error::invalid(why));
+        let mut requests = request.into_inner();
+        let Some(Message::Start(start)) = streams::first(&mut requests).await?.message else {
+            return Err(invalid("the first message must be `start`"));
+        };
+        let port = u16::try_from(start.port).ok().filter(|port| *port != 0);
+        let port = port.ok_or_else(|| invalid("port: give one from 1 to 65535"))?;
+        note_sandbox(&start.name);
+        let target = SandboxRef::new(start.namespace, start.name);
+        let (from, to) = self.engine.connect(&target, port).await.map_err(to_status)?.into_split();
+
+        let feeding = AbortOnDropHandle::new(tokio::spawn(feed(requests, to)));
+        let answers = ReaderStream::with_capacity(from, MAX_CHUNK).map(move |read| {
+            let _fed_while_this_is_read = &feeding;
+            read.map_err(Error::from)
+        });
+        self.closing.reply(answers.map_ok(|data| ForwardResponse { data: data.into() }))
+    }
+}

@@ -1,0 +1,282 @@
+//! Time-outs, pauses and the end. Each is a change to the spec, which the engine then acts on.
+
+use std::{sync::Arc, time::Duration};
+
+use axum::{
+    Json,
+    http::StatusCode,
+    response::{IntoResponse, Response},
+};
+use cubelet_engine::WaitFor;
+use cubelet_sandbox_core::{
+    Result, Timestamp,
+    spec::{SandboxSpec, ShutdownPolicy},
+    status::ContainerState,
+};
+use serde::Deserialize;
+
+use super::{Call, create::READY_WITHIN, describe};
+use crate::{
+    error::{Answer, ApiError},
+    now,
+    profile::Profile,
+    routes::Route,
+    sandboxes::{DEFAULT_TIMEOUT_SECONDS, Sandboxes, no_such_sandbox},
+    sizes::Wish,
+    traffic::gone,
+};
+
+/// From an hour to a century, as upstream.
+const RETENTION_SECONDS: std::ops::RangeInclusive<u64> = 3600..=3_153_600_000;
+
+pub(super) fn check_retention(seconds: Option<u64>) -> Answer<Option<u64>> {
+    match seconds {
+        Some(seconds) if !RETENTION_SECONDS.contains(&seconds) => Err(ApiError::invalid(
+            format_args!("pausedRetentionSeconds: {seconds} is not between an hour and 100 years"),
+        )),
+        seconds => Ok(seconds),
+    }
+}
+
+/// A member of a warm set is as its set declares it.
+fn check_keeps_files(route: &Route) -> Answer<()> {
+    match route.sandbox.spec.containers[0].keep_files {
+        true => Ok(()),
+        false => Err(ApiError::invalid("it would lose its files too: its set lacks keepFiles")),
+    }
+}
+
+async fn within_start_time<T>(start: impl Future<Output = Result<T>>) -> Answer<T> {
+    let late = |_| ApiError::new(StatusCode::GATEWAY_TIMEOUT, "the sandbox did not start in time");
+    Ok(tokio::time::timeout(READY_WITHIN, start).await.map_err(late)??)
+}
+
+/// When a sandbox ends, and how.
+#[derive(Clone, Copy)]
+pub(super) struct Deadline(pub(super) Option<Timestamp>, pub(super) ShutdownPolicy);
+
+impl Deadline {
+    pub(super) fn running(profile: &Profile, time: Timestamp) -> Self {
+        Self(
+            Some(time),
+            if profile.auto_pause { ShutdownPolicy::Pause } else { ShutdownPolicy::Delete },
+        )
+    }
+
+    fn paused(profile: &Profile) -> Self {
+        let retention = profile.paused_retention_seconds.map(Duration::from_secs);
+        Self(retention.map(|retention| now() + retention), ShutdownPolicy::Delete)
+    }
+
+    pub(super) fn set(self, spec: &mut SandboxSpec) {
+        Self(spec.shutdown_time, spec.shutdown_policy) = self;
+    }
+}
+
+impl Sandboxes {
+    /// Stores a profile together with a change to the spec. The caller has the sandbox's turn.
+    pub(super) async fn change(
+        &self,
+        route: &Route,
+        profile: Profile,
+        change: impl FnOnce(&mut SandboxSpec) + Send + Sync + 'static,
+    ) -> Answer<Arc<Route>> {
+        let target = route.target();
+        let updated = self.engine.update(&target, move |metadata, spec| {
+            profile.write(&mut metadata.annotations);
+            change(spec);
+            Ok(())
+        });
+        let updated = updated.await;
+        // If it ended meanwhile, that is the news.
+        let route = self.current(route.id())?;
+        updated.map(|_| route).map_err(Into::into)
+    }
+
+    /// The caller has the sandbox's turn.
+    async fn wake(&self, route: &Route, timeout: Duration, wishes: Resume) -> Answer<Arc<Route>> {
+        let (mut profile, mut spec) = (route.profile.clone(), route.sandbox.spec.clone());
+        self.sizes
+            .grant(&mut spec, Wish { cpus: wishes.cpu_count, memory_mib: wishes.memory_mb })?;
+        let reboots = wishes.memory == Some(false) || profile.has_dropped_memory();
+        if reboots {
+            check_keeps_files(route)?;
+        }
+        // The deadline comes last: were the resume to fail, it would delete a paused sandbox.
+        self.engine.resume(&route.target()).await?;
+        if reboots {
+            within_start_time(self.engine.restart(&route.target())).await?;
+        }
+        (profile.started_at, profile.pause_drops_memory) = (now(), None);
+        let deadline = Deadline::running(&profile, now() + timeout);
+        let resources = spec.containers.swap_remove(0).resources;
+        let resumed = self.change(route, profile.clone(), move |own| deadline.set(own)).await?;
+        match resumed.sandbox.spec.containers[0].resources == resources {
+            true => Ok(resumed),
+            false => {
+                self.change(route, profile, |own| own.containers[0].resources = resources).await
+            }
+        }
+    }
+
+    /// Waits for a container that is between two runs, as after a reboot of the machine.
+    async fn running(&self, route: Arc<Route>) -> Answer<Arc<Route>> {
+        let first = route.sandbox.status.container_statuses.first();
+        if first.is_some_and(|it| matches!(it.state, ContainerState::Running(_))) {
+            return Ok(route);
+        }
+        within_start_time(self.engine.wait(&route.target(), WaitFor::Ready)).await?;
+        self.current(route.id())
+    }
+
+    /// A sandbox that traffic can reach: it runs, or has just been resumed for it.
+    pub(crate) async fn awake(&self, route: Arc<Route>) -> Answer<Arc<Route>> {
+        let (id, own) = (route.id(), self.clone());
+        let wakes =
+            |route: &Route| route.profile.auto_resume && !route.profile.has_dropped_memory();
+        match route.is_paused() {
+            false => {
+                let running = self.running(route).await;
+                return running.map_err(|_| gone(id, ": it does not start again"));
+            }
+            true if !wakes(&route) => return Err(gone(id, ": it is paused")),
+            true => {}
+        }
+        self.to_its_end(async move {
+            let (_turn, route) = own.turn(id).await.map_err(|_| gone(id, ""))?;
+            if !route.is_paused() {
+                return Ok(route);
+            }
+            let seconds = route.profile.timeout_seconds.max(DEFAULT_TIMEOUT_SECONDS);
+            let timeout = Duration::from_secs(seconds.min(own.settings.max_timeout_seconds));
+            own.running(own.wake(&route, timeout, Resume::default()).await?).await
+        })
+        .await
+    }
+
+    /// Starts the clock of a sandbox that the engine has paused at its time-out.
+    pub(crate) fn begin_retention(&self, route: &Route) {
+        let is_due = |route: &Route| {
+            route.is_paused()
+                && route.profile.paused_retention_seconds.is_some()
+                && route.sandbox.spec.shutdown_time.is_none()
+        };
+        if !is_due(route) {
+            return;
+        }
+        let (id, own) = (route.id(), self.clone());
+        self.tasks.spawn(async move {
+            let Ok((_turn, route)) = own.turn(id).await else { return };
+            let deadline = Deadline::paused(&route.profile);
+            if is_due(&route)
+                && let Err(error) =
+                    own.change(&route, route.profile.clone(), move |it| deadline.set(it)).await
+            {
+                tracing::warn!(sandbox = %id, ?error, "cannot set when a paused sandbox is deleted");
+            }
+        });
+    }
+}
+
+pub(super) async fn kill(call: &Call, id: &str) -> Answer<Response> {
+    let route = call.find(id)?;
+    let destroyed = call.sandboxes.engine.destroy(&route.target(), Some(Duration::ZERO)).await?;
+    call.sandboxes.routes.refresh(route.id());
+    destroyed.sandbox.ok_or_else(|| no_such_sandbox(id))?;
+    Ok(StatusCode::NO_CONTENT.into_response())
+}
+
+#[derive(Clone, Copy, Default, Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Resume {
+    timeout: Option<u64>,
+    memory: Option<bool>,
+    cpu_count: Option<u64>,
+    #[serde(rename = "memoryMB")]
+    memory_mb: Option<u64>,
+}
+
+pub(super) async fn connect(call: &Call, id: &str) -> Answer<Response> {
+    let (sandboxes, id, wishes) = (&call.sandboxes, call.find(id)?.id(), call.json::<Resume>()?);
+    let timeout = sandboxes.timeout(wishes.timeout)?;
+    let (turn, route) = sandboxes.turn(id).await?;
+    let (end, profile) = (now() + timeout, &route.profile);
+    // The second holds of one whose resume was cut short.
+    let (status, route) = if route.is_paused() || profile.pause_drops_memory.is_some() {
+        (StatusCode::CREATED, sandboxes.wake(&route, timeout, wishes).await?)
+    } else if route.sandbox.spec.shutdown_time < Some(end) {
+        let deadline = Deadline::running(profile, end);
+        let extended =
+            sandboxes.change(&route, profile.clone(), move |it| deadline.set(it)).await?;
+        match extended.is_paused() {
+            // Its old time-out came between.
+            true => (StatusCode::CREATED, sandboxes.wake(&extended, timeout, wishes).await?),
+            false => (StatusCode::OK, extended),
+        }
+    } else {
+        (StatusCode::OK, route)
+    };
+    drop(turn);
+    let route = sandboxes.running(route).await?;
+    Ok((status, Json(describe::detail(sandboxes, &route))).into_response())
+}
+
+pub(super) async fn pause(call: &Call, id: &str) -> Answer<Response> {
+    #[derive(Deserialize)]
+    struct Pause {
+        memory: Option<bool>,
+    }
+    let (id, Pause { memory }) = (call.find(id)?.id(), call.json()?);
+    let (_turn, route) = call.sandboxes.turn(id).await?;
+    if route.is_paused() {
+        return Err(ApiError::new(StatusCode::CONFLICT, "the sandbox is paused already"));
+    }
+    if memory == Some(false) {
+        check_keeps_files(&route)?;
+    }
+    if let Err(error) = call.sandboxes.engine.pause(&route.target()).await {
+        call.sandboxes.current(id)?;
+        // Not 409, which the SDKs take for "paused already".
+        return Err(ApiError::new(StatusCode::SERVICE_UNAVAILABLE, error));
+    }
+    let profile =
+        Profile { pause_drops_memory: Some(memory == Some(false)), ..route.profile.clone() };
+    let deadline = Deadline::paused(&profile);
+    call.sandboxes.change(&route, profile, move |spec| deadline.set(spec)).await?;
+    Ok(StatusCode::NO_CONTENT.into_response())
+}
+
+pub(super) async fn set_timeout(call: &Call, id: &str) -> Answer<Response> {
+    #[derive(Deserialize)]
+    struct Timeout {
+        timeout: u64,
+    }
+    let (id, Timeout { timeout }) = (call.find(id)?.id(), call.json()?);
+    let timeout = call.sandboxes.timeout(Some(timeout))?;
+    let (_turn, route) = call.sandboxes.turn(id).await?;
+    if route.is_paused() {
+        return Err(ApiError::not_found(format_args!("sandbox {id} is paused; connect to it")));
+    }
+    let deadline = Deadline::running(&route.profile, now() + timeout);
+    let changed = call.sandboxes.change(&route, route.profile.clone(), move |it| deadline.set(it));
+    match changed.await {
+        Err(error) if !timeout.is_zero() || call.sandboxes.current(id).is_ok() => Err(error),
+        _ => Ok(StatusCode::NO_CONTENT.into_response()),
+    }
+}
+
+pub(super) async fn set_retention(call: &Call, id: &str) -> Answer<Response> {
+    #[derive(Deserialize)]
+    #[serde(rename_all = "camelCase")]
+    struct Retention {
+        paused_retention_seconds: Option<u64>,
+    }
+    let (id, Retention { paused_retention_seconds }) = (call.find(id)?.id(), call.json()?);
+    let paused_retention_seconds = check_retention(paused_retention_seconds)?;
+    let (_turn, route) = call.sandboxes.turn(id).await?;
+    let profile = Profile { paused_retention_seconds, ..route.profile.clone() };
+    let deadline = route.is_paused().then(|| Deadline::paused(&profile));
+    let change = move |spec: &mut SandboxSpec| deadline.into_iter().for_each(|it| it.set(spec));
+    call.sandboxes.change(&route, profile, change).await?;
+    Ok(StatusCode::NO_CONTENT.into_response())
+}

@@ -1,0 +1,120 @@
+//! E2B's network options, as a sandbox's rules.
+
+use axum::{
+    http::{StatusCode, uri::Authority},
+    response::{IntoResponse, Response},
+};
+use cubelet_sandbox_core::spec::{Destination, NetworkSpec, Target};
+use serde_json::Value;
+
+use super::{Call, call::typed};
+use crate::{
+    error::{Answer, ApiError},
+    profile::{Egress, Ingress},
+    traffic::ENVD_PORT,
+};
+
+const EVERYTHING: &str = "0.0.0.0/0";
+
+/// Whether an option says anything.
+pub(super) fn is_set(option: &Value) -> bool {
+    match option {
+        Value::Null => false,
+        Value::Object(fields) => fields.values().any(is_set),
+        _ => true,
+    }
+}
+
+/// Leaving these out would send traffic in a way that the caller has ruled out.
+pub(super) fn egress(field: &str, network: &Value) -> Answer<Egress> {
+    let lacking = [("rules", "rules that transform requests"), ("egressProxy", "an egress proxy")];
+    match lacking.into_iter().find(|(name, _)| is_set(&network[name])) {
+        Some((name, what)) => Err(ApiError::unsupported(format_args!("{what} (network.{name})"))),
+        None => typed::<Option<_>>(field, network).map(Option::unwrap_or_default),
+    }
+}
+
+pub(super) fn ingress(network: &Value) -> Answer<Ingress> {
+    let ingress: Ingress = typed::<Option<_>>("network", network)?.unwrap_or_default();
+    if ingress.masked_host(1).is_some_and(|host| host.parse::<Authority>().is_err()) {
+        return Err(ApiError::invalid("network.maskRequestHost: give a host name, or HOST:PORT"));
+    }
+    match ingress.https_ports.iter().flatten().find(|port| [0, ENVD_PORT].contains(port)) {
+        Some(port) => {
+            Err(ApiError::invalid(format_args!("network.httpsPorts: it cannot be {port}")))
+        }
+        None => Ok(ingress),
+    }
+}
+
+fn destinations(field: &str, list: &Option<Vec<String>>) -> Answer<Vec<Destination>> {
+    // Sandboxes have no IPv6, so a rule about it has nothing to open or close.
+    let is_ipv6 = |text: &str| {
+        text.split('/').next().is_some_and(|it| it.parse::<std::net::Ipv6Addr>().is_ok())
+    };
+    let parsed = list.iter().flatten().filter(|text| !is_ipv6(text)).map(|text| {
+        let text = if text == "*" { EVERYTHING } else { text };
+        text.parse().map_err(|error| ApiError::invalid(format_args!("network.{field}: {error}")))
+    });
+    parsed.collect()
+}
+
+/// Replaces the caller's rules, and keeps the first `template_denials`, which are the operator's.
+/// What a caller allows is an exception to denials, and opens nothing that is closed by default.
+pub(super) fn apply(
+    egress: &Egress,
+    template_denials: usize,
+    spec: &mut NetworkSpec,
+) -> Answer<()> {
+    let mut allowed = destinations("allowOut", &egress.allow_out)?;
+    let servers = destinations("dnsServers", &egress.dns_servers)?;
+    if allowed.iter().any(|each| matches!(each.target, Target::Name(_))) {
+        allowed.extend(servers);
+    }
+    if template_denials > 0 && !allowed.is_empty() {
+        return Err(ApiError::invalid("network.allowOut: the template's own deny rules forbid it"));
+    }
+    spec.deny.truncate(template_denials);
+    spec.deny.extend(destinations("denyOut", &egress.deny_out)?);
+    if egress.allow_internet_access == Some(false) {
+        spec.deny.push(EVERYTHING.parse()?);
+    }
+    spec.except = allowed;
+    Ok(())
+}
+
+pub(super) async fn update(call: &Call, id: &str) -> Answer<Response> {
+    let id = call.find(id)?.id();
+    let egress = egress("", &call.json()?)?;
+    let (_turn, route) = call.sandboxes.turn(id).await?;
+    let (mut profile, mut spec) = (route.profile.clone(), route.sandbox.spec.clone());
+    apply(&egress, profile.template_denials, &mut spec.network)?;
+    profile.egress = egress;
+    call.sandboxes.change(&route, profile, move |own| own.network = spec.network).await?;
+    Ok(StatusCode::NO_CONTENT.into_response())
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn rules(network: Value, spec: &mut NetworkSpec, denials: usize) -> Answer<Value> {
+        apply(&egress("", &network)?, denials, spec).map(|()| json!(spec))
+    }
+
+    #[test]
+    fn a_callers_rules_replace_its_earlier_ones_and_never_the_templates() {
+        let mut spec = NetworkSpec::default();
+        let first = json!({"allowOut": ["a.test", "::/0"], "dnsServers": ["192.0.2.1"], "allow_internet_access": false});
+        assert_eq!(
+            rules(first, &mut spec, 0).unwrap(),
+            json!({"deny": ["0.0.0.0/0"], "except": ["a.test", "192.0.2.1/32"]})
+        );
+        let second = json!({"denyOut": ["192.0.2.0/24"], "rules": {}, "egressProxy": null});
+        assert_eq!(rules(second, &mut spec, 0).unwrap(), json!({"deny": ["192.0.2.0/24"]}));
+        assert_eq!(rules(json!({}), &mut spec, 1).unwrap(), json!({"deny": ["192.0.2.0/24"]}));
+        assert!(rules(json!({"allowOut": ["192.0.2.1"]}), &mut spec, 1).is_err());
+    }
+}

@@ -1,0 +1,151 @@
+//! API keys. Each is a Secret that holds its hash, in the namespace that it opens.
+
+use std::{collections::BTreeMap, path::Path};
+
+use axum::http::{HeaderMap, StatusCode};
+use cubelet_engine::Engine;
+use cubelet_sandbox_core::{
+    DEFAULT_NAMESPACE, Metadata, Result, Selector, Source, Timestamp,
+    object::{Body, KeyValues, Kind, Object, ObjectKey},
+};
+use serde::Serialize;
+
+use crate::{
+    error::{Answer, ApiError},
+    private_file,
+    tokens::{hex, is_same, random, sha256},
+};
+
+/// The label of the Secrets that are keys.
+pub const KEY_LABEL: &str = "cubelet.dev/api-key";
+const HASH: &str = "cubelet.dev/sha256";
+const QUOTA: &str = "cubelet.dev/max-sandboxes";
+const NOTE: &str = "cubelet.dev/note";
+const NAME_PREFIX: &str = "api-key-";
+
+/// What is stored of an API key.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "camelCase")]
+#[non_exhaustive]
+pub struct Key {
+    /// Names it, and tells nothing of its text.
+    pub id: String,
+    /// The namespace that it opens.
+    pub namespace: String,
+    /// How many sandboxes that namespace can have for it to make one more.
+    pub max_sandboxes: Option<usize>,
+    /// What it is for.
+    pub note: String,
+    /// When it was stored.
+    pub created_at: Timestamp,
+    #[serde(skip)]
+    hash: String,
+}
+
+impl Key {
+    /// Makes a key, and returns its text, which cannot be learnt again.
+    pub fn generate(namespace: &str) -> Result<(String, Self)> {
+        // The form that some SDKs insist on.
+        let text = format!("e2b_{}", hex(&random::<20>()?));
+        let key = Self::of(&text, namespace);
+        Ok((text, key))
+    }
+
+    /// The key that has this text.
+    pub fn of(text: &str, namespace: &str) -> Self {
+        let hash = sha256(text.as_bytes());
+        Self {
+            id: hash[..12].to_owned(),
+            namespace: namespace.to_owned(),
+            max_sandboxes: None,
+            note: String::new(),
+            created_at: Timestamp::default(),
+            hash,
+        }
+    }
+
+    /// Reads a key from the metadata of a Secret that has [`KEY_LABEL`].
+    pub fn read(secret: &Metadata) -> Option<Self> {
+        let note = |name| secret.annotations.get(name);
+        Some(Self {
+            id: secret.name.strip_prefix(NAME_PREFIX)?.to_owned(),
+            namespace: secret.namespace.clone(),
+            max_sandboxes: note(QUOTA).map(|quota| quota.parse()).transpose().ok()?,
+            note: note(NOTE).cloned().unwrap_or_default(),
+            created_at: secret.creation_timestamp,
+            hash: note(HASH)?.clone(),
+        })
+    }
+
+    /// Names its Secret. Deleting that revokes it.
+    pub fn object_key(&self) -> ObjectKey {
+        ObjectKey::new(Kind::Secret, &self.namespace, &format!("{NAME_PREFIX}{}", self.id))
+    }
+
+    /// Its Secret. Applying that makes it valid.
+    pub fn secret(&self) -> Object {
+        let mut metadata = Metadata::default();
+        ObjectKey { namespace: metadata.namespace, name: metadata.name, .. } = self.object_key();
+        metadata.labels = BTreeMap::from([(KEY_LABEL.to_owned(), "true".to_owned())]);
+        let quota = self.max_sandboxes.map(|quota| quota.to_string()).unwrap_or_default();
+        let notes = [(HASH, self.hash.clone()), (QUOTA, quota), (NOTE, self.note.clone())];
+        let given = notes.into_iter().filter(|(_, value)| !value.is_empty());
+        metadata.annotations = given.map(|(name, value)| (name.to_owned(), value)).collect();
+        Object::new(metadata, Body::Secret(KeyValues::default()))
+    }
+}
+
+/// The keys that are valid.
+pub(crate) struct Keys {
+    engine: Engine,
+    selector: Selector,
+    given: Option<Key>,
+}
+
+impl Keys {
+    /// With no key given and none stored, makes one and writes it to `file`.
+    pub(crate) async fn open(engine: Engine, given: Option<&str>, file: &Path) -> Result<Self> {
+        let given =
+            given.filter(|text| !text.is_empty()).map(|text| Key::of(text, DEFAULT_NAMESPACE));
+        let keys = Self { engine, selector: KEY_LABEL.parse()?, given };
+        if keys.all().next().is_none() {
+            let (text, mut key) = Key::generate(DEFAULT_NAMESPACE)?;
+            key.note = "made at first start".to_owned();
+            // The file first: after a crash between the two, the next start makes another.
+            private_file::write(file, format!("{text}\n").into()).await?;
+            keys.engine.apply(vec![("the first API key".to_owned(), key.secret())], false).await?;
+            tracing::info!(file = %file.display(), "made an API key");
+        }
+        Ok(keys)
+    }
+
+    fn all(&self) -> impl Iterator<Item = Key> {
+        let secrets = self.engine.objects(Kind::Secret, "", &self.selector).into_iter();
+        // Whoever can write a Secret in a cluster must not thereby get a key to its nodes.
+        let own = secrets.filter(|secret| secret.metadata.source != Source::K8s);
+        own.filter_map(|secret| Key::read(&secret.metadata)).chain(self.given.clone())
+    }
+
+    pub(crate) fn authenticate(&self, headers: &HeaderMap) -> Answer<Key> {
+        let bearer = || headers.get("authorization")?.as_bytes().strip_prefix(b"Bearer ");
+        let refused = |why| ApiError::new(StatusCode::UNAUTHORIZED, why);
+        let text = headers.get("x-api-key").map(|value| value.as_bytes()).or_else(bearer);
+        let hash = sha256(text.ok_or_else(|| refused("send an API key in the header X-API-Key"))?);
+        let found = self.all().filter(|key| is_same(&key.hash, &hash)).last();
+        found.ok_or_else(|| refused("the API key is not valid"))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_secret_holds_all_of_a_key_but_its_text() {
+        let (text, mut key) = Key::generate("team").unwrap();
+        (key.max_sandboxes, key.note) = (Some(3), "CI".to_owned());
+        let secret = key.secret();
+        assert!(!serde_json::to_string(&secret).unwrap().contains(&text[4..]));
+        assert_eq!(Key::read(&secret.metadata), Some(key));
+    }
+}

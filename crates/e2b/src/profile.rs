@@ -1,0 +1,107 @@
+//! What E2B says of a sandbox that Cubelet's model has no field for. It is kept in an annotation.
+
+use std::collections::BTreeMap;
+
+use cubelet_sandbox_core::{Sandbox, Source, Timestamp};
+use serde::{Deserialize, Serialize};
+
+const ANNOTATION: &str = "cubelet.dev/e2b";
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub(crate) struct Profile {
+    /// As the caller named it.
+    pub(crate) template: String,
+    pub(crate) metadata: BTreeMap<String, String>,
+    /// When it was created or last resumed. A member of a warm set is older than that.
+    pub(crate) started_at: Timestamp,
+    /// The time-out that it was created with.
+    pub(crate) timeout_seconds: u64,
+    pub(crate) auto_pause: bool,
+    /// The pause at its time-out keeps files only.
+    pub(crate) auto_pause_drops_memory: bool,
+    pub(crate) auto_resume: bool,
+    /// How the pause that was asked for keeps it. `None` while it runs, and after a time-out.
+    pub(crate) pause_drops_memory: Option<bool>,
+    pub(crate) paused_retention_seconds: Option<u64>,
+    pub(crate) ingress: Ingress,
+    pub(crate) egress: Egress,
+    /// How many of the spec's deny rules are its template's. They come first.
+    pub(crate) template_denials: usize,
+    pub(crate) volume_mounts: Vec<VolumeMount>,
+    pub(crate) idempotency: Option<Idempotency>,
+    /// Its place in the quota, which it had before it had an ID.
+    pub(crate) ticket: u64,
+}
+
+/// How the proxy reaches its ports.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub(crate) struct Ingress {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) allow_public_traffic: Option<bool>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) expose_localhost_ports: Option<bool>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) mask_request_host: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) https_ports: Option<Vec<u16>>,
+}
+
+impl Ingress {
+    pub(crate) fn is_public(&self) -> bool {
+        self.allow_public_traffic != Some(false)
+    }
+
+    pub(crate) fn masked_host(&self, port: u16) -> Option<String> {
+        let mask = self.mask_request_host.as_ref().filter(|mask| !mask.is_empty())?;
+        Some(mask.replace("${PORT}", &port.to_string()))
+    }
+}
+
+/// What it can reach, as the caller wrote it.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub(crate) struct Egress {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) allow_out: Option<Vec<String>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) deny_out: Option<Vec<String>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) dns_servers: Option<Vec<String>>,
+    #[serde(rename = "allow_internet_access", skip_serializing_if = "Option::is_none")]
+    pub(crate) allow_internet_access: Option<bool>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct VolumeMount {
+    pub(crate) name: String,
+    pub(crate) path: String,
+}
+
+/// Lets a create that is sent again find the sandbox that it made.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Idempotency {
+    pub(crate) key: String,
+    /// The hash of the request's body.
+    pub(crate) request: String,
+}
+
+impl Profile {
+    /// `None` for a sandbox that is not E2B's, and that no key can see.
+    pub(crate) fn of(sandbox: &Sandbox) -> Option<Self> {
+        // A cluster's users write the annotations of its pods.
+        let own = Some(&sandbox.metadata).filter(|own| own.source != Source::K8s)?;
+        serde_json::from_str(own.annotations.get(ANNOTATION)?).ok()
+    }
+
+    pub(crate) fn write(&self, annotations: &mut BTreeMap<String, String>) {
+        let json = serde_json::to_string(self).expect("a profile is plain data");
+        annotations.insert(ANNOTATION.to_owned(), json);
+    }
+
+    /// Whether a paused sandbox has to start its programs anew.
+    pub(crate) fn has_dropped_memory(&self) -> bool {
+        self.pause_drops_memory.unwrap_or(self.auto_pause_drops_memory)
+    }
+}

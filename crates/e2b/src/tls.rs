@@ -1,0 +1,111 @@
+//! TLS towards clients, and towards servers in sandboxes.
+
+use std::{fmt::Display, io, path::Path, sync::Arc};
+
+use cubelet_sandbox_core::{Error, Result};
+use tokio::net::TcpStream;
+use tokio_rustls::{
+    TlsAcceptor, TlsConnector,
+    client::TlsStream,
+    rustls::{
+        self, ClientConfig, DigitallySignedStruct, ServerConfig, SignatureScheme,
+        client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier},
+        crypto::{
+            CryptoProvider, WebPkiSupportedAlgorithms, ring, verify_tls12_signature,
+            verify_tls13_signature,
+        },
+        pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime, pem::PemObject},
+    },
+};
+
+use crate::Tls;
+
+#[expect(deprecated, reason = "ring lacks post-quantum key exchange, but needs no cmake to build")]
+fn provider() -> Arc<CryptoProvider> {
+    Arc::new(ring::default_provider())
+}
+
+fn unusable(what: &str, path: &Path, why: impl Display) -> Error {
+    Error::invalid(format_args!("cannot use {} as the TLS {what}: {why}", path.display()))
+}
+
+fn read_pem(what: &str, path: &Path) -> Result<Vec<u8>> {
+    let bytes = std::fs::read(path).map_err(|error| unusable(what, path, Error::from(error)))?;
+    Ok(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes).to_vec())
+}
+
+pub(crate) fn acceptor(Tls { certificate, key }: &Tls) -> Result<TlsAcceptor> {
+    let chain = read_pem("certificate", certificate)?;
+    let chain = CertificateDer::pem_slice_iter(&chain).collect::<Result<Vec<_>, _>>().ok();
+    let chain = chain.filter(|chain| !chain.is_empty());
+    let chain =
+        chain.ok_or_else(|| unusable("certificate", certificate, "it holds none in PEM"))?;
+    let private = PrivateKeyDer::from_pem_slice(&read_pem("key", key)?)
+        .map_err(|_| unusable("key", key, "it holds no unencrypted private key in PEM"))?;
+    let mut config = ServerConfig::builder_with_provider(provider())
+        .with_safe_default_protocol_versions()
+        .map_err(Error::internal)?
+        .with_no_client_auth()
+        .with_single_cert(chain, private)
+        .map_err(|error| match error {
+            rustls::Error::InconsistentKeys(_) => {
+                unusable("key", key, "it is not the certificate's")
+            }
+            error => unusable("key", key, error),
+        })?;
+    config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
+    Ok(Arc::new(config).into())
+}
+
+/// Starts TLS on a connection into a sandbox. Any certificate will do: the connection never leaves
+/// the machine, and was made inside that sandbox's network.
+pub(crate) async fn connect(stream: TcpStream) -> io::Result<TlsStream<TcpStream>> {
+    let provider = provider();
+    let verifier = AnyCertificate(provider.signature_verification_algorithms);
+    let config = ClientConfig::builder_with_provider(provider)
+        .with_safe_default_protocol_versions()
+        .map_err(io::Error::other)?
+        .dangerous()
+        .with_custom_certificate_verifier(Arc::new(verifier))
+        .with_no_client_auth();
+    let name = ServerName::try_from("localhost").map_err(io::Error::other)?;
+    TlsConnector::from(Arc::new(config)).connect(name, stream).await
+}
+
+#[derive(Debug)]
+struct AnyCertificate(WebPkiSupportedAlgorithms);
+
+impl ServerCertVerifier for AnyCertificate {
+    fn verify_server_cert(
+        &self,
+        _: &CertificateDer<'_>,
+        _: &[CertificateDer<'_>],
+        _: &ServerName<'_>,
+        _: &[u8],
+        _: UnixTime,
+    ) -> Result<ServerCertVerified, rustls::Error> {
+        Ok(ServerCertVerified::assertion())
+    }
+
+    fn verify_tls12_signature(
+        &self,
+        message: &[u8],
+        certificate: &CertificateDer<'_>,
+        signature: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, rustls::Error> {
+        verify_tls12_signature(message, certificate, signature, &self.0)
+    }
+
+    fn verify_tls13_signature(
+        &self,
+        message: &[u8],
+        certificate: &CertificateDer<'_>,
+        signature: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, rustls::Error> {
+        verify_tls13_signature(message, certificate, signature, &self.0)
+    }
+
+    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
+        self.0.supported_schemes()
+    }
+}

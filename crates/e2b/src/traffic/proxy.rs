@@ -1,0 +1,201 @@
+//! Passes HTTP, and whatever it upgrades to, on to a port of a sandbox.
+
+use std::{fmt::Display, net::IpAddr, sync::Arc, time::Duration};
+
+use axum::{
+    body::Body,
+    extract::Request,
+    http::{
+        HeaderMap, HeaderValue, StatusCode, Version,
+        header::{CONNECTION, COOKIE, HOST, UPGRADE},
+    },
+    response::Response,
+};
+use hyper::{body::Incoming, client::conn::http1, upgrade};
+use hyper_util::rt::TokioIo;
+use tokio::{
+    io::{AsyncRead, AsyncWrite, copy_bidirectional},
+    net::TcpStream,
+    sync::OwnedSemaphorePermit,
+    time::timeout,
+};
+
+use super::{ACCESS_TOKEN, ID_HEADER, PORT_HEADER, TRAFFIC_TOKEN, gone, host};
+use crate::{
+    error::{Answer, ApiError},
+    routes::Route,
+    sandboxes::Sandboxes,
+    tls,
+};
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+const MAX_HEAD_BYTES: usize = 64 << 10;
+const HOP_BY_HOP: [&str; 7] = [
+    "connection",
+    "keep-alive",
+    "proxy-authorization",
+    "proxy-connection",
+    "te",
+    "transfer-encoding",
+    "upgrade",
+];
+
+fn bad_gateway(message: impl Display) -> ApiError {
+    ApiError::new(StatusCode::BAD_GATEWAY, message)
+}
+
+/// Removes what is about one connection, but for an upgrade. Returns whether there is one.
+fn strip_hop(headers: &mut HeaderMap) -> bool {
+    let values = headers.get_all(CONNECTION).iter().filter_map(|value| value.to_str().ok());
+    let named: Vec<_> =
+        values.flat_map(|value| value.split(',')).map(|name| name.trim().to_lowercase()).collect();
+    let upgrade = headers.remove(UPGRADE).filter(|_| named.iter().any(|name| name == "upgrade"));
+    for name in named.iter().map(String::as_str).chain(HOP_BY_HOP) {
+        headers.remove(name);
+    }
+    let Some(protocol) = upgrade else { return false };
+    headers.insert(CONNECTION, HeaderValue::from_static("upgrade"));
+    headers.insert(UPGRADE, protocol);
+    true
+}
+
+/// Makes it the HTTP/1.1 request that the sandbox gets. Returns whether it asks for an upgrade.
+fn rewrite(request: &mut Request, route: &Route, port: u16, peer: IpAddr, scheme: &str) -> bool {
+    let asked_for = host(request).unwrap_or("localhost").to_owned();
+    *request.uri_mut() =
+        request.uri().path_and_query().cloned().map(Into::into).unwrap_or_default();
+    *request.version_mut() = Version::HTTP_11;
+    let headers = request.headers_mut();
+    let upgrades = strip_hop(headers);
+    for name in [ID_HEADER, PORT_HEADER, TRAFFIC_TOKEN] {
+        headers.remove(name);
+    }
+    // Any other value of it is the application's own.
+    if headers.get(ACCESS_TOKEN).is_some_and(|given| {
+        crate::tokens::is_same(&route.lasting.tokens.access, given.to_str().unwrap_or_default())
+    }) {
+        headers.remove(ACCESS_TOKEN);
+    }
+    // HTTP/2 sends cookies one by one.
+    let cookies: Vec<_> = headers.get_all(COOKIE).iter().map(HeaderValue::as_bytes).collect();
+    if let (2.., Ok(joined)) = (cookies.len(), HeaderValue::from_bytes(&cookies.join(&b"; "[..]))) {
+        headers.insert(COOKIE, joined);
+    }
+    let masked = route.profile.ingress.masked_host(port);
+    let own = [
+        (HOST.as_str(), masked.as_deref().unwrap_or(&asked_for)),
+        ("x-forwarded-host", &asked_for),
+        ("x-forwarded-for", &peer.to_string()),
+    ];
+    for (name, value) in own {
+        if let Ok(value) = HeaderValue::from_str(value) {
+            headers.insert(name, value);
+        }
+    }
+    // A proxy in front of ours may have ended TLS.
+    if let Ok(scheme) = HeaderValue::from_str(scheme) {
+        headers.entry("x-forwarded-proto").or_insert(scheme);
+    }
+    upgrades
+}
+
+async fn dial(sandboxes: &Sandboxes, route: &Route, port: u16) -> Option<TcpStream> {
+    if route.profile.ingress.expose_localhost_ports != Some(false) {
+        return sandboxes.engine.connect(&route.target(), port).await.ok();
+    }
+    let stream = TcpStream::connect((route.sandbox.status.ip?, port)).await.ok()?;
+    // The address is another sandbox's once this one is gone.
+    sandboxes.routes.refresh(route.id())?;
+    stream.set_nodelay(true).ok().map(|()| stream)
+}
+
+async fn exchange(
+    sandboxes: &Sandboxes,
+    stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
+    request: Request,
+    place: Arc<OwnedSemaphorePermit>,
+) -> Result<Response<Incoming>, Box<dyn std::error::Error + Send + Sync>> {
+    let mut builder = http1::Builder::new();
+    builder.max_buf_size(MAX_HEAD_BYTES).title_case_headers(true);
+    let (mut sender, connection) = builder.handshake(TokioIo::new(stream)).await?;
+    sandboxes.tasks.spawn(sandboxes.closing.clone().run_until_cancelled_owned(async move {
+        let _place = place;
+        connection.with_upgrades().await
+    }));
+    Ok(sender.send_request(request).await?)
+}
+
+pub(super) async fn forward(
+    sandboxes: &Sandboxes,
+    route: &Route,
+    port: u16,
+    mut request: Request,
+    peer: IpAddr,
+    place: OwnedSemaphorePermit,
+) -> Answer<Response> {
+    let (id, place) = (route.id(), Arc::new(place));
+    let scheme = if sandboxes.settings.tls.is_some() { "https" } else { "http" };
+    let client =
+        rewrite(&mut request, route, port, peer, scheme).then(|| upgrade::on(&mut request));
+    let answer = async {
+        let stream = timeout(CONNECT_TIMEOUT, dial(sandboxes, route, port)).await.ok().flatten();
+        // The SDKs look for the last four words.
+        let stream = stream.ok_or_else(|| {
+            bad_gateway(format_args!("nothing in sandbox {id} listens on {port}: port is not open"))
+        })?;
+        let is_https = route.profile.ingress.https_ports.iter().flatten().any(|own| *own == port);
+        let answer = match is_https {
+            true => match tls::connect(stream).await {
+                Ok(stream) => exchange(sandboxes, stream, request, place.clone()).await,
+                Err(error) => Err(error.into()),
+            },
+            false => exchange(sandboxes, stream, request, place.clone()).await,
+        };
+        answer.map_err(|error| {
+            bad_gateway(format_args!("port {port} of sandbox {id} gave no answer: {error}"))
+        })
+    };
+    let answer = route.ended.run_until_cancelled(answer).await;
+    let mut response = answer.ok_or_else(|| gone(id, ": it was paused or killed meanwhile"))??;
+
+    *response.version_mut() = Version::HTTP_11;
+    strip_hop(response.headers_mut());
+    if response.status() != StatusCode::SWITCHING_PROTOCOLS {
+        response.headers_mut().remove(UPGRADE);
+        response.headers_mut().remove(CONNECTION);
+        return Ok(response.map(Body::new));
+    }
+    let client = client.ok_or_else(|| bad_gateway("the sandbox switched protocols unasked"))?;
+    let server = upgrade::on(&mut response);
+    let tunnel = route.ended.clone().run_until_cancelled_owned(async move {
+        let _place = place;
+        if let Ok((client, server)) = tokio::try_join!(client, server) {
+            let _ = copy_bidirectional(&mut TokioIo::new(client), &mut TokioIo::new(server)).await;
+        }
+    });
+    sandboxes.tasks.spawn(sandboxes.closing.clone().run_until_cancelled_owned(tunnel));
+    Ok(response.map(|_| Body::empty()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn stripped(headers: &[(&'static str, &'static str)]) -> (bool, Vec<String>) {
+        let pairs =
+            headers.iter().map(|(name, value)| (name.parse().unwrap(), value.parse().unwrap()));
+        let mut headers: HeaderMap = pairs.collect();
+        let upgrades = strip_hop(&mut headers);
+        let mut names: Vec<_> = headers.keys().map(ToString::to_string).collect();
+        names.sort();
+        (upgrades, names)
+    }
+
+    #[test]
+    fn headers_about_one_connection_are_dropped_unless_they_upgrade_it() {
+        let plain = [("connection", "close, X-Own"), ("x-own", "1"), ("upgrade", "h2c"), ("a", "")];
+        assert_eq!(stripped(&plain), (false, vec!["a".into()]));
+        let socket = [("connection", "keep-alive, Upgrade"), ("upgrade", "websocket"), ("te", "")];
+        assert_eq!(stripped(&socket), (true, vec!["connection".into(), "upgrade".into()]));
+    }
+}

@@ -1,0 +1,71 @@
+//! What a sandbox has used over its life, in bounded memory.
+
+use cubelet_sandbox_core::{Timestamp, adapter::ProcessUsage};
+
+const MAX_SAMPLES: usize = 256;
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Sample {
+    pub(crate) time: Timestamp,
+    pub(crate) processes: ProcessUsage,
+    pub(crate) disk_bytes: u64,
+}
+
+/// Samples, oldest first.
+#[derive(Debug, Default)]
+pub(crate) struct History(Vec<Sample>);
+
+impl History {
+    /// Without `disk_bytes`, which is slow to measure, the last measurement stands.
+    pub(crate) fn add(
+        &mut self,
+        time: Timestamp,
+        processes: ProcessUsage,
+        disk_bytes: Option<u64>,
+    ) {
+        let last = self.0.last().copied();
+        if self.0.len() >= MAX_SAMPLES {
+            // The older half is thinned, so the past grows coarse and the present stays fine.
+            let mut index = 0;
+            self.0.retain(|_| {
+                index += 1;
+                index > MAX_SAMPLES / 2 || index % 2 == 1
+            });
+        }
+        let disk_bytes = disk_bytes.or(last.map(|last| last.disk_bytes)).unwrap_or(0);
+        let time = last.map_or(time, |last| time.max(last.time));
+        self.0.push(Sample { time, processes, disk_bytes });
+    }
+
+    /// Each sample, with the cores that were busy since the one before it, or since `birth`.
+    pub(crate) fn with_load(&self, birth: Timestamp) -> Vec<(Sample, f64)> {
+        let mut before = (birth, 0);
+        let loads = self.0.iter().map(|sample| {
+            let (time, cpu_nanos) =
+                std::mem::replace(&mut before, (sample.time, sample.processes.cpu_nanos));
+            let busy = sample.processes.cpu_nanos.saturating_sub(cpu_nanos);
+            (*sample, busy as f64 / sample.time.since(time).as_nanos().max(1) as f64)
+        });
+        loads.collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_long_history_keeps_its_start_its_recent_samples_and_its_loads() {
+        let (mut history, at) = (History::default(), Timestamp::from_unix_nanos);
+        for second in 1..=10_000 {
+            let mut processes = ProcessUsage::default();
+            processes.cpu_nanos = second as u64 * 500;
+            history.add(at(second * 1000), processes, (second == 1).then_some(7));
+        }
+        let samples = history.with_load(at(0));
+        assert!(samples.len() <= MAX_SAMPLES);
+        assert_eq!(samples[0].0.time, at(1000));
+        assert_eq!(samples[samples.len() - 101].0.time, at(9_900_000));
+        assert!(samples.iter().all(|(sample, load)| *load == 0.5 && sample.disk_bytes == 7));
+    }
+}

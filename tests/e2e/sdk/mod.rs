@@ -1,0 +1,37 @@
+//! The E2B API, as the published SDKs use it.
+
+mod harness;
+
+use self::harness::{NEWEST, YEAR_OLD, node_test, on_sdk_host, pytest, serve};
+
+/// Makes a module of two tests, which run a suite with the newest SDK and with the year-old one.
+macro_rules! suites {
+    ($($name:ident: $runner:ident $file:literal,)*) => {$(
+        mod $name {
+            use super::*;
+
+            fn run(age: &str) {
+                on_sdk_host(|node| {
+                    serve(node, "");
+                    $runner(node, age, $file);
+                });
+            }
+
+            #[test]
+            fn newest() {
+                run(NEWEST);
+            }
+
+            #[test]
+            fn year_old() {
+                run(YEAR_OLD);
+            }
+        }
+    )*};
+}
+
+suites! {
+    python_sandboxes: pytest "test_sandboxes.py",
+    python_access: pytest "test_access.py",
+    js_sandboxes: node_test "sandboxes.test.mjs",
+}

@@ -1,0 +1,101 @@
+"""What the suites share. `tests/e2e/sdk` starts the daemon, and sets the environment."""
+
+import asyncio
+import inspect
+import json
+import os
+import socket
+import subprocess
+import threading
+import time
+
+import httpx
+import pytest
+
+URL = os.environ["E2B_API_URL"]
+IS_NEWEST = os.environ["SDK_AGE"] == "newest"
+REPOSITORY = os.path.realpath(os.path.join(__file__, "../../../.."))
+
+newest = pytest.mark.skipif(not IS_NEWEST, reason="the year-old SDK lacks it")
+
+_loop = asyncio.new_event_loop()
+threading.Thread(target=_loop.run_forever, daemon=True).start()
+
+
+class Blocking:
+    """An object of the async SDK that can be used as its sync twin, so that one test covers both.
+
+    Calls, and the callbacks that they are given, run on an event loop in another thread.
+    """
+
+    def __init__(self, inner):
+        self._inner = inner
+
+    def __getattr__(self, name):
+        found = getattr(self._inner, name)
+        if not callable(found):
+            return _blocking(found)
+
+        async def call(*args, **kwargs):
+            result = found(*args, **kwargs)
+            return await result if inspect.isawaitable(result) else result
+
+        return lambda *args, **kwargs: _blocking(wait(call(*args, **kwargs)))
+
+
+def wait(coroutine):
+    return asyncio.run_coroutine_threadsafe(coroutine, _loop).result()
+
+
+def _blocking(value):
+    if isinstance(value, list):
+        return [_blocking(each) for each in value]
+    return Blocking(value) if "async" in type(value).__module__ else value
+
+
+def eventually(condition, patience=60):
+    deadline = time.monotonic() + patience
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "it never came about"
+        time.sleep(0.05)
+    return result
+
+
+def cubelet(*words, stdin=None):
+    done = subprocess.run(
+        [os.environ["CUBELET"], *words], input=stdin, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout.strip()
+
+
+def inspect_sandbox(sandbox):
+    return json.loads(cubelet("inspect", "-o", "json", sandbox.sandbox_id))
+
+
+def daemon(*actions):
+    """Has the harness `crash`, `stop` or `start` the daemon."""
+    for action in actions:
+        with socket.socket(socket.AF_UNIX) as harness:
+            harness.connect(os.environ["HARNESS"])
+            harness.sendall(f"{action}\n".encode())
+            assert harness.recv(16) == b"done\n"
+
+
+def api(method, path, key=None, headers=None, **request):
+    """A request to the control API that no SDK would make."""
+    headers = {"X-API-Key": key or os.environ["E2B_API_KEY"], **(headers or {})}
+    return httpx.request(method, URL + path, headers=headers, timeout=60, **request)
+
+
+def visit(sandbox, port, path="/", method="GET", headers=None, **request):
+    """A request to a sandbox's port, by its host name."""
+    headers = {"Host": sandbox.get_host(port), **(headers or {})}
+    return httpx.request(method, URL + path, headers=headers, timeout=60, **request)
+
+
+def everything(paginator):
+    items = []
+    while paginator.has_next:
+        items += paginator.next_items()
+    return items

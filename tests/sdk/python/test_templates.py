@@ -1,0 +1,88 @@
+"""What a template's name can stand for. The daemon has aliases, and the image `tools:1`."""
+
+import json
+
+import pytest
+from e2b import Sandbox, SandboxException
+from support import REPOSITORY, cubelet, eventually, everything, inspect_sandbox, visit
+
+
+def apply(kind, name, spec, version="cubelet.dev/v1alpha1"):
+    manifest = {"apiVersion": version, "kind": kind, "metadata": {"name": name}, "spec": spec}
+    cubelet("apply", "-f", "-", stdin=json.dumps(manifest))
+
+
+def stock(name):
+    cubelet("wait", f"set/{name}")
+    members = json.loads(cubelet("ls", "-o", "json"))
+    return {each["metadata"]["uid"] for each in members}
+
+
+def inside(sandbox, script):
+    return cubelet("exec", sandbox.sandbox_id, "--", "sh", "-c", script)
+
+
+def test_an_image_is_a_template_by_its_reference_or_an_alias():
+    for name in ["tools:1", "tools-alias"]:
+        sandbox = Sandbox.create(name)
+        assert sandbox.get_info().template_id == name
+        assert inside(sandbox, "id -u app") == "1234"
+
+
+def test_a_template_is_set_up_once_and_started_for_each_sandbox():
+    spec = {
+        "image": "host",
+        "setup": ["date +%N >/srv/built"],
+        "start": "echo started >>/srv/starts; cd /srv; python3 -m http.server 8000",
+        "ready": "curl -sf localhost:8000",
+    }
+    apply("SandboxTemplate", "web", spec)
+    cubelet("wait", "template/web")
+    key = cubelet("key", "create", "-n", "guests")
+    first, guest = Sandbox.create("web"), Sandbox.create("shared-web", api_key=key)
+    assert visit(first, 8000, "/built").text == visit(guest, 8000, "/built").text != ""
+    with pytest.raises(SandboxException, match="not found"):
+        Sandbox.create("web", api_key=key)
+    guest.kill()
+    [fork] = first.fork()
+    assert visit(fork, 8000, "/starts").text == "started\n" * 2
+    fork.pause(mode="filesystem")
+    assert visit(fork.connect(), 8000, "/starts").text == "started\n" * 3
+
+    apply("SandboxSet", "spares", {"templateName": "web", "replicas": 1})
+    ready = stock("spares")
+    assert Sandbox.create("web").sandbox_id in ready - {first.sandbox_id, fork.sandbox_id}
+    cubelet("rm", "--force", "set/spares")
+
+
+def test_a_warm_base_is_claimed_and_is_like_a_cold_one():
+    def spec(sandbox):
+        own = inspect_sandbox(sandbox)["spec"]
+        return json.dumps(own).replace(own["shutdownTime"], "")
+
+    options = {"envs": {"A": "1"}, "metadata": {"b": "2"}}
+    more = {**options, "allow_internet_access": False, "memory_mb": 256, "timeout": 60}
+    cold = [Sandbox.create(**options), Sandbox.create(**more)]
+    cubelet("apply", "-f", f"{REPOSITORY}/templates/base.yaml")
+    ready = stock("base") - {each.sandbox_id for each in cold}
+    assert len(everything(Sandbox.list())) == 2
+    for twin, arguments in zip(cold, [options, more], strict=True):
+        warm = Sandbox.create(**arguments)
+        assert warm.sandbox_id in ready and spec(warm) == spec(twin)
+        assert warm.commands.run("echo $A $(whoami)").stdout == "1 user\n"
+        assert warm.get_info().started_at > cold[1].get_info().started_at
+    cubelet("scale", "base", "--replicas", "0")
+    eventually(lambda: len(cubelet("ls", "-q").split()) == 4)
+    assert Sandbox.create().is_running()
+    cubelet("rm", "--force", "set/base")
+
+
+def test_a_volume_is_a_claim_of_the_namespace():
+    claim = {"accessModes": ["ReadWriteMany"], "resources": {"requests": {"storage": "1Mi"}}}
+    apply("PersistentVolumeClaim", "data", claim, version="v1")
+    first, second = (Sandbox.create(volume_mounts={path: "data"}) for path in ["/a", "/b"])
+    first.files.write("/a/note", "shared")
+    assert second.files.read("/b/note") == "shared"
+    assert second.get_info().volume_mounts == [{"name": "data", "path": "/b"}]
+    with pytest.raises(SandboxException, match="volumeMounts: there is no"):
+        Sandbox.create(volume_mounts={"/a": "other"})
