@@ -5,6 +5,7 @@ mod bad_input;
 mod commands;
 mod faults;
 mod images;
+mod monitoring;
 mod network;
 mod pods;
 mod recovery;

@@ -17,6 +17,7 @@ mod objects;
 mod ports;
 mod sandboxes;
 mod streams;
+mod usage;
 
 use std::path::Path;
 

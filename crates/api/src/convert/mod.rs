@@ -178,4 +178,5 @@ mod spec;
 mod status;
 #[cfg(test)]
 mod tests;
+mod usage;
 mod volume;

@@ -9,6 +9,7 @@ mod sandboxes;
 mod socket;
 mod streams;
 mod trace;
+mod usage;
 
 use std::{convert::Infallible, fmt, path::Path, pin::pin, sync::Arc, time::Duration};
 

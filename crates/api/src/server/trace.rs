@@ -17,12 +17,18 @@ use tracing::{Instrument, Span, field::Empty};
 
 use super::router::Answer;
 
+/// Today's has 55 bytes, and later versions may add to it.
+const MAX_TRACEPARENT: usize = 256;
+
 pub(super) fn span<B>(request: &Request<B>, peer: Option<UCred>) -> Span {
     static NEXT_ID: AtomicU64 = AtomicU64::new(1);
+    let method = request.uri().path().trim_start_matches('/');
+    let traceparent = request.headers().get("traceparent").and_then(|value| value.to_str().ok());
     tracing::info_span!(
         "request",
         id = NEXT_ID.fetch_add(1, Ordering::Relaxed),
-        method = request.uri().path().trim_start_matches('/'),
+        method,
+        traceparent = traceparent.filter(|text| text.len() <= MAX_TRACEPARENT),
         uid = peer.map(|peer| peer.uid()),
         sandbox = Empty,
     )

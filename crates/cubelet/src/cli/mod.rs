@@ -23,6 +23,7 @@ mod port_forward;
 mod progress;
 mod run;
 mod scale;
+mod stats;
 mod sys;
 mod target;
 mod values;
@@ -111,6 +112,8 @@ enum Command {
     Key(key::KeyCommand),
     /// Print what happened to sandboxes
     Events(events::Events),
+    /// Show what sandboxes use of CPU, memory, disk and network
+    Stats(stats::Stats),
     /// Run the daemon
     Serve(Box<daemon::Serve>),
     /// Check that this machine can run sandboxes
@@ -149,6 +152,7 @@ fn dispatch(command: Command, globals: &Globals) -> Outcome {
         Command::Image(image) => block_on(image.run(globals)),
         Command::Key(key) => block_on(key.run(globals)),
         Command::Events(events) => block_on(events.run(globals)),
+        Command::Stats(stats) => block_on(stats.run(globals)),
         Command::Serve(serve) => serve.run(globals),
         Command::Doctor(doctor) => block_on(doctor.run(globals)),
         Command::Completions(completions) => completions.run(),

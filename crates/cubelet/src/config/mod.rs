@@ -36,6 +36,8 @@ pub struct Config {
     _e2b: serde::de::IgnoredAny,
     /// The daemon's own log.
     pub log: Log,
+    /// The HTTP address of an OTLP collector for the daemon's traces.
+    pub otlp_endpoint: Option<String>,
     /// The proxy that pulls and sandboxes go through.
     pub proxy: Proxy,
     /// PEM files of CAs that pulls and sandboxes trust, besides the system's.
@@ -70,6 +72,7 @@ impl Default for Config {
             #[cfg(not(feature = "e2b"))]
             _e2b: Default::default(),
             log: Log::default(),
+            otlp_endpoint: None,
             proxy: Proxy::default(),
             extra_cas: Vec::new(),
             engine: Default::default(),

@@ -11,12 +11,15 @@ use std::{
 use cubelet_sandbox_core::{Context, Error, Result};
 use tracing::Level;
 use tracing_subscriber::{
+    Layer,
     filter::Targets,
     fmt::{self, writer::BoxMakeWriter},
     prelude::*,
 };
 
-use crate::{Log, LogFormat, LogLevel};
+#[cfg(feature = "otlp")]
+use super::traces;
+use crate::{Config, LogFormat, LogLevel};
 
 const MAX_FILE: u64 = 8 << 20;
 
@@ -24,8 +27,10 @@ pub(super) fn file(root: &Path) -> PathBuf {
     root.join("daemon.log")
 }
 
-/// With a `root`, standard error becomes a file there.
-pub(super) fn install(log: &Log, root: Option<&Path>) -> Result<()> {
+/// With a `root`, standard error becomes a file there. Dropping the result sends the last traces.
+pub(super) fn install(config: &Config, root: Option<&Path>) -> Result<impl Sized + use<>> {
+    let (log, collector) = (&config.log, config.otlp_endpoint.as_deref());
+    let (spans, exporter) = collector.map(traces::start).transpose()?.unzip();
     let writer = match root.map(file) {
         Some(path) => {
             let file =
@@ -49,8 +54,19 @@ pub(super) fn install(log: &Log, root: Option<&Path>) -> Result<()> {
         LogFormat::Json => lines.json().flatten_event(true).with_current_span(false).boxed(),
     };
     let filter = Targets::new().with_target("cubelet", ours).with_default(libraries);
-    let subscriber = tracing_subscriber::registry().with(lines).with(filter);
-    tracing::subscriber::set_global_default(subscriber).map_err(Error::internal)
+    let layers = Layer::and_then(lines.with_filter(filter), spans);
+    let subscriber = tracing_subscriber::registry().with(layers);
+    tracing::subscriber::set_global_default(subscriber).map_err(Error::internal)?;
+    Ok(exporter)
+}
+
+#[cfg(not(feature = "otlp"))]
+mod traces {
+    use super::{Error, Result};
+
+    pub(super) fn start(_: &str) -> Result<(tracing_subscriber::layer::Identity, ())> {
+        Err(Error::invalid("otlpEndpoint: this Cubelet was built without the feature otlp"))
+    }
 }
 
 /// Standard error as a file that is set aside when it is full, so that panics land there too.

@@ -4,6 +4,8 @@ mod http;
 mod logging;
 mod on_demand;
 mod ownership;
+#[cfg(feature = "otlp")]
+mod traces;
 
 use std::{process::ExitCode, time::Duration};
 
@@ -45,6 +47,9 @@ pub(super) struct Serve {
     /// How log lines are written [default: text]
     #[arg(long, value_name = "FORMAT", env = "CUBELET_LOG_FORMAT", ignore_case = true)]
     log_format: Option<LogFormat>,
+    /// Send traces to this OTLP collector, such as http://localhost:4318
+    #[arg(long, value_name = "URL", env = "OTEL_EXPORTER_OTLP_ENDPOINT", hide_env_values = true)]
+    otlp_endpoint: Option<String>,
     /// Be a client's daemon: report to it on standard output, and exit when idle and empty
     #[arg(long, hide = true)]
     on_demand: bool,
@@ -72,6 +77,8 @@ impl Serve {
         config.log.level = self.log_level.unwrap_or(config.log.level);
         config.log.format = self.log_format.unwrap_or(config.log.format);
         self.http.apply(&mut config);
+        config.otlp_endpoint =
+            self.otlp_endpoint.or(config.otlp_endpoint).filter(|url| !url.is_empty());
         let group = config.socket_group.as_deref().map(group_id).transpose()?;
 
         umask(Mode::S_IWGRP | Mode::S_IWOTH);
@@ -88,7 +95,7 @@ impl Serve {
         } else {
             ownership::take_over(&config.root)
         }?;
-        logging::install(&config.log, self.on_demand.then(|| root.path()))?;
+        let _traces = logging::install(&config, self.on_demand.then(|| root.path()))?;
 
         let runtime = tokio::runtime::Runtime::new().context(|| "cannot start threads")?;
         let served = runtime.block_on(async {

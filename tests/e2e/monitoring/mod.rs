@@ -1,0 +1,4 @@
+//! Metrics, traces and what sandboxes use.
+
+mod stats;
+mod traces;
