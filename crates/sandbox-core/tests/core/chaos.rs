@@ -4,6 +4,7 @@
 use std::time::Duration;
 
 use cubelet_sandbox_core::{
+    SandboxId,
     machine::{Admission, Input},
     spec::{RestartPolicy, SandboxSpec},
 };
@@ -107,6 +108,14 @@ fn disturb(world: &mut World, dice: &mut Dice) -> bool {
         }
         30..=38 => _ = world.exit(container, dice.pick(&[0, 0, 1, 137])),
         39..=43 => _ = world.hint(),
+        44..=46 => {
+            let limit = format!("{}Mi", 64 + dice.below(900)).parse().ok();
+            world.update(|spec| {
+                let mut all = spec.init_containers.iter_mut().chain(&mut spec.containers);
+                all.next().unwrap().resources.limits.memory = limit;
+            });
+        }
+        47..=49 => _ = world.send(Input::Capture(SandboxId::from_bits(dice.0))),
         _ => finish_init_containers(world),
     }
     roll < 2
@@ -160,6 +169,10 @@ fn live(seed: u64, steps: &[u64], admission: Admission) -> World {
         world.forgotten || is_over || (!must_end && is_in_order(&mut world))
     });
     assert!(settled, "it stalled: {:#?}", world.status());
+    if !world.until(world.now + 60_000).forgotten {
+        assert!(!world.machine.is_updating() && !world.machine.is_capturing(), "a change hangs");
+        assert_eq!(world.host.paused, world.status().paused, "it was left frozen");
+    }
 
     let patience = world.now + 90_000;
     assert!(world.delete(None).until(patience).forgotten, "the deletion did not end");

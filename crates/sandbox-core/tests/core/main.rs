@@ -1,11 +1,13 @@
 //! Tests of the model and its state machines, on a virtual clock.
 
+mod changes;
 mod chaos;
 mod deadlines;
 mod faults;
 mod launch;
 mod objects;
 mod pods;
+mod pools;
 mod validation;
 mod values;
 mod world;

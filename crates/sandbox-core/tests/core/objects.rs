@@ -10,7 +10,7 @@ use serde_json::{Value, from_value, json};
 
 use crate::{for_all, time};
 
-fn object(kind: &str, body: Value) -> Object {
+pub(crate) fn object(kind: &str, body: Value) -> Object {
     let mut object: Object = from_value(json!({"metadata": {"name": "web"}, kind: body})).unwrap();
     object.complete().unwrap();
     object

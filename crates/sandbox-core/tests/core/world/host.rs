@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use cubelet_sandbox_core::{
-    Error, Result, Signal,
+    Error, Quantity, Result, Signal,
     adapter::{ContainerReport, Exit, SandboxReport},
     machine::{Outcome, Task},
     spec::{RestartPolicy, SandboxSpec},
@@ -37,6 +37,8 @@ pub(crate) struct Host {
     pub(crate) deaf: BTreeSet<usize>,
     /// A new image is the one reason to run a container again against its policy.
     pub(crate) images_changed: bool,
+    /// The memory limit that the kernel holds the first container to.
+    pub(crate) memory: Option<Quantity>,
     environment: u32,
 }
 
@@ -137,9 +139,14 @@ impl Host {
                 assert!(freeze || self.paused || self.is_idle(), "captured while it wrote");
                 self.paused &= !freeze;
             }
+            Task::Adjust { limits: true, .. } => self.limit(spec),
             Task::Act { .. } | Task::Adjust { .. } | Task::Refresh | Task::Measure => {}
         }
         Ok(Outcome::Done)
+    }
+
+    fn limit(&mut self, spec: &SandboxSpec) {
+        self.memory.clone_from(&spec.container(0).resources.limits.memory);
     }
 
     fn give_up(&mut self, what: &'static str) {
@@ -167,6 +174,9 @@ impl Host {
                 last.environment == self.environment && (succeeded || init.restart_policy.is_some())
             });
             assert!(made_way, "container {container} started before {index}");
+        }
+        if container == 0 {
+            self.limit(spec);
         }
         let environment = self.environment;
         let process = Process { container, attempt, environment, ..Process::default() };

@@ -68,6 +68,8 @@ pub(crate) struct World {
     rules: Vec<Rule>,
     agenda: BTreeMap<(u64, u64), Happening>,
     hung: Vec<Task>,
+    /// The spec that each task was given when it began.
+    targets: BTreeMap<Task, SandboxSpec>,
     serial: u64,
     steps_this_instant: u32,
     seen: Sandbox,
@@ -93,6 +95,7 @@ impl World {
             rules: Vec::new(),
             agenda: BTreeMap::new(),
             hung: Vec::new(),
+            targets: BTreeMap::new(),
             serial: 0,
             steps_this_instant: 0,
             seen: machine.sandbox().clone(),
@@ -154,7 +157,9 @@ impl World {
         let mut new = old.clone();
         change(&mut new);
         old.check_update(&new).unwrap();
-        self.host.images_changed |= !old.all_containers().eq(new.all_containers());
+        let mut pairs = old.all_containers().zip(new.all_containers());
+        self.host.images_changed |= pairs.any(|(old, new)| old.image != new.image);
+        drop(pairs);
         self.send(Input::Update(Box::new((metadata, new))))
     }
 
@@ -177,7 +182,7 @@ impl World {
             if let Happening::Work(task, _) = happening
                 && self.chaos.as_mut().is_some_and(|dice| dice.below(2) == 0)
             {
-                drop(self.host.work(task, &self.machine.sandbox().spec, self.now));
+                drop(self.host.work(task, &self.targets[&task], self.now));
             }
         }
         self.set_clock(back_at);
@@ -240,6 +245,8 @@ impl World {
                     || self.seen.status.phase.is_terminal();
                 assert!(!(begins && over), "{task:?} after the end");
                 self.check_stop_order(task);
+                let target = self.machine.target_of(task).map(|sandbox| sandbox.spec);
+                self.targets.insert(task, target.unwrap_or(self.machine.sandbox().spec.clone()));
                 match (self.fate(task), self.delay()) {
                     (Fate::Hangs, _) => self.hung.push(task),
                     (Fate::Takes(delay), _) => self.plan(delay, Happening::Work(task, Fate::Works)),
@@ -289,7 +296,7 @@ impl World {
         let unreachable = || Error::new(ErrorKind::Unavailable, "the runtime does not answer");
         match happening {
             Happening::Work(task, fate) => {
-                let spec = &self.machine.sandbox().spec;
+                let spec = &self.targets[&task].clone();
                 let before = self.host.report(spec);
                 let result = match fate {
                     _ if self.runtime_down && !matches!(task, Task::Pull { .. }) => {

@@ -79,6 +79,15 @@ impl World {
         self.log.iter().filter(|(_, effect)| is_it(effect)).map(|(at, _)| *at).collect()
     }
 
+    /// Whether each update, or each snapshot, that has been answered went through.
+    pub(crate) fn verdicts(&self) -> Vec<bool> {
+        let verdicts = self.log.iter().filter_map(|(_, effect)| match effect {
+            Effect::Updated(result) | Effect::Captured(_, result) => Some(result.is_ok()),
+            _ => None,
+        });
+        verdicts.collect()
+    }
+
     /// What the creator was told, and when.
     pub(crate) fn answers(&self) -> Vec<(u64, Result<(), &str>)> {
         let answers = self.log.iter().filter_map(|(at, effect)| match effect {

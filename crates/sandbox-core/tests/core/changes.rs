@@ -1,0 +1,131 @@
+//! Updates in place, snapshots and pauses of a sandbox that runs.
+
+use cubelet_sandbox_core::{
+    SandboxId,
+    machine::{Input, Task},
+    spec::SandboxSpec,
+};
+use serde_json::json;
+
+use crate::{
+    time,
+    world::{Fate, World},
+};
+
+const SNAPSHOT: Input = Input::Capture(SandboxId::from_bits(7));
+
+fn running() -> World {
+    let limited = json!({"name": "a", "resources": {"limits": {"memory": "64Mi"}}});
+    let mut world = World::new(json!({"containers": [limited, {"name": "b"}]}));
+    world.until(1000);
+    world
+}
+
+fn enlarge(spec: &mut SandboxSpec) {
+    spec.containers[0].resources.limits.memory = "1Gi".parse().ok();
+}
+
+fn enlarge_and_replace(spec: &mut SandboxSpec) {
+    enlarge(spec);
+    spec.containers[0].image = "new".to_owned();
+}
+
+/// The first container's image and memory as they are shown, and its memory as the kernel has it.
+fn edition(world: &World) -> String {
+    let shown = &world.machine.sandbox().spec.containers[0];
+    let limits =
+        [&shown.resources.limits.memory, &world.host.memory].map(|it| it.as_ref().unwrap());
+    format!("{} {} {}", shown.image, limits[0], limits[1])
+}
+
+#[test]
+fn new_limits_restart_nothing_and_a_new_image_only_its_container() {
+    let mut world = running();
+    world.update(enlarge).until(2000);
+    assert_eq!((edition(&world).as_str(), world.starts(0)), ("app 1Gi 1Gi", vec![0]));
+    world.update(enlarge_and_replace).until(3000);
+    assert_eq!((world.starts(0), world.starts(1)), (vec![0, 2000], vec![0]));
+    assert_eq!((edition(&world).as_str(), world.verdicts()), ("new 1Gi 1Gi", vec![true; 2]));
+}
+
+#[test]
+fn an_update_that_fails_at_any_stage_leaves_the_sandbox_as_it_was() {
+    let stages: [(fn(&Task) -> bool, Fate, usize); 4] = [
+        (|task| matches!(task, Task::Fetch { .. }), Fate::Fails, 1),
+        (|task| matches!(task, Task::Adjust { .. }), Fate::Fails, 1),
+        (|task| matches!(task, Task::Adjust { .. }), Fate::TimesOut { happened: true }, 1),
+        (|task| matches!(task, Task::Start { attempt: 1, .. }), Fate::Fails, 2),
+    ];
+    for (stage, fate, starts) in stages {
+        let mut world = running();
+        world.rule(stage, fate).update(enlarge_and_replace).until(2000).heal().until(60_000);
+        assert_eq!((edition(&world).as_str(), world.verdicts()), ("app 64Mi 64Mi", vec![false]));
+        assert_eq!((world.state(0).as_str(), world.starts(0).len()), ("Running", starts));
+    }
+}
+
+#[test]
+fn an_update_is_finished_after_a_crash_at_any_stage() {
+    let stages: [fn(&Task) -> bool; 3] = [
+        |task| matches!(task, Task::Fetch { .. }),
+        |task| matches!(task, Task::Adjust { .. }),
+        |task| matches!(task, Task::Signal { .. }),
+    ];
+    for stage in stages {
+        let mut world = running();
+        world.rule(stage, Fate::Takes(5000)).update(enlarge_and_replace).until(2000);
+        world.heal().restart(9, 3000).until(60_000);
+        assert_eq!((edition(&world).as_str(), world.starts(0).len()), ("new 1Gi 1Gi", 2));
+    }
+}
+
+#[test]
+fn a_paused_sandbox_takes_new_limits_but_no_new_image() {
+    let mut world = running();
+    world.send(Input::SetPaused(true)).until(2000).update(enlarge_and_replace).until(3000);
+    world.update(enlarge).until(4000);
+    assert_eq!((edition(&world).as_str(), world.verdicts()), ("app 1Gi 1Gi", vec![false, true]));
+    assert!(world.host.paused);
+}
+
+#[test]
+fn a_snapshot_leaves_a_sandbox_running_or_paused_as_it_found_it() {
+    for paused in [false, true] {
+        let mut world = running();
+        world.send(Input::SetPaused(paused)).until(2000).send(SNAPSHOT).until(3000);
+        assert_eq!((world.verdicts(), world.host.paused), (vec![true], paused));
+        assert_eq!(world.status().paused, paused);
+    }
+}
+
+#[test]
+fn a_crash_during_a_snapshot_leaves_nothing_frozen() {
+    let mut world = running();
+    world.rule(|task| matches!(task, Task::Capture { .. }), Fate::Hangs).send(SNAPSHOT).until(2000);
+    world.host.paused = true;
+    world.restart(9, 3000).until(4000);
+    assert!(!world.host.paused && !world.status().paused);
+}
+
+#[test]
+fn a_sandbox_that_has_not_started_gives_no_snapshot() {
+    let mut world = World::new(json!({}));
+    world.rule(|task| matches!(task, Task::Pull { .. }), Fate::Hangs).until(1000).send(SNAPSHOT);
+    assert_eq!(world.verdicts(), [false]);
+}
+
+#[test]
+fn a_pause_that_fails_shows_until_one_works() {
+    let mut world = running();
+    world.rule(|task| *task == Task::SetPaused(true), Fate::Fails).send(Input::SetPaused(true));
+    assert_eq!(world.until(2000).status().reason, "PauseIncomplete");
+    world.heal().send(Input::SetPaused(true)).until(60_000);
+    assert_eq!((world.status().reason.as_str(), world.host.paused), ("", true));
+}
+
+#[test]
+fn a_shutdown_time_can_pause_and_does_so_once() {
+    let mut world = World::new(json!({"shutdownTime": time(5000), "shutdownPolicy": "Pause"}));
+    assert!(!world.until(4999).host.paused && world.until(5000).host.paused);
+    assert!(!world.send(Input::SetPaused(false)).until(60_000).host.paused);
+}
