@@ -44,7 +44,6 @@ impl Deref for Sandboxes {
 
 /// A sandbox that is awake, for a caller who may use its commands and files.
 #[derive(Clone)]
-#[expect(dead_code, reason = "commands and files are not served yet")]
 pub(crate) struct Resolved {
     pub(crate) sandbox: Arc<Sandbox>,
     /// Who commands run as unless they say. Empty is the container's own user.
@@ -72,13 +71,11 @@ pub(crate) fn no_such_sandbox(id: impl std::fmt::Display) -> ApiError {
 }
 
 impl Sandboxes {
-    #[expect(dead_code, reason = "commands and files are not served yet")]
     pub(crate) fn engine(&self) -> &Engine {
         &self.engine
     }
 
     /// The sandbox whose access token passes a test, if it is awake or wakes for traffic.
-    #[expect(dead_code, reason = "commands and files are not served yet")]
     pub(crate) async fn find_by_token(
         &self,
         fits: impl Fn(&str) -> bool,

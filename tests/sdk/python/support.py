@@ -53,6 +53,15 @@ def _blocking(value):
     return Blocking(value) if "async" in type(value).__module__ else value
 
 
+def is_async(sandbox):
+    return isinstance(sandbox, Blocking)
+
+
+def run(sandbox, script, **options):
+    """The output of a command that has to succeed."""
+    return sandbox.commands.run(script, **options).stdout.strip()
+
+
 def eventually(condition, patience=60):
     deadline = time.monotonic() + patience
     while not (result := condition()):

@@ -11,7 +11,11 @@ use std::{
 use cubelet_sandbox_core::adapter::FileReply;
 use flate2::{Compression, read::GzEncoder, read::MultiGzDecoder};
 use nix::libc::{O_NOCTTY, O_NONBLOCK};
-use rustix::{fs::Access, io::Errno};
+use rustix::{
+    fs::{Access, FallocateFlags, fallocate},
+    io::Errno,
+};
+use tempfile::SpooledData;
 
 use super::{FileCaller, as_missing, entries::replace_metadata, make_parents};
 use crate::invalid;
@@ -98,15 +102,23 @@ pub(super) fn write(
 }
 
 /// The file keeps its inode, so also its links, owner and watchers. It is not touched until all of
-/// the new content is here.
+/// the new content is here, and has room.
 fn overwrite(mut file: &File, path: &Path, content: &mut impl Read) -> io::Result<()> {
     let beside = path.parent().filter(|dir| rustix::fs::access(*dir, Access::WRITE_OK).is_ok());
     let mut spool = tempfile::spooled_tempfile_in(SPOOL_BYTES, beside.unwrap_or(Path::new("/tmp")));
-    io::copy(content, &mut spool)?;
+    let length = io::copy(content, &mut spool)?;
     spool.rewind()?;
-    file.set_len(0)?;
-    match spool.into_inner() {
-        tempfile::SpooledData::InMemory(bytes) => file.write_all(bytes.get_ref()),
-        tempfile::SpooledData::OnDisk(mut spool) => io::copy(&mut spool, &mut file).map(drop),
+    let old_length = file.metadata()?.len();
+    if length > old_length
+        && let Err(full @ (Errno::NOSPC | Errno::DQUOT)) =
+            fallocate(file, FallocateFlags::KEEP_SIZE, 0, length)
+    {
+        // This gives back the part that was allocated.
+        return file.set_len(old_length).and(Err(full.into()));
     }
+    match spool.into_inner() {
+        SpooledData::InMemory(bytes) => file.write_all(bytes.get_ref())?,
+        SpooledData::OnDisk(mut spool) => drop(io::copy(&mut spool, &mut file)?),
+    }
+    if length < old_length { file.set_len(length) } else { Ok(()) }
 }

@@ -1,0 +1,305 @@
+//! The Connect protocol, with the JSON that every SDK speaks over it.
+//!
+//! A unary call has one message as its body. A stream has envelopes: a byte of flags, a 32-bit
+//! length and a message, the last of which holds the outcome.
+
+use std::{convert::Infallible, time::Duration};
+
+use axum::{
+    Json,
+    body::{Body, BodyDataStream},
+    extract::Request,
+    http::{HeaderMap, HeaderName, header},
+    response::{IntoResponse, Response},
+};
+use base64::{
+    Engine, alphabet,
+    engine::{DecodePaddingMode, GeneralPurpose, GeneralPurposeConfig},
+};
+use bytes::{Buf, Bytes, BytesMut};
+use futures_util::{Stream, StreamExt, TryStreamExt, stream};
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
+use tokio::time::{Instant, timeout};
+
+use super::{
+    call::Call,
+    failure::{Code, Failure, Outcome},
+};
+
+/// The longest message: 12 MiB of input, in Base64.
+const MAX_MESSAGE_BYTES: usize = (16 << 20) + 1024;
+/// How long a request's one message may take to arrive.
+const MESSAGE_PATIENCE: Duration = Duration::from_secs(60);
+const DEFAULT_KEEPALIVE: Duration = Duration::from_secs(50);
+
+const UNARY: &str = "application/json";
+const STREAM: &str = "application/connect+json";
+const HEADER_BYTES: usize = 5;
+const END_OF_STREAM: u8 = 2;
+
+pub(super) const BASE64: GeneralPurpose = GeneralPurpose::new(
+    &alphabet::STANDARD,
+    GeneralPurposeConfig::new().with_decode_padding_mode(DecodePaddingMode::Indifferent),
+);
+
+/// A header's text, which is empty if there is none.
+pub(super) fn header_text<'a>(headers: &'a HeaderMap, name: &HeaderName) -> &'a str {
+    headers.get(name).and_then(|value| value.to_str().ok()).unwrap_or_default()
+}
+
+pub(super) struct Rpc {
+    headers: HeaderMap,
+    body: BodyDataStream,
+    unread: BytesMut,
+    arrived: Instant,
+}
+
+impl Rpc {
+    pub(super) fn new(request: Request) -> Self {
+        let (head, body) = request.into_parts();
+        let (body, arrived) = (body.into_data_stream(), Instant::now());
+        Self { headers: head.headers, body, unread: BytesMut::new(), arrived }
+    }
+
+    fn header(&self, name: &'static str) -> &str {
+        header_text(&self.headers, &HeaderName::from_static(name))
+    }
+
+    fn content_type(&self) -> &str {
+        self.header("content-type").split(';').next().unwrap_or_default().trim()
+    }
+
+    pub(super) fn is_stream(&self) -> bool {
+        self.content_type().eq_ignore_ascii_case(STREAM)
+    }
+
+    /// The user of the `Authorization` header, or an empty one.
+    pub(super) fn user(&self) -> Outcome<String> {
+        let Some(encoded) = self.header("authorization").strip_prefix("Basic ") else {
+            return Ok(String::new());
+        };
+        let text = BASE64.decode(encoded).ok().and_then(|bytes| String::from_utf8(bytes).ok());
+        let text = text.ok_or_else(|| {
+            Failure::new(Code::Unauthenticated, "Authorization: it is not a name in Base64")
+        })?;
+        Ok(text.rsplit_once(':').map_or(&*text, |(user, _password)| user).to_owned())
+    }
+
+    pub(super) fn time_limit(&self) -> Outcome<Option<Duration>> {
+        time_limit(self.header("connect-timeout-ms"))
+    }
+
+    pub(super) fn deadline(&self) -> Outcome<Option<Instant>> {
+        Ok(self.time_limit()?.and_then(|limit| self.arrived.checked_add(limit)))
+    }
+
+    /// Reads more of the body. Returns false at its end.
+    async fn fill(&mut self) -> Outcome<bool> {
+        let chunk = self.body.try_next().await.map_err(|error| {
+            Failure::invalid(format_args!("cannot read the request's body: {error}"))
+        })?;
+        Ok(chunk.map(|chunk| self.unread.extend_from_slice(&chunk)).is_some())
+    }
+
+    fn require_json(&self) -> Outcome<()> {
+        if !self.is_stream() && !self.content_type().eq_ignore_ascii_case(UNARY) {
+            let given = self.content_type();
+            return Err(Failure::unsupported(format_args!(
+                "the content type {given:?}: send JSON"
+            )));
+        }
+        match self.header(if self.is_stream() {
+            "connect-content-encoding"
+        } else {
+            "content-encoding"
+        }) {
+            "" | "identity" => Ok(()),
+            other => Err(Failure::unsupported(format_args!("messages compressed with {other:?}"))),
+        }
+    }
+
+    /// The request's one message.
+    pub(super) async fn message<T: DeserializeOwned>(&mut self) -> Outcome<T> {
+        let read = async {
+            if self.is_stream() {
+                let message = self.next_message().await?;
+                let message =
+                    message.ok_or_else(|| Failure::invalid("the request has no message"))?;
+                // Only a connection whose request was read to its end serves another.
+                while self.fill().await? {
+                    self.unread.clear();
+                }
+                return Ok(message);
+            }
+            self.require_json()?;
+            while self.fill().await? {
+                self.require_fit(self.unread.len()).await?;
+            }
+            parse(&std::mem::take(&mut self.unread))
+        };
+        let slow =
+            |_| Err(Failure::new(Code::DeadlineExceeded, "the request took over 60 s to arrive"));
+        timeout(MESSAGE_PATIENCE, read).await.unwrap_or_else(slow)
+    }
+
+    /// The next message of a stream, or `None` after the last.
+    pub(super) async fn next_message<T: DeserializeOwned>(&mut self) -> Outcome<Option<T>> {
+        self.require_json()?;
+        loop {
+            if let Some(&[_flags, a, b, c, d]) = self.unread.first_chunk() {
+                let length = u32::from_be_bytes([a, b, c, d]) as usize;
+                self.require_fit(length).await?;
+                if self.unread.len() >= HEADER_BYTES + length {
+                    self.unread.advance(HEADER_BYTES);
+                    return parse(&self.unread.split_to(length)).map(Some);
+                }
+            }
+            match self.fill().await? {
+                true => {}
+                false if self.unread.is_empty() => return Ok(None),
+                false => return Err(Failure::invalid("the request ends inside a message")),
+            }
+        }
+    }
+
+    async fn require_fit(&mut self, length: usize) -> Outcome<()> {
+        if length <= MAX_MESSAGE_BYTES {
+            return Ok(());
+        }
+        discard(&mut self.body).await;
+        Err(Failure::invalid("the message is larger than 16 MiB: send it in parts"))
+    }
+
+    /// Answers with `messages`, and with `keepalive` whenever they are long in coming.
+    pub(super) fn respond(
+        &self,
+        call: &Call,
+        messages: impl Stream<Item = Outcome<Value>> + Send + 'static,
+        keepalive: Value,
+    ) -> Outcome<Response> {
+        let asked = self.header("keepalive-ping-interval").parse::<u16>().ok();
+        let interval =
+            asked.map_or(DEFAULT_KEEPALIVE, |secs| Duration::from_secs(secs.max(1).into()));
+        let (deadline, keepalive) = (self.deadline()?, envelope(0, &keepalive));
+        let frames = stream::unfold(Some((call.clone(), Box::pin(messages))), move |state| {
+            let keepalive = keepalive.clone();
+            async move {
+                let (call, mut messages) = state?;
+                let next = timeout(interval, call.bounded(deadline, messages.try_next())).await;
+                let frame = match next {
+                    Err(_quiet) => keepalive,
+                    Ok(Ok(Some(message))) => envelope(0, &message),
+                    Ok(Ok(None)) => return Some((ending(None), None)),
+                    Ok(Err(failure)) => return Some((ending(Some(&failure)), None)),
+                };
+                Some((frame, Some((call, messages))))
+            }
+        });
+        Ok(stream_response(Body::from_stream(frames.map(Ok::<_, Infallible>))))
+    }
+}
+
+/// Reads on for a while, since a client that is cut off while it sends never sees the answer.
+pub(super) async fn discard(body: &mut BodyDataStream) {
+    let to_the_end = async { while let Some(Ok(_)) = body.next().await {} };
+    let _ = timeout(Duration::from_secs(5), to_the_end).await;
+}
+
+/// Older Python SDKs write a fraction, such as `1500.0`.
+fn time_limit(milliseconds: &str) -> Outcome<Option<Duration>> {
+    match milliseconds.parse::<f64>() {
+        _ if milliseconds.is_empty() => Ok(None),
+        Ok(number) if number >= 0.0 => {
+            Ok(Duration::try_from_secs_f64(number / 1e3).ok().filter(|limit| !limit.is_zero()))
+        }
+        _ => Err(Failure::invalid(format_args!(
+            "Connect-Timeout-Ms: {milliseconds:?} is no duration"
+        ))),
+    }
+}
+
+fn parse<T: DeserializeOwned>(json: &[u8]) -> Outcome<T> {
+    serde_json::from_slice(json).map_err(|error| {
+        Failure::invalid(format_args!("cannot understand the request: {:.500}", error.to_string()))
+    })
+}
+
+fn envelope(flags: u8, message: &Value) -> Bytes {
+    let json = message.to_string();
+    [&[flags], &(json.len() as u32).to_be_bytes()[..], json.as_bytes()].concat().into()
+}
+
+/// Padded, since an older Python SDK overlooks a last piece of under five bytes.
+fn ending(failure: Option<&Failure>) -> Bytes {
+    let outcome = failure.map_or(json!({"metadata": {}}), |failure| json!({"error": failure}));
+    envelope(END_OF_STREAM, &outcome)
+}
+
+fn stream_response(body: Body) -> Response {
+    ([(header::CONTENT_TYPE, STREAM)], body).into_response()
+}
+
+/// The answer to a unary call.
+pub(super) fn answer(message: Value) -> Outcome<Response> {
+    Ok(Json(message).into_response())
+}
+
+/// Like [`answer`], for a message that is JSON already.
+pub(super) fn answer_json(json: String) -> Outcome<Response> {
+    Ok(([(header::CONTENT_TYPE, UNARY)], json).into_response())
+}
+
+/// The answer to a call whose request was a stream.
+pub(super) fn answer_stream(message: &Value) -> Outcome<Response> {
+    Ok(stream_response([envelope(0, message), ending(None)].concat().into()))
+}
+
+pub(super) fn refusal(failure: &Failure, is_stream: bool) -> Response {
+    match is_stream {
+        true => stream_response(ending(Some(failure)).into()),
+        false => (failure.status(), Json(failure)).into_response(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn rpc(chunks: Vec<Vec<u8>>) -> Rpc {
+        let body = Body::from_stream(stream::iter(chunks).map(Ok::<_, Infallible>));
+        Rpc::new(Request::builder().header("content-type", STREAM).body(body).unwrap())
+    }
+
+    #[tokio::test]
+    async fn messages_arrive_whole_wherever_the_body_is_split() {
+        let bytes = [envelope(0, &json!("one")), envelope(0, &json!("two"))].concat();
+        for split in 0..bytes.len() {
+            let mut whole = rpc(vec![bytes[..split].to_vec(), bytes[split..].to_vec()]);
+            for expected in [Some("one"), Some("two"), None] {
+                assert_eq!(whole.next_message::<String>().await.unwrap().as_deref(), expected);
+            }
+        }
+    }
+
+    #[tokio::test]
+    async fn a_message_that_is_cut_short_or_endless_is_refused() {
+        for (bytes, word) in
+            [(vec![0, 0, 0, 0, 9, b'1'], "inside"), (vec![0, 9, 0, 0, 0], "16 MiB")]
+        {
+            let failure = rpc(vec![bytes]).message::<u8>().await.unwrap_err();
+            assert!(failure.message.contains(word), "{failure:?}");
+        }
+    }
+
+    #[test]
+    fn a_time_limit_can_be_a_fraction_and_zero_or_a_huge_one_is_none() {
+        assert_eq!(time_limit("1500.0").unwrap(), Some(Duration::from_millis(1500)));
+        for none in ["", "0", "1e300"] {
+            assert_eq!(time_limit(none).unwrap(), None);
+        }
+        for wrong in ["-1", "NaN", "soon"] {
+            assert!(time_limit(wrong).is_err());
+        }
+    }
+}

@@ -1,0 +1,99 @@
+//! Failures, with the codes from which the SDKs pick their exception class.
+
+use std::fmt::Display;
+
+use axum::{
+    http::StatusCode,
+    response::{IntoResponse, Response},
+};
+use cubelet_sandbox_core::{Error, ErrorKind, printable};
+use serde::Serialize;
+
+use crate::error::ApiError;
+
+pub(super) type Outcome<T> = Result<T, Failure>;
+
+/// The codes of the Connect protocol.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub(super) enum Code {
+    Aborted,
+    AlreadyExists,
+    Canceled,
+    DeadlineExceeded,
+    FailedPrecondition,
+    Internal,
+    InvalidArgument,
+    NotFound,
+    /// For a full disk: to the SDKs, `resource_exhausted` means a rate limit.
+    #[serde(rename = "out_of_range")]
+    NoSpace,
+    PermissionDenied,
+    ResourceExhausted,
+    Unauthenticated,
+    Unavailable,
+    Unimplemented,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub(super) struct Failure {
+    pub(super) code: Code,
+    pub(super) message: String,
+}
+
+impl Failure {
+    pub(super) fn new(code: Code, message: impl Display) -> Self {
+        Self { code, message: printable(&message.to_string()) }
+    }
+
+    pub(super) fn invalid(message: impl Display) -> Self {
+        Self::new(Code::InvalidArgument, message)
+    }
+
+    pub(super) fn unsupported(what: impl Display) -> Self {
+        Self::new(Code::Unimplemented, format_args!("Cubelet does not support {what}"))
+    }
+
+    pub(super) fn status(&self) -> StatusCode {
+        match self.code {
+            Code::Aborted | Code::AlreadyExists | Code::Canceled | Code::FailedPrecondition => {
+                StatusCode::CONFLICT
+            }
+            Code::DeadlineExceeded => StatusCode::REQUEST_TIMEOUT,
+            Code::Internal => StatusCode::INTERNAL_SERVER_ERROR,
+            Code::InvalidArgument => StatusCode::BAD_REQUEST,
+            Code::NotFound => StatusCode::NOT_FOUND,
+            Code::NoSpace => StatusCode::INSUFFICIENT_STORAGE,
+            Code::PermissionDenied => StatusCode::FORBIDDEN,
+            Code::ResourceExhausted => StatusCode::TOO_MANY_REQUESTS,
+            Code::Unauthenticated => StatusCode::UNAUTHORIZED,
+            Code::Unavailable => StatusCode::BAD_GATEWAY,
+            Code::Unimplemented => StatusCode::NOT_IMPLEMENTED,
+        }
+    }
+
+    /// As an answer outside the Connect protocol.
+    pub(super) fn into_plain_response(self) -> Response {
+        ApiError::new(self.status(), self.message).into_response()
+    }
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        let code = match error.kind() {
+            ErrorKind::Aborted => Code::Aborted,
+            ErrorKind::AlreadyExists => Code::AlreadyExists,
+            ErrorKind::DeadlineExceeded => Code::DeadlineExceeded,
+            ErrorKind::FailedPrecondition => Code::FailedPrecondition,
+            ErrorKind::InvalidArgument => Code::InvalidArgument,
+            ErrorKind::NotFound => Code::NotFound,
+            ErrorKind::PermissionDenied => Code::PermissionDenied,
+            ErrorKind::ResourceExhausted => Code::ResourceExhausted,
+            ErrorKind::Unavailable => Code::Unavailable,
+            ErrorKind::Unimplemented => Code::Unimplemented,
+            ErrorKind::UnknownUser => Code::Unauthenticated,
+            _ => Code::Internal,
+        };
+        Self::new(code, error)
+    }
+}
