@@ -5,6 +5,7 @@
 
 use std::{
     ffi::OsStr,
+    io::BufRead,
     path::{Path, PathBuf},
     time::Duration,
 };
@@ -114,7 +115,11 @@ pub fn encode(time: Timestamp, channel: Channel, output: &[u8], file: &mut Vec<u
         file.extend_from_slice(text);
         file.push(b'\n');
     };
-    for line in output.split_inclusive(|byte| *byte == b'\n') {
+    let (mut rest, mut scanner) = (output, output);
+    // This searches many bytes at a time, which splitting a slice does not.
+    while let Ok(length @ 1..) = scanner.skip_until(b'\n') {
+        let line;
+        (line, rest) = rest.split_at(length);
         let (mut text, tag) = line.strip_suffix(b"\n").map_or((line, b"P "), |text| (text, b"F "));
         while text.len() > MAX_TEXT {
             append(b"P ", &text[..MAX_TEXT]);
