@@ -85,7 +85,8 @@ impl SandboxSpec {
 
     fn check_network(&self) -> Result<()> {
         let network = &self.network;
-        at_most("network", network.allow.len() + network.deny.len(), MAX_RULES)?;
+        let rules = network.allow.len() + network.deny.len() + network.except.len();
+        at_most("network", rules, MAX_RULES)?;
         let published: Vec<_> = self.published_ports().collect();
         at_most("containers[*].ports", published.len(), MAX_PORTS)?;
         require(
