@@ -27,6 +27,10 @@ impl Chain {
     pub(super) fn open(live: &Path, follows: bool) -> io::Result<Self> {
         let mut chain = Self { live: live.to_owned(), files: VecDeque::new(), done: None, follows };
         chain.open_files()?;
+        if chain.files.is_empty() {
+            // A flood can take away every file between the look for the live one and the last open.
+            chain.open_files()?;
+        }
         if let Some(last) = chain.files.back_mut().filter(|_| !follows) {
             last.stop_at_current_end()?;
         }
