@@ -8,6 +8,7 @@ mod images;
 mod monitoring;
 mod network;
 mod pods;
+mod pools;
 mod recovery;
 mod run;
 mod sdk;

@@ -8,6 +8,7 @@
 
 #![forbid(unsafe_code)]
 
+mod changes;
 mod client;
 mod convert;
 mod limits;
@@ -22,6 +23,7 @@ mod wire {
     pub(crate) const DESCRIPTORS: &[u8] = tonic::include_file_descriptor_set!("descriptors");
 }
 
+pub use changes::{Changes, CloneRequest};
 pub use client::Client;
 pub use manifests::{
     ApplyRequest, ApplyResponse, Declared, MAX_APPLY_BYTES, Manifest, ManifestFile,

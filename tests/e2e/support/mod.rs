@@ -1,6 +1,7 @@
 //! What the tests share.
 
 mod images;
+pub(crate) mod manifests;
 mod node;
 mod process;
 

@@ -11,11 +11,13 @@ macro_rules! stub {
     };
 }
 
+mod claims;
 mod connection;
 mod images;
 mod objects;
 mod ports;
 mod sandboxes;
+mod snapshots;
 mod streams;
 mod usage;
 

@@ -20,6 +20,7 @@ use super::{
     streams::{self, answer, answers, next},
 };
 use crate::{
+    Changes,
     convert::Wire,
     wire::{
         self, exec_request, exec_response::Event as ExecEvent, run_request,
@@ -175,6 +176,13 @@ impl Client {
         let ((namespace, name), signal) = (names(target), signal.to_wire());
         let request = wire::SignalRequest { namespace, name, process_id: process.0, signal };
         answer(self.sandboxes().signal(request).await).map(drop)
+    }
+
+    /// Changes a sandbox in place, wholly or not at all, and answers once that is done and durable.
+    pub async fn update(&self, target: &SandboxRef, changes: &Changes) -> Result<Arc<Sandbox>> {
+        let (namespace, name) = names(target);
+        let request = wire::UpdateRequest { namespace, name, changes: changes.to_wire() };
+        read(answer(self.sandboxes().update(request).await)?)
     }
 
     /// Resizes a process's terminal.

@@ -168,6 +168,7 @@ fn field_name(variant: &str) -> String {
     spelt.collect()
 }
 
+mod change;
 mod container;
 mod image;
 mod object;

@@ -1,11 +1,13 @@
 //! Serves an engine over gRPC.
 
 mod authority;
+mod claims;
 mod images;
 mod objects;
 mod ports;
 mod router;
 mod sandboxes;
+mod snapshots;
 mod socket;
 mod streams;
 mod trace;

@@ -34,7 +34,7 @@ pub(super) fn service(engine: &Engine, closing: &Closing) -> ObjectsServer<Objec
     ObjectsServer::new(service).max_decoding_message_size(MAX_APPLY_BYTES + OVERHEAD)
 }
 
-fn manifest(object: &Object) -> Manifest {
+pub(super) fn manifest(object: &Object) -> Manifest {
     Manifest { key: object.key(), json: to_json(object) }
 }
 

@@ -53,6 +53,8 @@ impl Router {
             Route::new(super::ports::service(&engine, &closing)),
             Route::new(super::sandboxes::service(&engine, &closing)),
             Route::new(super::usage::service(&engine)),
+            Route::new(super::snapshots::service(&engine, &closing)),
+            Route::new(super::claims::service(&engine)),
             Route::new(health_service),
             Route::new(reflection().build_v1().map_err(Error::internal)?),
             Route::new(reflection().build_v1alpha().map_err(Error::internal)?),

@@ -17,6 +17,7 @@ use super::{
     trace::note_sandbox,
 };
 use crate::{
+    Changes,
     convert::{Wire, field},
     limits::{MAX_CHUNK, MAX_MESSAGE},
     status::to_status,
@@ -199,6 +200,12 @@ impl Sandboxes for SandboxService {
     async fn resume(&self, request: Request<wire::ResumeRequest>) -> Reply<wire::Sandbox> {
         let wire::ResumeRequest { namespace, name } = request.into_inner();
         reply(self.engine.resume(&target(namespace, name)).await)
+    }
+
+    async fn update(&self, request: Request<wire::UpdateRequest>) -> Reply<wire::Sandbox> {
+        let wire::UpdateRequest { namespace, name, changes } = request.into_inner();
+        let (target, changes): (_, Changes) = (target(namespace, name), field("changes", changes)?);
+        reply(self.engine.update(&target, |metadata, spec| changes.apply(metadata, spec)).await)
     }
 
     async fn exec(

@@ -3,6 +3,7 @@
 mod apply;
 mod archive;
 mod attach;
+mod claim;
 mod completions;
 mod connect;
 mod copy;
@@ -24,8 +25,11 @@ mod progress;
 mod run;
 mod scale;
 mod stats;
+mod shutdown;
+mod snapshot;
 mod sys;
 mod target;
+mod update;
 mod values;
 
 use std::{path::PathBuf, process::ExitCode};
@@ -104,6 +108,16 @@ enum Command {
     /// Thaw paused sandboxes
     #[command(alias = "unpause")]
     Resume(lifecycle::Names),
+    /// Change a sandbox's limits, image, labels or network rules in place
+    Update(Box<update::Update>),
+    /// Save a sandbox's files, but not its memory or volumes
+    Snapshot(snapshot::Snapshot),
+    /// Start a new sandbox from a snapshot or a template
+    Clone(snapshot::CloneCommand),
+    /// Write a snapshot as an OCI image
+    Export(snapshot::Export),
+    /// Take ready sandboxes out of a SandboxSet
+    Claim(claim::Claim),
     /// Pull, import, list and remove images
     #[command(subcommand)]
     Image(image::ImageCommand),
@@ -149,6 +163,11 @@ fn dispatch(command: Command, globals: &Globals) -> Outcome {
         Command::Scale(scale) => block_on(scale.run(globals)),
         Command::Pause(names) => block_on(names.set_paused(globals, true)),
         Command::Resume(names) => block_on(names.set_paused(globals, false)),
+        Command::Update(update) => block_on(update.run(globals)),
+        Command::Snapshot(snapshot) => block_on(snapshot.run(globals)),
+        Command::Clone(clone) => block_on(clone.run(globals)),
+        Command::Export(export) => block_on(export.run(globals)),
+        Command::Claim(claim) => block_on(claim.run(globals)),
         Command::Image(image) => block_on(image.run(globals)),
         Command::Key(key) => block_on(key.run(globals)),
         Command::Events(events) => block_on(events.run(globals)),

@@ -51,7 +51,7 @@ impl Target {
         Some(self.key(Kind::Sandbox, globals)).filter(|key| key.kind != Kind::Sandbox)
     }
 
-    /// The sandbox or, of a set, its oldest ready member if it has one, else its oldest.
+    /// The sandbox or, of an object, its oldest ready member if it has one, else its oldest.
     pub(super) async fn sandbox(&self, client: &Client, globals: &Globals) -> Result<SandboxRef> {
         let Some(key) = self.object(globals) else { return Ok(globals.target(&self.name)) };
         client.object(&key).await?;
@@ -64,14 +64,17 @@ impl Target {
     }
 }
 
-/// The members of a set. Other objects have none.
+/// The members of a set, the sandboxes of a claim, or the one that sets a template up.
 pub(super) async fn members(client: &Client, key: &ObjectKey) -> Result<Vec<Arc<Sandbox>>> {
-    if key.kind != Kind::Set {
-        return Ok(Vec::new());
-    }
+    let origin = match key.kind {
+        Kind::Set => Origin::Set(key.name.clone()),
+        Kind::SandboxClaim => Origin::Claim(key.name.clone()),
+        Kind::Template => Origin::Template(key.name.clone()),
+        _ => return Ok(Vec::new()),
+    };
     let mut request = ListRequest::default();
     request.filter.namespace.clone_from(&key.namespace);
     let mut found = every_page(client, request).await?;
-    found.retain(|each| matches!(&each.metadata.origin, Origin::Set(set) if *set == key.name));
+    found.retain(|each| each.metadata.origin == origin);
     Ok(found)
 }

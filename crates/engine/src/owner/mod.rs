@@ -173,6 +173,9 @@ impl Owner {
             let operation = if paused { Operation::Pause } else { Operation::Resume };
             self.count(operation, began, result.is_ok());
             if let Err(error) = &result {
+                let verb = if paused { "pause" } else { "resume" };
+                let name = &self.machine.sandbox().metadata.name;
+                let error = error.clone().context(format_args!("cannot {verb} sandbox {name}"));
                 failed_pausers.extend(
                     self.callers.pausers.drain(..).map(|(_, reply)| (reply, error.clone())),
                 );

@@ -44,9 +44,13 @@ fn summary(sandbox: &Sandbox) -> Fields {
     fields.one("ID", metadata.uid);
     let created = metadata.creation_timestamp;
     fields.one("Created", format_args!("{created:.0} ({} ago)", age(created)));
-    if let Origin::Set(set) = &metadata.origin {
-        fields.one("Member of", format_args!("set/{set}"));
+    match &metadata.origin {
+        Origin::Set(set) => fields.one("Member of", format_args!("set/{set}")),
+        Origin::Claim(claim) => fields.one("Taken by", format_args!("claim/{claim}")),
+        Origin::Template(template) => fields.one("Sets up", format_args!("template/{template}")),
+        _ => {}
     }
+    fields.one("Snapshot", &spec.snapshot_name);
     fields.each("Labels", pairs(&metadata.labels));
     fields.each("Annotations", pairs(&metadata.annotations));
     fields.one("State", sandbox.state());

@@ -20,7 +20,7 @@ use super::{
 
 #[derive(Debug, Args)]
 pub(super) struct List {
-    /// What to list, such as sets, configmaps, secrets, volumes or pvc
+    /// What to list, such as sets, claims, snapshots, templates, configmaps, secrets, volumes or pvc
     #[arg(default_value = "sandboxes")]
     kind: Kind,
     /// Only those whose labels match, such as app=web,tier!=db

@@ -1,7 +1,10 @@
 //! The columns of each kind of object.
 
+use std::time::Duration;
+
 use cubelet_api::Manifest;
 use cubelet_sandbox_core::object::Kind;
+use indicatif::HumanBytes;
 use serde_json::Value;
 
 use crate::cli::output::{age, or_dash, plain};
@@ -34,6 +37,34 @@ fn columns(kind: Kind) -> &'static [Column] {
             ("STATUS", |it| plain(&it["status"]["phase"])),
             ("VOLUME", |it| plain(&it["spec"]["volumeName"])),
             ("REQUEST", |it| plain(&it["spec"]["resources"]["requests"]["storage"])),
+        ],
+        Kind::Snapshot => &[
+            ("STATUS", |it| plain(&it["status"]["phase"])),
+            ("SANDBOX", |it| plain(&it["spec"]["sandboxName"])),
+            ("SIZE", |it| {
+                let bytes = it["status"]["sizeBytes"].as_u64().unwrap_or_default();
+                HumanBytes(bytes).to_string().replace(' ', "")
+            }),
+            ("TTL", |it| {
+                let ttl = it["spec"]["ttlSeconds"].as_u64().map(Duration::from_secs);
+                ttl.map(|ttl| humantime::format_duration(ttl).to_string()).unwrap_or_default()
+            }),
+        ],
+        Kind::Template => &[
+            ("STATUS", |it| match &it["status"]["conditions"][0] {
+                ready if ready["status"] == "True" => "Ready".to_owned(),
+                waiting => plain(&waiting["reason"]),
+            }),
+            ("IMAGE", |it| plain(&it["spec"]["podTemplate"]["spec"]["containers"][0]["image"])),
+            ("SNAPSHOT", |it| plain(&it["status"]["snapshotName"])),
+        ],
+        Kind::SandboxClaim => &[
+            ("STATUS", |it| plain(&it["status"]["phase"])),
+            ("SET", |it| plain(&it["spec"]["setName"])),
+            ("SANDBOXES", |it| {
+                let sandboxes = it["status"]["sandboxes"].as_array();
+                format!("{}/{}", sandboxes.map_or(0, |all| all.len()), it["spec"]["replicas"])
+            }),
         ],
         _ => &[],
     }

@@ -13,7 +13,7 @@ use cubelet_sandbox_core::{
     spec::RestartPolicy,
     status::{ContainerState, Terminated},
 };
-use serde_json::json;
+use serde_json::{Value, json};
 use tokio::time;
 use tokio_util::task::AbortOnDropHandle;
 
@@ -42,6 +42,31 @@ pub(super) struct Run {
     format: Format,
 }
 
+/// What a script needs to use a new sandbox.
+pub(super) fn summary(Sandbox { metadata, status, .. }: &Sandbox) -> Value {
+    json!({
+        "id": metadata.uid,
+        "name": metadata.name,
+        "namespace": metadata.namespace,
+        "ip": status.ip,
+        "ports": status.ports,
+    })
+}
+
+pub(super) fn print_created(created: &Created, format: Format) -> Outcome {
+    if format.is_json() {
+        let timings = created.timings.iter().map(|timing| {
+            json!({ "step": timing.step, "ms": timing.duration.as_micros() as f64 / 1000.0 })
+        });
+        let mut summary = summary(&created.sandbox);
+        summary["timings"] = timings.collect();
+        output::json(&summary)?;
+    } else {
+        output::line(created.sandbox.metadata.uid)?;
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
 impl Run {
     pub(super) async fn run(self, globals: &Globals) -> Outcome {
         if self.format.is_json() && !self.detach {
@@ -64,31 +89,11 @@ impl Run {
         drop(bars);
         match started? {
             Start::Cancelled(signal) => Ok(exit_code(128 + signal.number())),
-            Start::Done(created, None) => self.print(&created),
+            Start::Done(created, None) => print_created(&created, self.format),
             Start::Done(created, Some(process)) => {
                 self.follow(&client, &created.sandbox, process, &mut signals).await
             }
         }
-    }
-
-    fn print(&self, created: &Created) -> Outcome {
-        let Sandbox { metadata, status, .. } = &*created.sandbox;
-        if self.format.is_json() {
-            let timings = created.timings.iter().map(|timing| {
-                json!({ "step": timing.step, "ms": timing.duration.as_micros() as f64 / 1000.0 })
-            });
-            output::json(&json!({
-                "id": metadata.uid,
-                "name": metadata.name,
-                "namespace": metadata.namespace,
-                "ip": status.ip,
-                "ports": status.ports,
-                "timings": timings.collect::<Vec<_>>(),
-            }))?;
-        } else {
-            output::line(metadata.uid)?;
-        }
-        Ok(ExitCode::SUCCESS)
     }
 
     async fn follow(
