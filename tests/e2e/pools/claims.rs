@@ -161,7 +161,7 @@ fn a_waiting_claim_ends_with_its_set_and_a_deleted_one_takes_nothing() {
         claim("cold", true);
         node.until("claim/cold", "/status/phase", "Starting");
         node.ok("rm claim/withdrawn claim/cold");
-        eventually("what was made for it goes", || node.claimed().is_empty());
+        assert!(node.claimed().is_empty());
 
         claim("orphan", false);
         node.ok("rm set/pool");

@@ -255,6 +255,7 @@ impl Shared {
                     ending.extend(self.remove_template(&mut edit, &template).await);
                 }
                 (Kind::SandboxClaim, Some(claim)) => {
+                    ending.extend(self.not_handed_over(&claim));
                     edit.remove(&key);
                     self.journal.forget(claim.metadata.uid);
                 }

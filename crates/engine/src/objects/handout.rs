@@ -81,6 +81,14 @@ impl Shared {
         }
     }
 
+    /// The sandboxes of a claim that nobody has been told of, and that go if it is deleted.
+    pub(crate) fn not_handed_over(&self, object: &Object) -> Vec<Handle> {
+        match &object.body {
+            Body::SandboxClaim(claim) if claim.expires_at().is_none() => self.owners_of(claim),
+            _ => Vec::new(),
+        }
+    }
+
     fn owners_of(&self, claim: &SandboxClaim) -> Vec<Handle> {
         claim.status.sandboxes.keys().filter_map(|id| self.registry.owner(*id)).collect()
     }
