@@ -51,7 +51,8 @@ impl Journal {
     pub(crate) fn read(&self, request: &EventsRequest) -> Result<BoxStream<Result<Event>>> {
         let EventsRequest { namespace, sandbox, follow } = request.clone();
         let matches = move |event: &Event| {
-            (namespace.is_empty() || namespace == event.namespace)
+            // The node's own events are in no namespace, and concern all.
+            (namespace.is_empty() || event.namespace.is_empty() || namespace == event.namespace)
                 && sandbox.is_none_or(|id| id == event.uid)
         };
         let by_sandbox = lock(&self.by_sandbox);

@@ -7,7 +7,20 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use cubelet_sandbox_core::{Context, Metadata, Result};
+use cubelet_sandbox_core::{Context, Metadata, Result, SandboxId};
+
+const FILES: &str = "sandboxes";
+const LOGS: &str = "logs";
+/// The directories of the root that hold a directory for each sandbox.
+pub(crate) const PER_SANDBOX: [&str; 2] = [FILES, LOGS];
+
+/// The sandbox that has this name in one of [`PER_SANDBOX`].
+pub(crate) fn owner_of(parent: &str, name: &str) -> Option<SandboxId> {
+    match (parent, &name.split('_').collect::<Vec<_>>()[..]) {
+        (FILES, [id]) | (LOGS, [_, _, id]) => id.parse().ok(),
+        _ => None,
+    }
+}
 
 /// The paths of one sandbox. They follow from its identity, so none has to be stored.
 #[derive(Clone, Debug)]
@@ -19,9 +32,9 @@ pub(crate) struct Layout {
 impl Layout {
     pub(crate) fn new(root: &Path, Metadata { namespace, name, uid, .. }: &Metadata) -> Self {
         Self {
-            files: root.join("sandboxes").join(uid.to_string()),
+            files: root.join(FILES).join(uid.to_string()),
             // Log shippers expect the kubelet's layout.
-            logs: root.join("logs").join(format!("{namespace}_{name}_{uid}")),
+            logs: root.join(LOGS).join(format!("{namespace}_{name}_{uid}")),
         }
     }
 
@@ -29,8 +42,9 @@ impl Layout {
         self.logs.join(container).join(format!("{attempt}.log"))
     }
 
-    pub(crate) fn volume(&self, name: &str) -> PathBuf {
-        self.files.join("volumes").join(name)
+    /// Where its `emptyDir` volumes are, unless it has a disk of its own.
+    pub(crate) fn volumes(&self) -> PathBuf {
+        self.files.join("volumes")
     }
 
     pub(crate) fn termination_message(&self, container: &str) -> PathBuf {

@@ -7,6 +7,7 @@
 #![forbid(unsafe_code)]
 
 mod capacity;
+mod cleanup;
 mod engine;
 mod health;
 mod hints;
@@ -18,6 +19,7 @@ mod metrics;
 mod node;
 mod objects;
 mod owner;
+mod policy;
 mod registry;
 mod request;
 mod root;
@@ -32,12 +34,15 @@ use std::{
     time::{Duration, SystemTime},
 };
 
+pub use cubelet_gc_policy as gc_policy;
 use cubelet_sandbox_core::{Error, ErrorKind, Result, SandboxId, Timestamp};
 
 #[doc(hidden)]
 pub use self::workflow::{FaultInjector, Moment, Step};
 pub use self::{
+    cleanup::{CleanupReport, FilesystemUsage, Removal, SpaceReport, SpaceUse},
     engine::Engine,
+    policy::NodePolicy,
     request::{
         Action, Applied, Change, Claimed, CreateRequest, Created, Destroyed, EventsRequest, Filter,
         ListRequest, LogsRequest, Page, SandboxRef, SnapshotRequest, Stats, Timing, WaitFor,

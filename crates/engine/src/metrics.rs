@@ -87,7 +87,12 @@ fn durations() -> Histograms {
     Family::new_with_constructor(|| Histogram::new(exponential_buckets(0.02 / 64.0, 2.0, 18)))
 }
 
-fn register<M: Metric + Clone>(registry: &mut Registry, name: &str, help: &str, metric: M) -> M {
+pub(crate) fn register<M: Metric + Clone>(
+    registry: &mut Registry,
+    name: &str,
+    help: &str,
+    metric: M,
+) -> M {
     registry.register(name, help, metric.clone());
     metric
 }

@@ -8,7 +8,7 @@ use cubelet_sandbox_core::{
 };
 use serde::{Deserialize, Serialize};
 
-use crate::FaultInjector;
+use crate::{FaultInjector, NodePolicy};
 
 /// What a [`Runtime`] tells the engine.
 pub type RuntimeEvent = cubelet_events::Event<SandboxId>;
@@ -61,6 +61,9 @@ pub struct Settings {
     pub pids_limit: u64,
     /// The directories in which manifests can mount host paths. There are none by default.
     pub allowed_host_paths: Vec<PathBuf>,
+    /// How the node is kept clean, and what sandboxes may take of it.
+    #[serde(skip)]
+    pub node: NodePolicy,
     /// Variables that every container gets, unless its spec sets them.
     #[serde(skip)]
     pub environment: Vec<(String, String)>,
@@ -77,6 +80,7 @@ impl Default for Settings {
             max_concurrent_workflows: 100,
             pids_limit: 2048,
             allowed_host_paths: Vec::new(),
+            node: NodePolicy::default(),
             environment: Vec::new(),
             ca_bundle: None,
         }
@@ -85,6 +89,7 @@ impl Default for Settings {
 
 impl Settings {
     pub(crate) fn validate(&self) -> Result<()> {
+        self.node.validate()?;
         if let Some(path) = self.allowed_host_paths.iter().find(|path| !path.is_absolute()) {
             let path = path.display();
             return Err(Error::invalid(format_args!(

@@ -88,9 +88,14 @@ impl Node {
     }
 
     pub(crate) fn start(&mut self) {
+        self.start_with("");
+    }
+
+    /// Starts a daemon with these flags of `serve`.
+    pub(crate) fn start_with(&mut self, flags: &str) {
         let log =
             fs::File::options().create(true).append(true).open(self.path("daemon.log")).unwrap();
-        let mut serve = self.command("serve");
+        let mut serve = self.command(&format!("serve {flags}"));
         if self.scratch.join("config.yaml").exists() {
             serve.args(["--config", &self.path("config.yaml")]);
         }

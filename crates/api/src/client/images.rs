@@ -53,6 +53,12 @@ impl Client {
         )
     }
 
+    /// Keeps an image from being collected, or lets it be.
+    pub async fn pin_image(&self, reference: &str, pinned: bool) -> Result<Image> {
+        let request = wire::PinImageRequest { reference: reference.to_owned(), unpin: !pinned };
+        read(answer(stub!(self, ImagesClient).pin_image(request).await)?)
+    }
+
     /// Removes a name or, given an ID, every name of that image.
     pub async fn remove_image(&self, reference: &str) -> Result<()> {
         let request = wire::RemoveImageRequest { reference: reference.to_owned() };

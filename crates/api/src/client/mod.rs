@@ -12,6 +12,7 @@ macro_rules! stub {
 }
 
 mod claims;
+mod cleanup;
 mod connection;
 mod images;
 mod objects;

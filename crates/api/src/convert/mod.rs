@@ -169,6 +169,7 @@ fn field_name(variant: &str) -> String {
 }
 
 mod change;
+mod cleanup;
 mod container;
 mod image;
 mod object;

@@ -148,6 +148,11 @@ impl Images for ImageService {
         Ok(Response::new(wire::ListImagesResponse { images: images.to_wire() }))
     }
 
+    async fn pin_image(&self, request: Request<wire::PinImageRequest>) -> Reply<wire::Image> {
+        let wire::PinImageRequest { reference, unpin } = request.into_inner();
+        streams::reply(self.engine.pin_image(&reference, !unpin).await)
+    }
+
     async fn remove_image(
         &self,
         request: Request<wire::RemoveImageRequest>,

@@ -2,6 +2,7 @@
 
 mod authority;
 mod claims;
+mod cleanup;
 mod images;
 mod objects;
 mod ports;

@@ -48,6 +48,7 @@ impl Router {
                 .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
         };
         let routes = vec![
+            Route::new(super::cleanup::service(&engine)),
             Route::new(super::images::service(&engine, spool, &closing).await?),
             Route::new(super::objects::service(&engine, &closing)),
             Route::new(super::ports::service(&engine, &closing)),

@@ -48,7 +48,8 @@ impl Doctor {
     }
 
     async fn checks(&self, globals: &Globals) -> Result<Vec<Check>, Error> {
-        let config = match self.sources.load(globals) {
+        let resolve = |mut config: Config| config.resolve(Default::default()).map(|()| config);
+        let config = match self.sources.load(globals).and_then(resolve) {
             Ok(config) => config,
             Err(error) => return Ok(vec![Check::new("config", Verdict::Failed, error.message())]),
         };

@@ -45,8 +45,9 @@ impl Events {
                 output::json_line(&event)?;
             } else {
                 let severity = format!("{severity:?}");
+                let about = if namespace.is_empty() { "node:" } else { &format!("{namespace}/") };
                 output::line(format_args!(
-                    "{time:.3}  {severity:7}  {namespace}/{name}  {reason}  {message}"
+                    "{time:.3}  {severity:7}  {about}{name}  {reason}  {message}"
                 ))?;
             }
         }

@@ -52,6 +52,18 @@ pub(super) enum ImageCommand {
         #[command(flatten)]
         format: Format,
     },
+    /// Keep images from being collected, as imported ones are from the start
+    Pin {
+        /// Names or IDs
+        #[arg(required = true, value_name = "REFERENCE")]
+        references: Vec<String>,
+    },
+    /// Let images be collected
+    Unpin {
+        /// Names or IDs
+        #[arg(required = true, value_name = "REFERENCE")]
+        references: Vec<String>,
+    },
     /// Remove images
     Rm {
         /// Names or IDs
@@ -80,6 +92,8 @@ impl ImageCommand {
                 let images = connect(globals).await?.images().await?;
                 if format.is_json() { output::json(&images) } else { print_table(&images) }?;
             }
+            Self::Pin { references } => return pin(globals, references, true).await,
+            Self::Unpin { references } => return pin(globals, references, false).await,
             Self::Rm { references } => {
                 let (client, mut results) = (connect(globals).await?, Vec::new());
                 for reference in references {
@@ -91,6 +105,15 @@ impl ImageCommand {
         }
         Ok(ExitCode::SUCCESS)
     }
+}
+
+async fn pin(globals: &Globals, references: Vec<String>, pinned: bool) -> Outcome {
+    let (client, mut results) = (connect(globals).await?, Vec::new());
+    for reference in references {
+        let image = client.pin_image(&reference, pinned).await.map_err(Failure::from);
+        results.push(image.and_then(|_| output::line(reference)));
+    }
+    report_each(results)
 }
 
 fn open(source: PathBuf) -> Result<ByteStream> {
@@ -131,7 +154,7 @@ fn print_names(images: &[Image]) -> Result<(), Failure> {
 }
 
 fn print_table(images: &[Image]) -> Result<(), Failure> {
-    let mut rows = vec![row([&"NAME", &"ID", &"SIZE", &"AGE"])];
+    let mut rows = vec![row([&"NAME", &"ID", &"SIZE", &"AGE", &"PINNED"])];
     for image in images {
         let size = HumanBytes(image.size_bytes).to_string().replace(' ', "");
         let (size, age) = match &*image.id {
@@ -140,7 +163,8 @@ fn print_table(images: &[Image]) -> Result<(), Failure> {
         };
         let unnamed = image.names.is_empty().then_some("-");
         let names = image.names.iter().map(String::as_str).chain(unnamed);
-        rows.extend(names.map(|name| row([&name, &short_digest(&image.id), &size, &age])));
+        let (id, pinned) = (short_digest(&image.id), if image.pinned { "yes" } else { "no" });
+        rows.extend(names.map(|name| row([&name, &id, &size, &age, &pinned])));
     }
     output::table(rows)
 }

@@ -4,6 +4,7 @@ mod apply;
 mod archive;
 mod attach;
 mod claim;
+mod cleanup;
 mod completions;
 mod connect;
 mod copy;
@@ -118,7 +119,7 @@ enum Command {
     Export(snapshot::Export),
     /// Take ready sandboxes out of a SandboxSet
     Claim(claim::Claim),
-    /// Pull, import, list and remove images
+    /// Pull, import, list, pin and remove images
     #[command(subcommand)]
     Image(image::ImageCommand),
     /// Make, list and revoke keys to the E2B API
@@ -128,6 +129,10 @@ enum Command {
     Events(events::Events),
     /// Show what sandboxes use of CPU, memory, disk and network
     Stats(stats::Stats),
+    /// Collect dead containers, images and orphans now
+    Gc(cleanup::Gc),
+    /// Show where the disk space is
+    Df(cleanup::Df),
     /// Run the daemon
     Serve(Box<daemon::Serve>),
     /// Check that this machine can run sandboxes
@@ -172,6 +177,8 @@ fn dispatch(command: Command, globals: &Globals) -> Outcome {
         Command::Key(key) => block_on(key.run(globals)),
         Command::Events(events) => block_on(events.run(globals)),
         Command::Stats(stats) => block_on(stats.run(globals)),
+        Command::Gc(gc) => block_on(gc.run(globals)),
+        Command::Df(df) => block_on(df.run(globals)),
         Command::Serve(serve) => serve.run(globals),
         Command::Doctor(doctor) => block_on(doctor.run(globals)),
         Command::Completions(completions) => completions.run(),

@@ -3,14 +3,18 @@
 use std::path::{self, Path};
 
 use cubelet_sandbox_core::{Context, Error, Result};
-use serde::Deserialize;
+use serde::de::DeserializeOwned;
 use serde_saphyr::{Options, UserMessageFormatter};
 
-use super::Config;
+use super::{Config, NodeKeys, node};
 use crate::text_file;
 
 pub(super) fn load(path: &Path) -> Result<Config> {
-    let mut config = parse(&text_file::read(path)?, path)?;
+    let text = text_file::read(path)?;
+    if let Some(keys) = parse(&text, path).ok().filter(is_kubelets) {
+        return Ok(Config { node: Some(node::of_kubelet(keys)), ..Config::default() });
+    }
+    let mut config: Config = parse(&text, path)?;
     let path = path::absolute(path).context(|| format!("cannot find {}", path.display()))?;
     let directory = path.parent().unwrap_or(&path);
     for (key, value) in [("root", &config.root), ("socket", &config.socket)] {
@@ -22,7 +26,7 @@ pub(super) fn load(path: &Path) -> Result<Config> {
         }
     }
     let paths = [&mut config.root, &mut config.socket, &mut config.network.resolv_conf];
-    let paths = paths.into_iter().chain(&mut config.extra_cas);
+    let paths = paths.into_iter().chain(&mut config.extra_cas).chain(&mut config.kubelet_config);
     #[cfg(feature = "e2b")]
     let paths =
         paths.chain(config.e2b.tls.iter_mut().flat_map(|it| [&mut it.certificate, &mut it.key]));
@@ -33,6 +37,19 @@ pub(super) fn load(path: &Path) -> Result<Config> {
         *path = directory.join(&path);
     }
     Ok(config)
+}
+
+fn is_kubelets(keys: &NodeKeys) -> bool {
+    keys.get("kind").is_some_and(|kind| kind == "KubeletConfiguration")
+}
+
+pub(super) fn load_kubelet(path: &Path) -> Result<NodeKeys> {
+    let keys = parse(&text_file::read(path)?, path)?;
+    if !is_kubelets(&keys) {
+        let file = path.display();
+        return Err(Error::invalid(format_args!("{file}: kind: it is not KubeletConfiguration")));
+    }
+    Ok(node::of_kubelet(keys))
 }
 
 fn options() -> Options {
@@ -52,12 +69,12 @@ fn options() -> Options {
     options
 }
 
-fn parse(text: &str, path: &Path) -> Result<Config> {
+fn parse<T: DeserializeOwned + Default>(text: &str, path: &Path) -> Result<T> {
     let file = path.display();
-    let parsed = serde_saphyr::from_multiple_with_options::<Config>(text, options());
+    let parsed = serde_saphyr::from_multiple_with_options::<T>(text, options());
     let mut documents = parsed.map_err(|error| {
         let line = error.location().map(|at| format!(":{}", at.line())).unwrap_or_default();
-        let key = failing_key(text).map(|key| format!(" {key}:")).unwrap_or_default();
+        let key = failing_key::<T>(text).map(|key| format!(" {key}:")).unwrap_or_default();
         let problem = error.render_with_formatter(&UserMessageFormatter);
         let problem = problem.rsplit_once(" at line ").map_or(&*problem, |(problem, _)| problem);
         let source =
@@ -90,10 +107,10 @@ fn in_plain_words<'a>(problem: &'a str, line: &str) -> &'a str {
 }
 
 /// Reads the text again, to learn under which key it fails.
-fn failing_key(text: &str) -> Option<String> {
+fn failing_key<T: DeserializeOwned>(text: &str) -> Option<String> {
     let mut track = serde_path_to_error::Track::new();
     let _ = serde_saphyr::with_deserializer_from_str_with_options(text, options(), |yaml| {
-        Config::deserialize(serde_path_to_error::Deserializer::new(yaml, &mut track))
+        T::deserialize(serde_path_to_error::Deserializer::new(yaml, &mut track))
     });
     let key = track.path().to_string();
     Some(key.trim_end_matches(['.', '?']).to_owned()).filter(|key| !key.is_empty())

@@ -2,6 +2,7 @@
 
 mod address;
 mod file;
+mod node;
 mod proxy;
 
 use std::path::{Path, PathBuf};
@@ -9,6 +10,9 @@ use std::path::{Path, PathBuf};
 use cubelet_sandbox_core::Result;
 use serde::Deserialize;
 
+#[cfg(feature = "cli")]
+pub(crate) use self::node::KEYS as NODE_KEYS;
+pub(crate) use self::node::Keys as NodeKeys;
 pub(crate) use self::proxy::destination as proxy_destination;
 pub use self::{address::ListenAddress, proxy::Proxy};
 
@@ -42,6 +46,10 @@ pub struct Config {
     pub proxy: Proxy,
     /// PEM files of CAs that pulls and sandboxes trust, besides the system's.
     pub extra_cas: Vec<PathBuf>,
+    /// A `KubeletConfiguration`, whose keys yield to those of `node`.
+    pub(crate) kubelet_config: Option<PathBuf>,
+    /// As it was written. [`Config::load`] turns it into `engine.node` and `runtime.logs`.
+    node: Option<NodeKeys>,
     /// The engine's settings.
     pub engine: cubelet_engine::Settings,
     /// The built-in runtime's settings.
@@ -55,7 +63,20 @@ pub struct Config {
 impl Config {
     /// Reads a YAML or JSON file. Relative paths in it start from its directory.
     pub fn load(path: impl AsRef<Path>) -> Result<Self> {
+        let mut config = Self::read(path.as_ref())?;
+        config.resolve(NodeKeys::new()).map(|()| config)
+    }
+
+    /// Like [`Config::load`], but leaves [`Config::resolve`] to the caller.
+    pub(crate) fn read(path: impl AsRef<Path>) -> Result<Self> {
         file::load(path.as_ref())
+    }
+
+    /// Sets what `flags`, the section `node` and the kubelet's file say, the first of them winning.
+    pub(crate) fn resolve(&mut self, flags: NodeKeys) -> Result<()> {
+        let kubelet = self.kubelet_config.as_deref().map(file::load_kubelet).transpose()?;
+        let sources = kubelet.into_iter().chain(self.node.clone()).chain([flags]);
+        node::apply(sources.flatten().collect(), self)
     }
 }
 
@@ -75,6 +96,8 @@ impl Default for Config {
             otlp_endpoint: None,
             proxy: Proxy::default(),
             extra_cas: Vec::new(),
+            kubelet_config: None,
+            node: None,
             engine: Default::default(),
             runtime: Default::default(),
             images: Default::default(),

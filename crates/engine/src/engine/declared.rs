@@ -72,7 +72,7 @@ impl Shared {
         let mut outcome = machines.into_iter().try_for_each(|machine| {
             let metadata = machine.sandbox().metadata.clone();
             let (owner, handle) = Owner::new(self.clone(), machine, Wishes::default());
-            self.registry.admit(&metadata, handle, self.settings.max_sandboxes)?;
+            self.admit(&metadata, handle)?;
             records.extend(owner.record());
             owners.push((owner, metadata));
             Ok(())

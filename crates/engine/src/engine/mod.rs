@@ -1,6 +1,7 @@
 //! The engine's start and end, and what its parts share.
 
 mod branches;
+mod cleanup;
 mod declared;
 mod images;
 mod processes;
@@ -31,6 +32,8 @@ use tokio_util::{
 
 use crate::{
     Adapters, EventsRequest, Root, Settings, blocking,
+    capacity::Capacity,
+    cleanup::{Cleanup, refuse_if_store_is_lost},
     hints::{self, Hints},
     journal::Journal,
     lock, logs,
@@ -54,6 +57,8 @@ pub(crate) struct Shared {
     pub(crate) settings: Settings,
     pub(crate) adapters: Adapters,
     pub(crate) node: Node,
+    pub(crate) capacity: Capacity,
+    pub(crate) cleanup: Cleanup,
     pub(crate) store: Store,
     pub(crate) registry: Registry,
     pub(crate) objects: Objects,
@@ -130,6 +135,12 @@ impl Engine {
         settings.validate()?;
         settings.ca_bundle =
             settings.ca_bundle.map(|path| host_path::resolve(&path, None)).transpose()?;
+        let (node, metrics) = (node::describe(&settings)?, Metrics::new());
+        let capacity = Capacity::new(&node, &settings.node)?;
+        let cleanup = Cleanup::new(&adapters, &metrics).await?;
+        if !settings.node.discard_unrecorded {
+            refuse_if_store_is_lost(root.path(), &adapters).await?;
+        }
         let directory = root.path().join("store");
         let (store, contents) = blocking(move || Store::open(&directory)).await?;
         let records: Vec<Record> = contents.read(owner::KEY_PREFIX)?;
@@ -144,7 +155,9 @@ impl Engine {
 
         let shared = Arc::new(Shared {
             root: root.path().to_owned(),
-            node: node::describe(&settings)?,
+            node,
+            capacity,
+            cleanup,
             workflow_turns: Semaphore::new(settings.max_concurrent_workflows),
             settings,
             adapters,
@@ -152,7 +165,7 @@ impl Engine {
             registry: Registry::new(contents.epoch),
             objects,
             journal: Journal::new(),
-            metrics: Metrics::new(),
+            metrics,
             hints: Hints::new(),
             log_watcher: logs::Watcher::default(),
             tracker: TaskTracker::new(),
@@ -165,6 +178,7 @@ impl Engine {
             shared: shared.clone(),
             source: Source::Library,
         };
+        shared.cap_node().await;
         shared.tracker.spawn(hints::dispatch(shared.clone(), shared.adapters.runtime.events()));
         for record in records {
             let (metadata, holds_name) = (record.sandbox().metadata.clone(), !record.is_gone());
@@ -174,6 +188,7 @@ impl Engine {
             owner.spawn(ready(Ok(())), None);
         }
         shared.keep_objects().await;
+        shared.keep_clean();
         let reclaimer = shared.clone();
         shared.tracker.spawn(async move {
             if let Err(error) = reclaimer.reclaim_volumes().await {

@@ -265,6 +265,14 @@ impl Engine {
         }
 
         let path = owner.workflows.layout.log(&name, number);
+        let has_ended = number != status.restart_count || !has_process(status);
+        let is_it = |run: &Attempt| run.container == name && run.number == number;
+        if has_ended && !owner.view().dead_runs.iter().any(|(run, _)| is_it(run)) && !path.exists()
+        {
+            return Err(unfit(format_args!(
+                "run {number} of container {name} was collected with its log; 'cubelet events' says why"
+            )));
+        }
         let ended = request.follow.then(|| {
             let has_ended = move |view: &View| {
                 let status = view.sandbox.status.container(&name);

@@ -105,6 +105,7 @@ impl Engine {
         spec.validate()?;
         shared.check_spec(&spec)?;
         node::check_limits(&shared.node, &spec)?;
+        shared.make_room().await;
         shared.check_room()?;
         // A snapshot must not go between this check and the clone showing that it rests on it.
         let _gate = match spec.snapshot_name.is_empty() {
@@ -119,7 +120,7 @@ impl Engine {
         let wishes =
             Wishes { attach, terminal_size, progress, waits_for_ready: ready_within.is_some() };
         let (owner, handle) = Owner::new(shared.clone(), machine, wishes);
-        shared.registry.admit(&metadata, handle, shared.settings.max_sandboxes)?;
+        shared.admit(&metadata, handle)?;
         let (creator, answer) = oneshot::channel();
         let intent = shared.store.commit(owner.record());
         owner.spawn(intent, Some(creator));

@@ -69,9 +69,8 @@ impl Shared {
             self.tell(own, Severity::Normal, "SuccessfulDelete", &message);
         }
         if plan.create > 0 {
-            let count = plan.create.min(BURST);
-            match self.create_members(edit, own, &set.spec.template, count).await {
-                Ok(()) => {
+            match self.create_members(edit, own, &set.spec.template, plan.create).await {
+                Ok(count) => {
                     self.metrics.members_created(own, count);
                     let message = format!("created {count} of its members");
                     self.tell(own, Severity::Normal, "SuccessfulCreate", &message);
@@ -97,13 +96,14 @@ impl Shared {
         edit: &mut Edit<'_>,
         own: &Metadata,
         template: &Template,
-        count: usize,
-    ) -> Result<()> {
+        wanted: usize,
+    ) -> Result<usize> {
         self.check_room()?;
+        let count = wanted.min(BURST).min(self.room_for(&template.spec)?);
         self.check_snapshot(&own.namespace, &template.spec)?;
         let members = (0..count).map(|_| member(own, template));
         let machines = members
             .map(|(metadata, spec)| Machine::new(metadata, spec, Admission::Persistent, now()));
-        self.commit_with_sandboxes(edit, machines.collect()).await
+        self.commit_with_sandboxes(edit, machines.collect()).await.map(|()| count)
     }
 }

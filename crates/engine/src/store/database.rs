@@ -30,6 +30,11 @@ pub(super) struct Database {
     has_reserve: bool,
 }
 
+/// Whether any part of a store is in the directory. Without one, opening it makes an empty store.
+pub(crate) fn exists(directory: &Path) -> bool {
+    ["format", "records.redb"].iter().any(|name| directory.join(name).try_exists().unwrap_or(true))
+}
+
 fn convert(error: impl Into<redb::Error>) -> Error {
     match error.into() {
         redb::Error::Io(error) => error.into(),

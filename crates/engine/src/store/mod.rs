@@ -19,6 +19,7 @@ use tokio::sync::oneshot;
 use tokio_util::sync::CancellationToken;
 
 use self::database::Database;
+pub(crate) use self::database::exists;
 use crate::{lock, stopped};
 
 const RETRY_AFTER: Duration = Duration::from_secs(1);

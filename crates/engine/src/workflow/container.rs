@@ -159,7 +159,7 @@ impl Workflows {
         Ok(mounts)
     }
 
-    /// Removes what earlier runs left, but for the log of the last, and makes this run's files.
+    /// Removes the writable layer of the run before, and makes this run's files.
     async fn make_room(&self, container: &Container, attempt: &Attempt) -> Result<()> {
         if let Some(number) = attempt.number.checked_sub(1).filter(|_| !container.keep_files) {
             self.shared
@@ -168,13 +168,10 @@ impl Workflows {
                 .remove_rootfs(&Attempt { number, ..attempt.clone() })
                 .await?;
         }
-        let (paths, name, number) = (self.layout.clone(), container.name.clone(), attempt.number);
+        let (paths, name) = (self.layout.clone(), container.name.clone());
         let has_message = !container.termination_message_path.is_empty();
         blocking(move || {
             make_private_dir(&paths.logs.join(&name))?;
-            if let Some(old) = number.checked_sub(2) {
-                cubelet_tree::remove(&paths.log(&name, old))?;
-            }
             match has_message {
                 true => write_file(&paths.termination_message(&name), b"", 0o666),
                 false => Ok(()),

@@ -8,6 +8,7 @@ mod volumes;
 
 use std::{
     collections::HashMap,
+    path::PathBuf,
     sync::{Arc, Mutex},
     time::Instant,
 };
@@ -87,6 +88,8 @@ struct Notes {
     wishes: Wishes,
     attached: Option<Process>,
     images: HashMap<usize, Image>,
+    /// The directory for volumes on its own disk, once that is known to be mounted.
+    disk: Option<PathBuf>,
     timings: Vec<Timing>,
     began: Instant,
     last_start: Instant,
@@ -108,6 +111,7 @@ impl Workflows {
             wishes,
             attached: None,
             images: HashMap::new(),
+            disk: None,
             timings: Vec::new(),
             began: now,
             last_start: now,

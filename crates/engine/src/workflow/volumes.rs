@@ -11,7 +11,7 @@ use cubelet_sandbox_core::{
 
 use super::Workflows;
 use crate::{
-    blocking,
+    blocking, lock,
     volumes::{
         generated::{self, Ownership},
         give_to_group, host_path, make_shared_dir,
@@ -35,10 +35,24 @@ fn about(volume: &Volume) -> impl FnOnce() -> String {
 impl Workflows {
     /// Makes the volumes that are on a disk, and checks that the others can be made.
     pub(super) async fn make_disk_volumes(&self, sandbox: &Sandbox) -> Result<()> {
+        lock(&self.notes).disk = None;
+        self.empty_dirs(sandbox).await?;
         for volume in &sandbox.spec.volumes {
             self.source(sandbox, volume).await?;
         }
         Ok(())
+    }
+
+    /// The directory of its `emptyDir` volumes. With a limit on its storage, that is on a disk of its
+    /// own, which is made if it is missing.
+    async fn empty_dirs(&self, sandbox: &Sandbox) -> Result<PathBuf> {
+        let Some(bytes) = sandbox.spec.storage_limit() else { return Ok(self.layout.volumes()) };
+        if let Some(known) = lock(&self.notes).disk.clone() {
+            return Ok(known);
+        }
+        let made = self.shared.adapters.images.create_disk(self.id, bytes).await;
+        let made = made.context(|| "limits.ephemeral-storage")?;
+        Ok(lock(&self.notes).disk.insert(made).clone())
     }
 
     /// Writes the volumes that are in the sandbox's own memory.
@@ -103,7 +117,7 @@ impl Workflows {
                 found.await.context(about(volume))?
             }
             _ => {
-                let path = self.layout.volume(&volume.name);
+                let path = self.empty_dirs(sandbox).await?.join(&volume.name);
                 blocking(move || make_shared_dir(&path).map(|()| (path, true))).await?
             }
         };
@@ -137,7 +151,8 @@ impl Workflows {
     }
 
     pub(super) async fn measure(&self, sandbox: &Arc<Sandbox>) -> Result<Outcome> {
-        let (sandbox, layout) = (sandbox.clone(), self.layout.clone());
+        let (directory, sandbox) = (self.empty_dirs(sandbox).await?, sandbox.clone());
+        let shared = self.shared.clone();
         blocking(move || {
             let overfull = sandbox.spec.volumes.iter().find_map(|volume| {
                 let VolumeSource::EmptyDir(dir) = &volume.source else { return None };
@@ -147,9 +162,12 @@ impl Workflows {
                     .filter(|limit| dir.medium == Medium::Disk && limit.units() > 0)?;
                 let message =
                     format_args!("volume {} holds more than its sizeLimit, {limit}", volume.name);
-                let exceeds = cubelet_tree::exceeds(&layout.volume(&volume.name), limit.units());
+                let exceeds = cubelet_tree::exceeds(&directory.join(&volume.name), limit.units());
                 exceeds.then(|| Error::new(ErrorKind::ResourceExhausted, message))
             });
+            if overfull.is_some() {
+                shared.cleanup.metrics.count_removal("eviction", "sizeLimit", 0);
+            }
             Ok(overfull.map_or(Outcome::Done, Outcome::Unmet))
         })
         .await

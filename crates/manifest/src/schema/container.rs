@@ -110,9 +110,8 @@ static RESOURCES: Shape = Shape {
 static LIMITS: Shape = Shape {
     name: "limits",
     fields: &[
-        optional("cpu memory", Bound),
+        optional("cpu memory ephemeral-storage", Bound),
         optional("pids", Quantity),
-        warned("ephemeral-storage", "", "a container's own files have no limit"),
         refused("hugepages-* */*", "0", "a sandbox gets no huge pages or devices"),
     ],
 };
@@ -120,8 +119,8 @@ static LIMITS: Shape = Shape {
 static REQUESTS: Shape = Shape {
     name: "requests",
     fields: &[
-        optional("cpu memory", Quantity),
-        accepted("ephemeral-storage hugepages-* */*", SCHEDULING),
+        optional("cpu memory ephemeral-storage", Quantity),
+        accepted("hugepages-* */*", SCHEDULING),
     ],
 };
 

@@ -48,7 +48,7 @@ impl Machine {
             (Task::Measure, result) => {
                 self.next_measurement = self.now() + MEASURE_EVERY;
                 if let Ok(Outcome::Unmet(error)) = result {
-                    self.fail("Evicted", error.message());
+                    self.evict(error.message());
                 }
             }
             (Task::Release | Task::Vacate | Task::Sweep | Task::Purge, Err(error)) => {

@@ -6,6 +6,7 @@ mod env;
 mod network;
 mod probe;
 mod security;
+mod totals;
 mod update;
 mod validate;
 mod volume;

@@ -2,6 +2,7 @@
 
 mod http;
 mod logging;
+mod node_flags;
 mod on_demand;
 mod ownership;
 #[cfg(feature = "otlp")]
@@ -24,6 +25,7 @@ use tokio::time;
 
 use self::{
     http::{Bound, Http},
+    node_flags::NodeFlags,
     on_demand::Starter,
     ownership::{Takeover, Turn},
 };
@@ -50,6 +52,8 @@ pub(super) struct Serve {
     /// Send traces to this OTLP collector, such as http://localhost:4318
     #[arg(long, value_name = "URL", env = "OTEL_EXPORTER_OTLP_ENDPOINT", hide_env_values = true)]
     otlp_endpoint: Option<String>,
+    #[command(flatten)]
+    node: NodeFlags,
     /// Be a client's daemon: report to it on standard output, and exit when idle and empty
     #[arg(long, hide = true)]
     on_demand: bool,
@@ -79,6 +83,7 @@ impl Serve {
         self.http.apply(&mut config);
         config.otlp_endpoint =
             self.otlp_endpoint.or(config.otlp_endpoint).filter(|url| !url.is_empty());
+        self.node.apply(&mut config)?;
         let group = config.socket_group.as_deref().map(group_id).transpose()?;
 
         umask(Mode::S_IWGRP | Mode::S_IWOTH);

@@ -58,7 +58,7 @@ pub(super) struct SandboxFlags {
     #[arg(long, value_name = "CLASS", value_parser = ["builtin"])]
     runtime: Option<String>,
 
-    /// The most memory, such as 512m or 2Gi
+    /// The most memory, such as 512m or 2Gi [default: the daemon's defaultLimits]
     #[arg(short, long, value_name = "SIZE", value_parser = values::size, allow_hyphen_values = true)]
     memory: Option<Quantity>,
     /// The most CPU time, in cores, such as 0.5
@@ -67,6 +67,9 @@ pub(super) struct SandboxFlags {
     /// The most processes and threads [default: the daemon's pidsLimit]
     #[arg(long, value_name = "COUNT", allow_negative_numbers = true)]
     pids_limit: Option<Quantity>,
+    /// The size of a filesystem of its own, for all that it writes outside -v
+    #[arg(long, value_name = "SIZE", value_parser = values::size, allow_hyphen_values = true)]
+    ephemeral_storage: Option<Quantity>,
     /// The size of /dev/shm [default: 64m]
     #[arg(long, value_name = "SIZE", value_parser = values::size, allow_hyphen_values = true)]
     shm_size: Option<Quantity>,
@@ -173,6 +176,7 @@ impl SandboxFlags {
         let limits = &mut container.resources.limits;
         (limits.cpu, limits.memory) = (self.cpus.clone(), self.memory.clone());
         limits.pids = self.pids_limit.clone();
+        limits.ephemeral_storage = self.ephemeral_storage.clone();
         for (index, bind) in self.volume.iter().enumerate() {
             let mut mount = VolumeMount::new(volume_name(index), &bind.target);
             mount.read_only = bind.read_only;

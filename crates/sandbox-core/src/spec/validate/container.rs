@@ -17,6 +17,7 @@ use crate::{
 
 /// Below this, no program gets as far as running.
 const MIN_MEMORY_BYTES: u64 = 4 << 20;
+const MIN_STORAGE_BYTES: u64 = 1 << 20;
 /// The scheduler's shortest quota, per period of 100 ms.
 const MIN_CPU_MILLIS: u64 = 10;
 const MAX_MOUNTS: usize = 128;
@@ -127,6 +128,12 @@ fn check_resources(Resources { limits, requests }: &Resources) -> Result<()> {
         let problem = format_args!("{pids} is not between 1 and {MAX_PIDS}");
         require((1..=MAX_PIDS).contains(&pids.units()), "limits.pids", problem)?;
     }
+    if let Some(storage) = &limits.ephemeral_storage {
+        let problem = format_args!("{storage} is too little for a filesystem; give at least 1Mi");
+        require(storage.units() >= MIN_STORAGE_BYTES, "limits.ephemeral-storage", problem)?;
+    }
+    let (request, limit) = (&requests.ephemeral_storage, &limits.ephemeral_storage);
+    check_request("requests.ephemeral-storage", request, limit)?;
     require(requests.pids.is_none(), "requests.pids", "processes can only be limited")?;
     check_request("requests.cpu", &requests.cpu, &limits.cpu)?;
     check_request("requests.memory", &requests.memory, &limits.memory)

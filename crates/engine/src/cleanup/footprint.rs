@@ -1,0 +1,54 @@
+//! What one sandbox has on the disk.
+
+use std::path::PathBuf;
+
+use cubelet_gc_policy::Space;
+use cubelet_sandbox_core::{Metadata, SandboxId, adapter::DiskUsage};
+
+use crate::{blocking, engine::Shared, owner::Handle};
+
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Footprint {
+    /// Writable layers and, if it has a disk of its own, all else on that.
+    pub(super) layers: DiskUsage,
+    pub(super) volumes: DiskUsage,
+    pub(super) logs: DiskUsage,
+}
+
+impl Footprint {
+    pub(super) fn total(self) -> DiskUsage {
+        self.layers + self.volumes + self.logs
+    }
+}
+
+pub(super) fn space(usage: DiskUsage) -> Space {
+    Space::new(usage.bytes, usage.inodes)
+}
+
+pub(super) fn label(Metadata { namespace, name, .. }: &Metadata) -> String {
+    format!("{namespace}/{name}")
+}
+
+/// What some trees take together.
+pub(super) async fn usage_of(paths: Vec<PathBuf>) -> DiskUsage {
+    let sum = move || {
+        Ok(paths.iter().fold(DiskUsage::default(), |sum, path| sum + cubelet_tree::usage(path)))
+    };
+    blocking(sum).await.unwrap_or_default()
+}
+
+impl Shared {
+    pub(super) async fn footprint(&self, owner: &Handle) -> Footprint {
+        let layout = &owner.workflows.layout;
+        Footprint {
+            layers: self.layers_of(owner.id()).await,
+            volumes: usage_of(vec![layout.volumes()]).await,
+            logs: usage_of(vec![layout.logs.clone()]).await,
+        }
+    }
+
+    /// What cannot be measured counts as nothing, so nobody is evicted for it.
+    pub(super) async fn layers_of(&self, sandbox: SandboxId) -> DiskUsage {
+        self.adapters.images.rootfs_usage(sandbox).await.unwrap_or_default()
+    }
+}

@@ -1,0 +1,237 @@
+//! Collects what bears this instance's mark, and has no record.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fmt, fs, io,
+    path::{Path, PathBuf},
+};
+
+use cubelet_gc_policy::{OrphanPolicy, Records, Resource};
+use cubelet_sandbox_core::{
+    Context, Error, ErrorKind, Result, SandboxId,
+    adapter::{DiskUsage, Holding, HoldingKind},
+    object,
+};
+
+use super::{
+    CleanupReport,
+    footprint::usage_of,
+    if_supported,
+    round::{Item, Kind, Mode, Round},
+    since_epoch,
+};
+use crate::{Adapters, blocking, engine::Shared, layout, now, stopped};
+
+/// Who found a holding.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Finder {
+    Engine,
+    Runtime,
+    Images,
+    Network,
+}
+
+/// What goes in one step.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Orphan {
+    /// All that one sandbox or snapshot has.
+    Of(SandboxId),
+    Lone(Holding),
+}
+
+impl fmt::Display for Orphan {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Of(owner) => owner.fmt(f),
+            Self::Lone(holding) => holding.name.fmt(f),
+        }
+    }
+}
+
+type Found = BTreeMap<Orphan, Vec<(Finder, Holding)>>;
+
+/// The engine's own directories that are named for a sandbox. Any other name is somebody else's.
+fn directories(root: &Path) -> Result<Vec<Holding>> {
+    let mut found = Vec::new();
+    for name in layout::PER_SANDBOX {
+        let parent = root.join(name);
+        let entries = match fs::read_dir(&parent) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => continue,
+            entries => entries.and_then(Iterator::collect::<io::Result<Vec<_>>>),
+        };
+        for entry in entries.context(|| format!("cannot list {}", parent.display()))? {
+            if let Some(owner) = layout::owner_of(name, &entry.file_name().to_string_lossy()) {
+                let path = entry.path();
+                found.push(Holding::new(
+                    HoldingKind::Directory,
+                    path.to_string_lossy(),
+                    Some(owner),
+                ));
+            }
+        }
+    }
+    Ok(found)
+}
+
+/// All that is on the machine, but for the network's part.
+async fn find_local(root: &Path, adapters: &Adapters) -> Result<Found> {
+    let (root, mut found) = (root.to_owned(), Found::new());
+    add(&mut found, Finder::Engine, blocking(move || directories(&root)).await?);
+    add(&mut found, Finder::Runtime, if_supported(adapters.runtime.holdings().await)?);
+    add(&mut found, Finder::Images, if_supported(adapters.images.holdings().await)?);
+    Ok(found)
+}
+
+fn add(found: &mut Found, finder: Finder, holdings: Vec<Holding>) {
+    for holding in holdings {
+        let orphan = holding.owner.map_or_else(|| Orphan::Lone(holding.clone()), Orphan::Of);
+        found.entry(orphan).or_default().push((finder, holding));
+    }
+}
+
+fn resource(orphan: &Orphan) -> Resource<&Orphan, SandboxId> {
+    match orphan {
+        Orphan::Of(owner) => Resource::owned_by(orphan, *owner),
+        Orphan::Lone(_) => Resource::abandoned(orphan),
+    }
+}
+
+fn paths(
+    holdings: &[(Finder, Holding)],
+    matches: impl Fn(Finder, HoldingKind) -> bool,
+) -> Vec<PathBuf> {
+    let matching = holdings.iter().filter(|(finder, holding)| matches(*finder, holding.kind));
+    matching
+        .map(|(_, holding)| PathBuf::from(&holding.name))
+        .filter(|it| it.is_absolute())
+        .collect()
+}
+
+/// Refuses to make a store where sandboxes are left of an earlier one. An empty store would make
+/// orphans of them all, at this start or the next.
+pub(crate) async fn refuse_if_store_is_lost(root: &Path, adapters: &Adapters) -> Result<()> {
+    let store = root.join("store");
+    if crate::store::exists(&store) {
+        return Ok(());
+    }
+    let found = find_local(root, adapters).await?;
+    let resources: Vec<_> = found.keys().map(resource).collect();
+    let records = Records::Doubtful(BTreeSet::new());
+    let Err(doubt) = OrphanPolicy::default().plan(&resources, &records, since_epoch(now())) else {
+        return Ok(());
+    };
+    let message = format_args!(
+        "the store in {} is missing, and {} of its sandboxes and snapshots are still on this \
+         machine; nothing was removed. Restore it, or have them removed with 'cubelet serve \
+         --discard-unrecorded'",
+        store.display(),
+        doubt.unknown.len()
+    );
+    Err(Error::new(ErrorKind::FailedPrecondition, message))
+}
+
+impl Shared {
+    pub(super) async fn collect_orphans(&self, mode: Mode, report: &mut CleanupReport) {
+        let mut round = self.cleanup.orphans.round(self, mode, report).await;
+        if let Err(error) = self.sweep(&mut round).await {
+            round.give_up(&error.context("cannot look for orphans"));
+        }
+    }
+
+    async fn sweep(&self, round: &mut Round<'_>) -> Result<()> {
+        let found = self.find().await?;
+        let records = self.recorded()?;
+        let backs_off = round.mode == Mode::Routine;
+        let resources = found.keys().map(|orphan| match backs_off {
+            true => resource(orphan).after(round.failures(&orphan.to_string())),
+            false => resource(orphan),
+        });
+        let plan = OrphanPolicy::default()
+            .plan(&resources.collect::<Vec<_>>(), &records, since_epoch(now()))
+            .map_err(Error::internal)?;
+        plan.deferred.iter().for_each(|(orphan, _)| round.defer(orphan.to_string()));
+        if plan.removals.is_empty() {
+            return Ok(());
+        }
+        // A sandbox that was deleted between the search and the records is not found again.
+        let found_again = self.find().await?;
+        for removal in &plan.removals {
+            let Some(holdings) = found_again.get(removal.id) else { continue };
+            let kinds: BTreeSet<_> = holdings.iter().map(|(_, each)| each.kind).collect();
+            let kinds: Vec<_> = kinds.iter().map(ToString::to_string).collect();
+            let reason = format!("{} ({})", removal.reason, kinds.join(", "));
+            let cause = if let Orphan::Of(_) = removal.id { "unrecorded" } else { "abandoned" };
+            let item = Item::new(Kind::Orphan, removal.id.to_string(), cause, reason);
+            let frees = self.size_of(removal.id, holdings).await;
+            round.remove(item, frees, self.remove_orphan(removal.id, holdings)).await;
+        }
+        Ok(())
+    }
+
+    async fn find(&self) -> Result<Found> {
+        let mut found = find_local(&self.root, &self.adapters).await?;
+        add(&mut found, Finder::Network, if_supported(self.adapters.network.holdings().await)?);
+        Ok(found)
+    }
+
+    /// A sandbox is in the registry, and a snapshot among the objects, before anything is made for it.
+    fn recorded(&self) -> Result<Records<SandboxId>> {
+        let mut owners: BTreeSet<_> = self.registry.owners().iter().map(|it| it.id()).collect();
+        owners
+            .extend(self.objects.of_kind(object::Kind::Snapshot).iter().map(|it| it.metadata.uid));
+        // A shutdown empties the registry.
+        if self.stopping.is_cancelled() { Err(stopped()) } else { Ok(Records::Complete(owners)) }
+    }
+
+    async fn size_of(&self, orphan: &Orphan, holdings: &[(Finder, Holding)]) -> DiskUsage {
+        let Orphan::Of(owner) = *orphan else {
+            return usage_of(paths(holdings, |_, _| true)).await;
+        };
+        if holdings.iter().any(|(_, holding)| holding.kind == HoldingKind::Snapshot) {
+            return self.size_of_snapshot(owner).await;
+        }
+        let is_plain = |finder, kind| finder != Finder::Images && kind == HoldingKind::Directory;
+        usage_of(paths(holdings, is_plain)).await + self.layers_of(owner).await
+    }
+
+    /// The layers that nothing else has.
+    async fn size_of_snapshot(&self, snapshot: SandboxId) -> DiskUsage {
+        let images = self.adapters.images.inventory().await.unwrap_or_default().images;
+        let (own, others): (Vec<_>, Vec<_>) =
+            images.into_iter().partition(|image| image.snapshot == Some(snapshot));
+        let mut layers: BTreeMap<_, _> = own.into_iter().flat_map(|image| image.layers).collect();
+        for (name, _) in others.iter().flat_map(|image| &image.layers) {
+            layers.remove(name);
+        }
+        layers.into_values().fold(DiskUsage::default(), |sum, layer| sum + layer)
+    }
+
+    async fn remove_orphan(&self, orphan: &Orphan, holdings: &[(Finder, Holding)]) -> Result<()> {
+        let Adapters { runtime, images, network, .. } = &self.adapters;
+        let owner = match (orphan, holdings) {
+            (Orphan::Of(owner), _) => *owner,
+            (Orphan::Lone(it), [(Finder::Network, _), ..]) => return network.discard(it).await,
+            (Orphan::Lone(it), _) => return images.discard(it).await,
+        };
+        runtime.stop_sandbox(owner).await?;
+        network.detach(owner).await?;
+        network.purge(owner).await?;
+        runtime.remove_cgroup(owner).await?;
+        runtime.remove_sandbox(owner).await?;
+        let remove_directories = |of: Finder| {
+            let all =
+                paths(holdings, |finder, kind| (finder, kind) == (of, HoldingKind::Directory));
+            blocking(move || all.iter().try_for_each(|path| cubelet_tree::remove_with_mounts(path)))
+        };
+        remove_directories(Finder::Engine).await?;
+        match images.purge(owner).await {
+            // An adapter undoes its own mounts, and no others.
+            Err(error) if error.kind() == ErrorKind::FailedPrecondition => {
+                remove_directories(Finder::Images).await?;
+                images.purge(owner).await?;
+            }
+            purged => purged?,
+        }
+        images.remove_snapshot(owner).await
+    }
+}

@@ -1,0 +1,80 @@
+//! What the machine has left.
+
+use std::{fs, io, os::unix::fs::MetadataExt, path::Path};
+
+use cubelet_gc_policy::{Filesystem, Readings, Shortage, Space};
+use cubelet_sandbox_core::{Context, Result};
+use nix::{sys::statvfs::statvfs, unistd::syncfs};
+
+use super::round::Round;
+use crate::{blocking, engine::Shared};
+
+/// A filesystem, and what is taken of it. That and what is available leave out root's reserve.
+pub(super) fn measure(path: &Path) -> Result<(Filesystem, Space)> {
+    let stat = statvfs(path).map_err(io::Error::from);
+    let stat = stat.context(|| format!("cannot measure the filesystem of {}", path.display()))?;
+    let space =
+        |blocks: u64, inodes| Space::new(blocks.saturating_mul(stat.fragment_size()), inodes);
+    let disk = Filesystem::new(
+        space(stat.blocks(), stat.files()),
+        space(stat.blocks_available(), stat.files_available()),
+    );
+    let blocks = stat.blocks().saturating_sub(stat.blocks_free());
+    Ok((disk, space(blocks, stat.files().saturating_sub(stat.files_free()))))
+}
+
+/// A filesystem as a policy is to see it, with `freed` counted as available.
+pub(super) fn filesystem(path: &Path, ceiling: Option<Space>, freed: Space) -> Result<Filesystem> {
+    let (mut disk, _) = measure(path)?;
+    disk.ceiling = ceiling;
+    disk.available.bytes = disk.available.bytes.saturating_add(freed.bytes);
+    disk.available.inodes = disk.available.inodes.saturating_add(freed.inodes);
+    Ok(disk)
+}
+
+fn available_memory() -> Option<u64> {
+    let text = fs::read_to_string("/proc/meminfo").ok()?;
+    let amount = text.lines().find_map(|line| line.strip_prefix("MemAvailable:"))?;
+    amount.trim_end_matches("kB").trim().parse::<u64>().ok()?.checked_mul(1024)
+}
+
+impl Round<'_> {
+    /// What the disk would have gained by now, if this were no dry run.
+    pub(super) fn imagined(&self) -> Space {
+        if self.is_dry() { self.report.freed() } else { Space::ZERO }
+    }
+}
+
+impl Shared {
+    /// The directory of images, if it is not on the root's filesystem.
+    pub(super) fn separate_imagefs(&self) -> Option<&Path> {
+        let device = |path: &Path| fs::metadata(path).ok().map(|found| found.dev());
+        self.cleanup.image_directory.as_deref().filter(|path| device(path) != device(&self.root))
+    }
+
+    /// `freed` counts as available on the filesystem of images, where most of it comes from.
+    pub(super) fn readings(&self, freed: Space) -> Result<Readings> {
+        let (ceiling, memory) = (self.settings.node.pressure_ceiling, self.node.memory_bytes);
+        let with = |nodefs| Readings::new(memory, available_memory().unwrap_or(memory), nodefs);
+        Ok(match self.separate_imagefs() {
+            None => with(filesystem(&self.root, ceiling, freed)?),
+            Some(images) => with(filesystem(&self.root, ceiling, Space::ZERO)?)
+                .with_imagefs(filesystem(images, ceiling, freed)?),
+        })
+    }
+
+    /// Some filesystems, such as btrfs, show space as free only once its freeing is on the disk.
+    pub(super) async fn flush(&self) {
+        let paths = [self.root.as_path()].into_iter().chain(self.separate_imagefs());
+        for path in paths.map(Path::to_owned).collect::<Vec<_>>() {
+            let flush = move || Ok(syncfs(cubelet_tree::open(&path)?).map_err(io::Error::from)?);
+            let _ = blocking(flush).await;
+        }
+    }
+
+    /// The thresholds that the node is below. The pressure's watcher tells of a failure to measure.
+    pub(crate) fn shortages(&self) -> Vec<Shortage> {
+        let readings = self.readings(Space::ZERO);
+        readings.map(|it| self.settings.node.pressure.shortages(&it)).unwrap_or_default()
+    }
+}

@@ -1,0 +1,92 @@
+//! What a caller learns of a cleanup, and of the disk.
+
+use std::path::PathBuf;
+
+use cubelet_gc_policy::Space;
+use serde::Serialize;
+
+/// What a cleanup removed or, in a dry run, would remove.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct CleanupReport {
+    /// In the order of their removal.
+    pub removals: Vec<Removal>,
+    /// What could not be removed, and what the node is still short of. One line each.
+    pub warnings: Vec<String>,
+}
+
+impl CleanupReport {
+    /// What the removals free together.
+    pub fn freed(&self) -> Space {
+        let sum = |part: fn(&Removal) -> u64| self.removals.iter().map(part).sum();
+        Space::new(sum(|each| each.bytes), sum(|each| each.inodes))
+    }
+}
+
+/// One thing that goes.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct Removal {
+    /// `container`, `sandbox`, `image`, `orphan`, `eviction`, or `files` of a finished sandbox.
+    pub kind: String,
+    /// Which.
+    pub name: String,
+    /// Why, as a phrase.
+    pub reason: String,
+    /// The bytes of disk that it frees.
+    pub bytes: u64,
+    /// The inodes that it frees.
+    pub inodes: u64,
+}
+
+/// Where the space is.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct SpaceReport {
+    /// `nodefs`, and `imagefs` if images are on another.
+    pub filesystems: Vec<FilesystemUsage>,
+    /// `images`, `snapshots`, `containers`, `emptyDirs`, `logs`, `volumes`, `store`, and `other`
+    /// for the rest of what is taken on those filesystems. No byte is in two of them.
+    pub totals: Vec<SpaceUse>,
+    /// Each sandbox's writable layers, `emptyDir` volumes and logs, the largest first.
+    pub sandboxes: Vec<SpaceUse>,
+    /// Each image with all its layers, the largest first.
+    pub images: Vec<SpaceUse>,
+    /// The eviction thresholds that the node is below. One phrase each.
+    pub shortages: Vec<String>,
+}
+
+/// How full a filesystem is.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "camelCase")]
+#[non_exhaustive]
+pub struct FilesystemUsage {
+    /// `nodefs` or `imagefs`.
+    pub name: String,
+    /// A directory on it.
+    pub path: PathBuf,
+    /// Its size.
+    pub bytes: u64,
+    /// What is free, without the part that is kept for root.
+    pub available_bytes: u64,
+    /// How many inodes it has. Zero is no limit.
+    pub inodes: u64,
+    /// How many are free.
+    pub available_inodes: u64,
+}
+
+/// What something takes of the disk.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "camelCase")]
+#[non_exhaustive]
+pub struct SpaceUse {
+    /// What.
+    pub name: String,
+    /// Bytes in allocated blocks.
+    pub bytes: u64,
+    /// Files, directories and links.
+    pub inodes: u64,
+    /// The bytes that can be collected without ending anything: those of finished sandboxes, and
+    /// layers that no pinned or used image has. For one image, the layers that it alone has.
+    pub reclaimable_bytes: u64,
+}

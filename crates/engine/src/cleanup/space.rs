@@ -1,0 +1,108 @@
+//! Where the space is.
+
+use std::{cmp::Reverse, collections::HashMap, path::Path};
+
+use cubelet_sandbox_core::{
+    Result,
+    adapter::{DiskUsage, StoredImage},
+};
+
+use super::{
+    FilesystemUsage, SpaceReport, SpaceUse,
+    footprint::{label, usage_of},
+    if_supported,
+    images::{image_name, must_stay},
+    readings,
+};
+use crate::engine::Shared;
+
+impl SpaceUse {
+    fn named(name: impl Into<String>) -> Self {
+        Self { name: name.into(), ..Self::default() }
+    }
+
+    fn add(&mut self, usage: DiskUsage, is_reclaimable: bool) {
+        self.bytes += usage.bytes;
+        self.inodes += usage.inodes;
+        self.reclaimable_bytes += if is_reclaimable { usage.bytes } else { 0 };
+    }
+}
+
+/// Adds the images and snapshots, with each layer counted once.
+fn add_images(report: &mut SpaceReport, stored: &[StoredImage]) {
+    let mut layers = HashMap::<_, (DiskUsage, Vec<&StoredImage>)>::new();
+    for image in stored {
+        for (name, size) in &image.layers {
+            layers.entry(name).or_insert((*size, Vec::new())).1.push(image);
+        }
+    }
+    let [mut images, mut snapshots] = ["images", "snapshots"].map(SpaceUse::named);
+    for (size, holders) in layers.values() {
+        let is_an_images = holders.iter().any(|holder| holder.snapshot.is_none());
+        let total = if is_an_images { &mut images } else { &mut snapshots };
+        total.add(*size, !holders.iter().copied().any(must_stay));
+    }
+    report.totals.extend([images, snapshots]);
+    for image in stored.iter().filter(|image| image.snapshot.is_none()) {
+        let mut own = SpaceUse::named(image_name(image));
+        for (name, size) in &image.layers {
+            own.add(*size, !must_stay(image) && layers[name].1.len() == 1);
+        }
+        report.images.push(own);
+    }
+}
+
+impl Shared {
+    pub(crate) async fn space(&self) -> Result<SpaceReport> {
+        let mut report = SpaceReport::default();
+        add_images(&mut report, &if_supported(self.adapters.images.inventory().await)?.images);
+        self.add_sandboxes(&mut report).await;
+        for name in ["volumes", "store"] {
+            let mut total = SpaceUse::named(name);
+            total.add(usage_of(vec![self.root.join(name)]).await, false);
+            report.totals.push(total);
+        }
+
+        let mut other = SpaceUse::named("other");
+        let imagefs = self.separate_imagefs().map(|path| ("imagefs", path));
+        for (name, path) in [("nodefs", Path::new(&self.root))].into_iter().chain(imagefs) {
+            let (disk, taken) = readings::measure(path)?;
+            other.add(DiskUsage { bytes: taken.bytes, inodes: taken.inodes }, false);
+            report.filesystems.push(FilesystemUsage {
+                name: name.to_owned(),
+                path: path.to_owned(),
+                bytes: disk.capacity.bytes,
+                available_bytes: disk.available.bytes,
+                inodes: disk.capacity.inodes,
+                available_inodes: disk.available.inodes,
+            });
+        }
+        for ours in &report.totals {
+            other.bytes = other.bytes.saturating_sub(ours.bytes);
+            other.inodes = other.inodes.saturating_sub(ours.inodes);
+        }
+        report.totals.push(other);
+        for list in [&mut report.sandboxes, &mut report.images] {
+            list.sort_by_cached_key(|each| (Reverse(each.bytes), each.name.clone()));
+        }
+        report.shortages = self.shortages().iter().map(ToString::to_string).collect();
+        Ok(report)
+    }
+
+    async fn add_sandboxes(&self, report: &mut SpaceReport) {
+        let mut totals = ["containers", "emptyDirs", "logs"].map(SpaceUse::named);
+        for owner in self.registry.owners() {
+            let (sandbox, on_disk) = (owner.sandbox(), self.footprint(&owner).await);
+            let finished = sandbox.status.phase.is_terminal();
+            let mut own = SpaceUse::named(label(&sandbox.metadata));
+            own.add(on_disk.total(), finished);
+            report.sandboxes.push(own);
+            for (total, part) in
+                totals.iter_mut().zip([on_disk.layers, on_disk.volumes, on_disk.logs])
+            {
+                total.add(part, finished);
+            }
+        }
+        report.totals.extend(totals);
+    }
+}
