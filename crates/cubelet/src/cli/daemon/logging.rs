@@ -54,7 +54,9 @@ pub(super) fn install(config: &Config, root: Option<&Path>) -> Result<impl Sized
         LogFormat::Json => lines.json().flatten_event(true).with_current_span(false).boxed(),
     };
     let filter = Targets::new().with_target("cubelet", ours).with_default(libraries);
-    let layers = Layer::and_then(lines.with_filter(filter), spans);
+    // Joined by `and_then`, a layer that is `None` would turn every level off.
+    let mut layers = vec![lines.with_filter(filter).boxed()];
+    layers.extend(spans.map(Layer::boxed));
     let subscriber = tracing_subscriber::registry().with(layers);
     tracing::subscriber::set_global_default(subscriber).map_err(Error::internal)?;
     Ok(exporter)
