@@ -6,6 +6,7 @@ mod cleanup;
 mod commands;
 mod faults;
 mod images;
+mod logs;
 mod monitoring;
 mod network;
 mod pods;
