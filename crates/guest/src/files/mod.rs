@@ -12,7 +12,7 @@ use std::{
     path::Path,
 };
 
-use cubelet_sandbox_core::adapter::{FileOperation, FileReply};
+use cubelet_sandbox_core::adapter::{FileInfo, FileKind, FileOperation, FileReply};
 
 use self::entries::Entries;
 use crate::{Account, explain, invalid};
@@ -44,7 +44,11 @@ pub fn serve_files(
             content::write(&path, metadata, *gzip, caller).map_err(cannot("write", &path))?;
             path
         }
-        FileOperation::Stat(path) => account.resolve(path),
+        FileOperation::Stat(path) => {
+            let path = account.resolve(path);
+            let entry = entries.describe(&path).map_err(cannot("look at", &path))?;
+            return caller.reply(FileReply::Entry(entry));
+        }
         FileOperation::List { path, depth } => {
             let path = account.resolve(path);
             return entries.list(&path, *depth, caller).map_err(cannot("list", &path));
@@ -71,7 +75,15 @@ pub fn serve_files(
         }
         _ => return Err(io::ErrorKind::Unsupported.into()),
     };
-    let entry = entries.describe(&made).map_err(cannot("look at", &made))?;
+    // The operation has succeeded, even if a program has taken its result away at once.
+    let entry = entries.describe(&made).unwrap_or_else(|_| {
+        let mut entry = FileInfo::default();
+        entry.path = made.to_string_lossy().into_owned();
+        if let FileOperation::MakeDir(_) = operation {
+            entry.kind = FileKind::Directory;
+        }
+        entry
+    });
     caller.reply(FileReply::Entry(entry))
 }
 
