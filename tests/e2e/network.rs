@@ -14,7 +14,7 @@ const PUBLIC: &str = "198.51.100.2";
 const PRIVATE: &str = "10.77.0.2";
 
 /// Makes the test host, with a web server, and a resolver on 127.0.0.53 that knows `site.test`.
-fn outside_world(node: &mut Node) -> [Background; 2] {
+pub(crate) fn outside_world(node: &mut Node) -> [Background; 2] {
     sh(&format!(
         "ip netns add outside && ip link add uplink type veth peer name eth0 netns outside &&
          ip addr add 198.51.100.1/24 dev uplink && ip link set uplink mtu 1400 up &&
@@ -38,7 +38,8 @@ fn outside_world(node: &mut Node) -> [Background; 2] {
     ];
     let dns = format!(
         "--no-daemon --conf-file=/dev/null --no-resolv --no-hosts --bind-interfaces \
-         --listen-address=127.0.0.53 --address=/site.test/{PUBLIC} --address=/other.test/{PUBLIC}"
+         --listen-address=127.0.0.53 --address=/site.test/{PUBLIC} --address=/other.test/{PUBLIC} \
+         --address=/localhost/127.0.0.1"
     );
     let servers = [
         Command::new("ip").args(web).background(),

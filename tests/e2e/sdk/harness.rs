@@ -66,21 +66,34 @@ pub(super) fn python(node: &Node, age: &str) -> Command {
 
 /// Runs a file of `tests/sdk/python`. `SDK_TESTS` picks among its tests, as pytest's `-k` does.
 pub(super) fn pytest(node: &mut Node, age: &str, file: &str) {
+    let mut suite = python_suite(node, age, file);
+    attend(node, &mut suite);
+}
+
+pub(super) fn python_suite(node: &Node, age: &str, file: &str) -> Command {
     let mut python = python(node, age);
     python.args(["-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]);
     python.args(std::env::var("SDK_TESTS").into_iter().flat_map(|filter| ["-k".into(), filter]));
-    attend(node, python.arg(repository().join("tests/sdk/python").join(file)));
+    python.arg(repository().join("tests/sdk/python").join(file));
+    python
 }
 
 /// Runs a file of `tests/sdk/js`.
 pub(super) fn node_test(node: &mut Node, age: &str, file: &str) {
+    let mut suite = js_suite(node, age, file);
+    attend(node, &mut suite);
+}
+
+pub(super) fn js_suite(node: &Node, age: &str, file: &str) -> Command {
     let mut command = client(node, prepared("sdk/node/bin/node"), age);
-    command.args(["--test", "--test-reporter=spec"]);
-    attend(node, command.arg(repository().join("tests/sdk/js").join(file)));
+    // The year-old SDK leaves timers of a minute behind.
+    command.args(["--test", "--test-reporter=spec", "--test-force-exit"]);
+    command.arg(repository().join("tests/sdk/js").join(file));
+    command
 }
 
 /// Runs a suite to its end, and does to the daemon what it asks for meanwhile.
-fn attend(node: &mut Node, suite: &mut Command) {
+pub(super) fn attend(node: &mut Node, suite: &mut Command) {
     let _ = std::fs::remove_file(node.path("harness.sock"));
     let requests = UnixListener::bind(node.path("harness.sock")).unwrap();
     requests.set_nonblocking(true).unwrap();

@@ -1,6 +1,7 @@
 //! The E2B API, as the published SDKs use it.
 
 mod harness;
+mod interpreter;
 
 use self::harness::{NEWEST, YEAR_OLD, node_test, on_sdk_host, pytest, serve};
 
@@ -33,5 +34,26 @@ macro_rules! suites {
 suites! {
     python_sandboxes: pytest "test_sandboxes.py",
     python_access: pytest "test_access.py",
+    python_commands: pytest "test_commands.py",
+    python_terminals: pytest "test_terminals.py",
+    python_files: pytest "test_files.py",
+    js_commands: node_test "commands.test.mjs",
+    js_files: node_test "files.test.mjs",
     js_sandboxes: node_test "sandboxes.test.mjs",
+}
+
+#[test]
+fn git_works_through_the_sdk() {
+    on_sdk_host(|node| {
+        serve(node, "");
+        pytest(node, NEWEST, "test_git.py");
+    });
+}
+
+#[test]
+fn much_data_takes_little_memory() {
+    on_sdk_host(|node| {
+        serve(node, "");
+        pytest(node, NEWEST, "test_bulk.py");
+    });
 }

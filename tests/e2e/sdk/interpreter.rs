@@ -1,0 +1,70 @@
+//! The code interpreter's template: built by its one command, and used by its SDKs.
+
+use std::process::Command;
+
+use cubelet_test_host::prepared;
+
+use super::harness::{
+    NEWEST, YEAR_OLD, attend, client, js_suite, node_test, on_sdk_host, pytest, python_suite,
+    repository, serve,
+};
+use crate::{
+    network::outside_world,
+    support::{Node, require, sh},
+};
+
+fn build(node: &Node) -> Command {
+    let mut build = client(node, repository().join("templates/code-interpreter-v1/build"), NEWEST);
+    build.env("PIP_NO_INDEX", "1").env("PIP_FIND_LINKS", "http://site.test/wheels/");
+    build.env("PIP_TRUSTED_HOST", "site.test");
+    build
+}
+
+/// The year-old SDKs reach the interpreter only by HTTPS, at the sandbox's own name.
+fn serve_with_tls(node: &mut Node) -> [(&'static str, String); 4] {
+    let (certificate, key) = (node.path("certificate.pem"), node.path("key.pem"));
+    require("openssl", "openssl");
+    sh(&format!(
+        "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=test -out {certificate} -keyout {key} \
+         -addext 'subjectAltName=DNS:*.box.localhost,IP:127.0.0.1' 2>/dev/null"
+    ));
+    node.stop();
+    let tls = format!("{{certificate: {certificate}, key: {key}}}");
+    serve(node, &format!("e2b: {{domain: 'box.localhost:8787', tls: {tls}}}"));
+    let url = "https://127.0.0.1:8787";
+    [
+        ("E2B_API_URL", url.into()),
+        ("E2B_SANDBOX_URL", url.into()),
+        ("SSL_CERT_FILE", certificate.clone()),
+        ("NODE_EXTRA_CA_CERTS", certificate),
+    ]
+}
+
+/// One test, since the build takes most of a minute.
+#[test]
+fn the_template_builds_and_runs_code_for_every_sdk() {
+    on_sdk_host(|node| {
+        let _servers = outside_world(node);
+        sh(&format!(
+            r#"mkdir {0} && cd {0} && ln -s {1}/interpreter/*.whl {1}/wheels/iniconfig*.whl . &&
+               for wheel in *.whl; do echo "<a href='$wheel'>$wheel</a>"; done >index.html"#,
+            node.path("site/wheels"),
+            prepared("sdk/interpreter").parent().unwrap().display(),
+        ));
+        serve(node, "");
+        let mut build = build(node);
+        attend(node, &mut build);
+        let built = node.ok("ls snapshots -q");
+        attend(node, &mut build);
+        assert_eq!(node.ok("ls snapshots -q"), built, "the same recipe was built twice");
+
+        pytest(node, NEWEST, "test_interpreter.py");
+        node_test(node, NEWEST, "interpreter.test.mjs");
+
+        let env = serve_with_tls(node);
+        let mut python = python_suite(node, YEAR_OLD, "test_interpreter.py");
+        attend(node, python.envs(env.clone()));
+        let mut js = js_suite(node, YEAR_OLD, "interpreter.test.mjs");
+        attend(node, js.envs(env));
+    });
+}
