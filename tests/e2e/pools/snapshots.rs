@@ -174,6 +174,34 @@ fn what_clones_rest_on_is_not_deleted_and_expires_after_them() {
 }
 
 #[test]
+fn collection_spares_what_a_snapshot_rests_on() {
+    with_daemon(|node| {
+        node.stop();
+        node.configure("node: {imageMaximumGCAge: 1ms, imageMinimumGCAge: 0s}");
+        node.start();
+        for name in ["base", "unused"] {
+            node.import_busybox(name);
+        }
+        node.ok("run -d --name source --ephemeral-storage 32m base sleep 1000");
+        node.exec("source", "echo kept >/file");
+        node.ok("snapshot source saved");
+        node.ok("rm --force source");
+        node.ok("image unpin base unused");
+        node.crash_and_start();
+        node.ok("gc");
+        let images = node.ok("image ls");
+        assert!(images.contains("base") && !images.contains("unused"), "{images}");
+        assert_eq!(node.exec(&node.ok("clone saved --name copy"), "cat /file"), "kept");
+
+        node.ok("rm --force copy snapshot/saved");
+        eventually("the image is collected", || {
+            node.ok("gc");
+            !node.ok("image ls").contains("base")
+        });
+    });
+}
+
+#[test]
 fn a_paused_or_ended_sandbox_is_saved_as_it_is() {
     with_daemon(|node| {
         node.ok("run -d --name nap host sleep 1001");

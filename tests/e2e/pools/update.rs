@@ -2,6 +2,7 @@
 
 use serde_json::{Value, json};
 
+use super::text;
 use crate::support::{
     Node, eventually, layout_of,
     manifests::{FIRST, IDLE, exec, gate, shell, with, with_daemon},
@@ -19,6 +20,11 @@ fn limits(node: &Node, name: &str) -> String {
 fn restarts(sandbox: &Value) -> Vec<u64> {
     let containers = sandbox["status"]["containerStatuses"].as_array().unwrap();
     containers.iter().map(|each| each["restartCount"].as_u64().unwrap()).collect()
+}
+
+fn root_filesystems(node: &Node, sandbox: &Value) -> String {
+    let (root, id) = (node.root.display(), text(&sandbox["metadata"]["uid"]));
+    sh(&format!("ls {root}/images/rootfs/{id} | xargs")).trim().to_owned()
 }
 
 /// The pod `web`: `app` on the image `old`, and `side` on `host`. Each has the volume `/data`.
@@ -104,6 +110,7 @@ fn a_new_image_restarts_its_container_alone() {
             assert_eq!(after.pointer(part).unwrap(), before.pointer(part).unwrap());
         }
         assert_eq!(pid_of("sleep 1001"), side);
+        assert_eq!(root_filesystems(node, &after), "app.1 side.0");
     });
 }
 
@@ -118,7 +125,10 @@ fn a_failed_update_leaves_the_sandbox_as_it_was() {
         let assert_as_it_was = || {
             assert_eq!(node.ready("web")["spec"], before["spec"]);
             assert_eq!(limits(node, "web"), "67108864 100000");
-            assert_eq!(node.exec("web", "echo $IMAGE $(cat /data/file)"), "old kept");
+            assert_eq!(
+                node.exec("web", "ls /written; echo $IMAGE $(cat /data/file)"),
+                "/written\nold kept"
+            );
         };
         for (flags, word) in [
             ("-m 128m --image 127.0.0.1:1/absent", "cannot pull"),
@@ -136,11 +146,18 @@ fn a_failed_update_leaves_the_sandbox_as_it_was() {
         node.attempt("update web --image new").refused(&["paused"]);
         node.ok("resume web");
         assert_eq!(restarts(&node.inspect("web")), [0, 0]);
-        node.exec("web", "test -e /written");
 
         // Only a start shows that an image lacks the program.
-        node.attempt("update web -m 128m --image empty").refused(&["web", "sh"]);
-        assert_as_it_was();
+        for _ in 0..2 {
+            node.attempt("update web -m 128m --image empty").refused(&["web", "sh"]);
+            assert_as_it_was();
+        }
+        node.crash_and_start();
+        node.ok("gc");
+        node.ok("snapshot web saved");
+        node.exec(&node.ok("clone saved"), "test -e /written");
+        node.ok("update web --image new");
+        assert_eq!(root_filesystems(node, &before), "app.5 side.0");
         node.attempt("update ghost -m 1g").refused(&["ghost"]);
     });
 }

@@ -273,6 +273,12 @@ impl Owner {
                 let work = async move { workflows.capture(&runs?, snapshot, freeze).await };
                 self.tasks.spawn(work.instrument(span))
             }
+            Task::Start { container, attempt } => {
+                let (sandbox, rootfs) = (shown(), self.machine.rootfs_plan(container));
+                let work =
+                    async move { workflows.start(&sandbox, container, attempt, rootfs).await };
+                self.tasks.spawn(work.instrument(span))
+            }
             _ => {
                 let sandbox = self.machine.target_of(task).map_or_else(shown, Arc::new);
                 self.tasks.spawn(workflows.perform(task, sandbox).instrument(span))

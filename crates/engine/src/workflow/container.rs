@@ -4,9 +4,9 @@ use std::{fs::File, io::Read, path::Path, sync::Arc, time::Instant};
 
 use cubelet_sandbox_core::{
     Context, Error, ErrorKind, Result, Sandbox,
-    adapter::{Attempt, ContainerConfig, Image, Mount, MountSource, SandboxReport},
+    adapter::{ContainerConfig, Image, Mount, MountSource, SandboxReport},
     launch,
-    machine::Outcome,
+    machine::{Outcome, RootFsPlan},
     spec::{Container, TerminationMessagePolicy},
 };
 
@@ -49,11 +49,12 @@ impl Workflows {
         Ok(pulled)
     }
 
-    pub(super) async fn start(
+    pub(crate) async fn start(
         &self,
         sandbox: &Arc<Sandbox>,
         index: usize,
         number: u32,
+        plan: RootFsPlan,
     ) -> Result<Outcome> {
         let _turn = self.shared.workflow_turns.acquire().await.map_err(|_| stopped())?;
         let container = sandbox.spec.container(index);
@@ -74,13 +75,19 @@ impl Workflows {
         config.attempt = self.attempt(sandbox, index, number);
         config.log_path = self.layout.log(&container.name, number);
 
+        let images = &self.shared.adapters.images;
+        let rootfs_of = |number| self.attempt(sandbox, index, number);
         let rootfs = async {
-            self.make_room(container, &config.attempt).await?;
-            let images = &self.shared.adapters.images;
-            let own = Attempt { number: container.rootfs_number(number), ..config.attempt.clone() };
+            if let Some(old) = plan.remove_before {
+                images.remove_rootfs(&rootfs_of(old)).await?;
+            }
+            self.make_files(container).await?;
+            let own = rootfs_of(plan.number);
             if own.number < number {
                 match images.reopen_rootfs(&own).await {
                     Err(error) if error.kind() == ErrorKind::NotFound => {}
+                    // Better to start without the files than not to come back from an update.
+                    Err(_) if !container.keep_files => {}
                     reopened => return reopened,
                 }
             }
@@ -95,6 +102,11 @@ impl Workflows {
             ErrorKind::AlreadyExists => Error::new(ErrorKind::Unavailable, error),
             _ => error,
         })?;
+        if let Some(old) = plan.remove_after
+            && let Err(error) = images.remove_rootfs(&rootfs_of(old)).await
+        {
+            tracing::warn!(%error, "a replaced root filesystem stays until its run is collected");
+        }
 
         let mut notes = lock(&self.notes);
         notes.last_start = Instant::now();
@@ -159,15 +171,8 @@ impl Workflows {
         Ok(mounts)
     }
 
-    /// Removes the writable layer of the run before, and makes this run's files.
-    async fn make_room(&self, container: &Container, attempt: &Attempt) -> Result<()> {
-        if let Some(number) = attempt.number.checked_sub(1).filter(|_| !container.keep_files) {
-            self.shared
-                .adapters
-                .images
-                .remove_rootfs(&Attempt { number, ..attempt.clone() })
-                .await?;
-        }
+    /// Makes the directory of a run's log, and the file for its last words.
+    async fn make_files(&self, container: &Container) -> Result<()> {
         let (paths, name) = (self.layout.clone(), container.name.clone());
         let has_message = !container.termination_message_path.is_empty();
         blocking(move || {

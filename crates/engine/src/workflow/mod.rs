@@ -131,9 +131,8 @@ impl Workflows {
             Task::Pull { container } => return self.pull(&sandbox, container).await,
             Task::Fetch { container } => self.acquire_image(&sandbox, container).await.map(drop),
             Task::Adjust { limits, rules } => self.adjust(&sandbox, limits, rules).await,
-            Task::Capture { .. } => Err(Error::internal("a capture needs its runs")),
-            Task::Start { container, attempt } => {
-                return self.start(&sandbox, container, attempt).await;
+            Task::Capture { .. } | Task::Start { .. } => {
+                Err(Error::internal("this task needs more than the sandbox"))
             }
             Task::Measure => return self.measure(&sandbox).await,
             Task::Release => return self.release(&sandbox).await,

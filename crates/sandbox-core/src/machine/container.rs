@@ -33,6 +33,12 @@ pub(super) struct Slot {
     pub(super) ends: [Option<Terminated>; 2],
     /// The numbers and ends of the runs whose files are still there.
     pub(super) remains: Vec<(u32, Timestamp)>,
+    /// The root filesystem that an update took from it, and that it gets back if the update fails.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(super) spare_rootfs: Option<u32>,
+    /// The one that it got back, which the current or last run has.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(super) borrowed_rootfs: Option<u32>,
     /// It does not run again.
     pub(super) complete: bool,
     pub(super) succeeded: bool,
@@ -154,6 +160,7 @@ impl Machine {
         let slot = &mut self.record.slots[index];
         slot.runs += 1;
         slot.starting = false;
+        slot.borrowed_rootfs = None;
         slot.survived_oom_kills = 0;
         slot.problem = None;
         *slot.pulled = false;
@@ -162,6 +169,7 @@ impl Machine {
 
     pub(super) fn begin_run(&mut self, index: usize, started_at: Timestamp) {
         self.count_run(index);
+        self.note_rootfs(index);
         let container = self.record.sandbox.spec.container(index);
         let run = Run {
             started_at,

@@ -99,7 +99,7 @@ impl Machine {
         let slots = self.record.slots.iter().enumerate();
         let lasting = slots.filter(|(index, _)| self.role(*index) != Role::Init);
         let runs = lasting.map(|(index, slot)| {
-            let number = self.spec().container(index).rootfs_number(slot.attempt());
+            let number = if self.spec().container(index).keep_files { 0 } else { slot.rootfs() };
             let container = self.name(index);
             if slot.run.is_none() && !slot.remains.iter().any(|(kept, _)| *kept == number) {
                 let why = if slot.runs == 0 { "has not started" } else { "has been collected" };

@@ -8,6 +8,7 @@
 mod advance;
 mod cleanup;
 mod container;
+mod files;
 mod freeze;
 mod observe;
 mod outcome;
@@ -30,6 +31,7 @@ use self::{
     record::{Environment, Problem},
 };
 pub use self::{
+    files::RootFsPlan,
     record::{Admission, Record},
     vocabulary::{Effect, Input, Outcome, Purpose, Task},
 };

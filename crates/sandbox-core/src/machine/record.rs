@@ -118,9 +118,11 @@ impl Record {
     pub fn dead_runs(&self) -> impl Iterator<Item = (Attempt, Timestamp)> {
         let sandbox = self.sandbox.metadata.uid;
         self.sandbox.spec.all_containers().zip(&self.slots).flat_map(move |(container, slot)| {
-            // Files that are kept are the first run's, and go last.
-            let is_needed = container.keep_files && (!slot.complete || slot.remains.len() > 1);
-            let free = slot.remains.iter().filter(move |(number, _)| !is_needed || *number > 0);
+            // The files of an earlier run that a later one has, or may get, go last.
+            let lent =
+                container.keep_files.then_some(0).or(slot.spare_rootfs).or(slot.borrowed_rootfs);
+            let needed = lent.filter(|_| !slot.complete || slot.remains.len() > 1);
+            let free = slot.remains.iter().filter(move |(number, _)| Some(*number) != needed);
             free.map(move |&(number, ended_at)| {
                 (Attempt { sandbox, container: container.name.clone(), number }, ended_at)
             })

@@ -114,6 +114,7 @@ impl Machine {
                     error.into_iter().for_each(|error| self.answer_update(Err(error)));
                 }
                 Stage::Swap(runs) if runs.iter().all(|(at, runs)| slots[*at].runs > *runs) => {
+                    runs.iter().for_each(|(at, _)| self.record.slots[*at].spare_rootfs = None);
                     self.record.update = None;
                     self.answer_update(Ok(()));
                 }
@@ -191,7 +192,21 @@ impl Machine {
         }
     }
 
+    /// The containers that restart on new images, each with how many runs it had before.
+    pub(super) fn swapping(&self) -> &[(usize, u32)] {
+        match self.record.update.as_deref() {
+            Some(Update { stage: Stage::Swap(runs), .. }) => runs,
+            _ => &[],
+        }
+    }
+
     fn adopt_edition(&mut self, wanted: Edition) {
+        let images = self.record.sandbox.spec.all_containers().zip(wanted.spec.all_containers());
+        for ((old, new), slot) in images.zip(&mut self.record.slots) {
+            if old.image != new.image {
+                slot.spare_rootfs = slot.run.is_some().then(|| slot.rootfs());
+            }
+        }
         let restarting = self.to_restart(&wanted.spec).into_iter();
         let runs = restarting.map(|index| (index, self.record.slots[index].runs)).collect();
         let old = self.show_edition(wanted);

@@ -65,6 +65,31 @@ fn an_update_that_fails_at_any_stage_leaves_the_sandbox_as_it_was() {
 }
 
 #[test]
+fn a_replaced_root_filesystem_stays_until_the_new_image_has_started() {
+    let plan = |world: &World| {
+        let plan = world.machine.rootfs_plan(0);
+        (plan.number, plan.remove_before, plan.remove_after)
+    };
+    let collectable = |world: &World| -> Vec<_> {
+        world.machine.record().dead_runs().map(|(run, _)| run.number).collect()
+    };
+    let mut world = running();
+    world.rule(|task| matches!(task, Task::Start { attempt: 1, .. }), Fate::Fails);
+    world.rule(|task| matches!(task, Task::Start { attempt: 2 | 3, .. }), Fate::Takes(5000));
+    world.update(enlarge_and_replace).until(3000);
+    assert_eq!((plan(&world), collectable(&world)), ((0, Some(1), None), vec![1]));
+    world.until(10_000);
+    assert_eq!((plan(&world), collectable(&world)), ((3, Some(0), None), vec![1]));
+    assert_eq!(world.machine.runs_to_capture().unwrap()[0].number, 0);
+
+    world.update(enlarge_and_replace).until(12_000);
+    assert_eq!((plan(&world), collectable(&world)), ((3, None, Some(0)), vec![1, 2]));
+    world.until(20_000);
+    assert_eq!((plan(&world), collectable(&world)), ((4, Some(3), None), vec![0, 1, 2]));
+    assert_eq!(world.verdicts(), [false, true]);
+}
+
+#[test]
 fn an_update_is_finished_after_a_crash_at_any_stage() {
     let stages: [fn(&Task) -> bool; 3] = [
         |task| matches!(task, Task::Fetch { .. }),
