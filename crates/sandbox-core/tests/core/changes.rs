@@ -50,7 +50,8 @@ fn new_limits_restart_nothing_and_a_new_image_only_its_container() {
 
 #[test]
 fn an_update_that_fails_at_any_stage_leaves_the_sandbox_as_it_was() {
-    let stages: [(fn(&Task) -> bool, Fate, usize); 4] = [
+    type Stage = fn(&Task) -> bool;
+    let stages: [(Stage, Fate, usize); 4] = [
         (|task| matches!(task, Task::Fetch { .. }), Fate::Fails, 1),
         (|task| matches!(task, Task::Adjust { .. }), Fate::Fails, 1),
         (|task| matches!(task, Task::Adjust { .. }), Fate::TimesOut { happened: true }, 1),
