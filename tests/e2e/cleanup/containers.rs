@@ -40,7 +40,7 @@ fn the_oldest_dead_run_goes_with_its_rotated_logs_and_the_newest_stays() {
 fn over_the_nodes_limit_the_oldest_go_and_do_not_run_again() {
     on_host(|node| {
         let limit = format!("{ONLY_ON_REQUEST} --maximum-dead-containers 1");
-        node.start_with(&format!("{limit} --minimum-container-ttl-duration 30m"));
+        node.start_with(&format!("{limit} --minimum-container-ttl-duration 2h"));
         node.write("count", "");
         let job = format!("echo run >>/count; {}", fill("/file", 3));
         for name in ["second", "first", "newest"] {

@@ -37,12 +37,17 @@ fn metric(series: &str) -> u64 {
 
 /// Runs a test whose root is a filesystem of about 200 MiB and 8,000 inodes.
 fn on_small_disk(test: impl FnOnce(&mut Node)) {
+    on_disk("root", "216M", test);
+}
+
+/// Runs a test with a filesystem of its own at this path. Its file is sparse.
+fn on_disk(path: &str, size: &str, test: impl FnOnce(&mut Node)) {
     require("mkfs.ext4", "e2fsprogs");
     on_host(|node| {
-        let (disk, root) = (node.path("disk"), node.path("root"));
+        let (disk, path) = (node.path("disk"), node.path(path));
         sh(&format!(
-            "truncate -s 216M {disk} && mkfs.ext4 -q -m 0 -b 4096 -N 8000 {disk} && mkdir {root} &&
-             mount -o loop {disk} {root}"
+            "truncate -s {size} {disk} && mkfs.ext4 -q -m 0 -b 4096 -N 8000 -J size=16 {disk} &&
+             mkdir -p {path} && mount -o loop {disk} {path}"
         ));
         node.accept_host_as_it_is();
         test(node);

@@ -3,8 +3,8 @@
 use serde_json::json;
 
 use super::{
-    METRICS, MI, ONLY_ON_REQUEST, assert_about, container, fill, metric, on_small_disk, pod,
-    removed,
+    METRICS, MI, ONLY_ON_REQUEST, assert_about, container, fill, metric, on_disk, on_small_disk,
+    pod, removed,
 };
 use crate::support::{Node, Run, eventually, on_host, sh};
 
@@ -99,6 +99,60 @@ fn a_create_under_pressure_collects_images_and_finished_sandboxes_before_anythin
 
         node.leave_bytes(5);
         assert_eq!(removed(&node.collect()), ["eviction default/large"]);
+    });
+}
+
+#[test]
+fn a_large_disk_that_others_have_mostly_filled_is_short_only_by_thresholds_that_were_set() {
+    on_disk("root", "200G", |node| {
+        node.start_with("--minimum-image-ttl-duration 0");
+        node.add_image("unused", "true");
+        node.leave_bytes(5);
+        node.ok("run --rm host true");
+        let collected = node.attempt("gc");
+        assert_eq!([collected.ok().as_str(), &collected.stderr], ["nothing to remove", ""]);
+
+        node.stop();
+        node.start_with("--eviction-hard nodefs.available<10%");
+        node.attempt("run --rm host true").refused(&["nodefs.available is 10Gi, below 20Gi"]);
+    });
+}
+
+#[test]
+fn with_images_on_a_disk_of_their_own_only_what_is_there_counts() {
+    on_disk("root/images", "216M", |node| {
+        node.start_with(WATCHFUL);
+        let mut main = container("main", &format!("{}; echo up; sleep 1000", fill("/work/f", 250)));
+        main["volumeMounts"] = json!([{ "name": "work", "mountPath": "/work" }]);
+        let volumes = json!([{ "name": "work", "emptyDir": {} }]);
+        node.declare(&pod("elsewhere", json!({ "containers": [main], "volumes": volumes })));
+        node.until_logged("elsewhere", "up");
+        node.sh("run -d --name hog host", "cat /dev/zero >/file; sleep 1000");
+        assert!(node.until_told("Evicted").starts_with("default/hog: imagefs.available"));
+        assert_eq!(node.names("--state running"), ["elsewhere"]);
+
+        let space = node.json("df -o json");
+        assert_eq!(
+            [&space["filesystems"][1]["name"], &space["totals"][3]["name"]],
+            ["imagefs", "emptyDirs"]
+        );
+        assert_about(&space["totals"][3]["bytes"], 250);
+    });
+}
+
+#[test]
+fn an_empty_dir_on_a_sandboxs_own_disk_is_held_to_its_size_limit() {
+    on_host(|node| {
+        node.start_with(METRICS);
+        let mut main = container("main", &format!("{}; sleep 1000", fill("/work/file", 3)));
+        main["resources"] = json!({ "limits": { "ephemeral-storage": "32Mi" } });
+        main["volumeMounts"] = json!([{ "name": "work", "mountPath": "/work" }]);
+        let volumes = json!([{ "name": "work", "emptyDir": { "sizeLimit": "2Mi" } }]);
+        let spec = json!({ "containers": [main], "volumes": volumes, "terminationGracePeriodSeconds": 900 });
+        node.declare(&pod("box", spec));
+        node.until("box", "/status/phase", "Failed");
+        assert_eq!(node.inspect("box")["status"]["reason"], "Evicted");
+        assert_eq!(metric(r#"cubelet_gc_removed_total{kind="eviction",reason="sizeLimit"}"#), 1);
     });
 }
 

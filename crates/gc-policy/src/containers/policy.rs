@@ -88,9 +88,11 @@ impl TryFrom<Keys> for ContainerPolicy {
             keys.per_container.map_or(Ok(default.per_container), |it| it.limit(PER_CONTAINER))?,
             keys.per_node.map_or(Ok(default.per_node), |it| it.limit(PER_NODE))?,
         );
-        limits.with_ages(
-            keys.minimum_age.map_or(Ok(default.minimum_age), |it| it.duration(MINIMUM_AGE))?,
-            keys.ttl.map_or(Ok(default.ttl), |it| it.duration(TTL).map(Some))?,
-        )
+        let minimum_age =
+            keys.minimum_age.map_or(Ok(default.minimum_age), |it| it.duration(MINIMUM_AGE))?;
+        // The kubelet has no TTL, so its settings must not clash with the default one.
+        let default_ttl = default.ttl.map(|ttl| ttl.max(minimum_age));
+        let ttl = keys.ttl.map_or(Ok(default_ttl), |it| it.duration(TTL).map(Some))?;
+        limits.with_ages(minimum_age, ttl)
     }
 }

@@ -47,12 +47,19 @@ fn a_kubelets_file_is_read_whatever_else_it_holds() {
 }
 
 #[test]
+fn a_minimum_age_raises_the_default_ttl_and_contradicts_one_that_is_set() {
+    let (containers, _) = read(json!({ "minimumContainerTTLDuration": "2h" })).unwrap();
+    assert_eq!(containers.ages(), (at(7200), Some(at(7200))));
+    let both = json!({ "minimumContainerTTLDuration": "2h", "deadContainerTTL": "1h" });
+    assert!(read(both).unwrap_err().to_string().starts_with("deadContainerTTL (1h) is below"));
+}
+
+#[test]
 fn a_bad_value_is_refused_in_one_line_that_names_its_key() {
     for (key, value) in [
         ("maximumDeadContainersPerContainer", json!("many\nmore")),
         ("maximumDeadContainers", json!(1.5)),
         ("minimumContainerTTLDuration", json!("-1s")),
-        ("minimumContainerTTLDuration", json!("2h")),
         ("deadContainerTTL", json!(60)),
         ("deadContainerTTL", json!("5M")),
         ("deadContainerTTL", json!("")),

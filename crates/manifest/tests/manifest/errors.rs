@@ -26,7 +26,7 @@ fn a_bad_field_of_a_container_is_named() {
         volumes: [] => volumes: unknown field; it belongs under spec; check its indentation
         limits: {} => limits: unknown field; it belongs under spec.containers[0].resources; check its indentation
         ports: [{port: 80}] => ports[0].port: unknown field; did you mean containerPort?
-        resources: {limits: {ram: 1}} => resources.limits.ram: unknown field; limits has cpu, memory, pids
+        resources: {limits: {ram: 1}} => resources.limits.ram: unknown field; limits has cpu, memory, ephemeral-storage, pids
         image: other => image: it is given twice
         command: sleep 1 => command: expected a list, found text; start each item with '- '
         args: [sleep, 1] => args[1]: expected text, found a number; quote it
