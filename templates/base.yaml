@@ -19,8 +19,10 @@ spec:
           image: host
           stayUp: true
           keepFiles: true
+          # A claim adds the limit on CPU. Here it would also be a request, and reserve that much.
           resources:
-            limits: {cpu: 2, memory: 1Gi}
+            limits: {memory: 1Gi}
+            requests: {memory: 0}
           env:
             - name: PATH
               value: /home/user/.local/bin:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin

@@ -9,7 +9,11 @@ use std::{
     time::Duration,
 };
 
-use tokio::{io::AsyncReadExt, process::Command, time};
+use tokio::{
+    io::AsyncReadExt,
+    process::{Child, Command},
+    time,
+};
 
 use crate::{
     Result,
@@ -97,6 +101,11 @@ impl Line {
             Ok(daemon.id().ok_or("it has exited")?)
         })
         .await
+    }
+
+    /// Starts it with pipes for its input and output.
+    pub(crate) fn converse(&self, log: &str) -> Result<Child> {
+        Ok(self.command(log)?.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?)
     }
 
     fn command(&self, stderr: &str) -> Result<Command> {

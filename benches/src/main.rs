@@ -2,6 +2,7 @@
 
 mod command;
 mod connection;
+mod e2b;
 mod image;
 mod logs;
 mod machine;
@@ -106,6 +107,7 @@ async fn measure(options: &Options) -> Result<Report> {
         runtime.start_idle(rounds::EXEC_TARGET).await?;
     }
     let execs = rounds.play(Job::Exec, &doors).await?;
+    let e2b = e2b::measure(&options.cubelet, &podman, &rounds).await?;
     let logs = logs::measure(&[&cubelet, &podman], options.rounds.get()).await?;
-    Ok(Report { machine, rounds, idle: options.idle.get(), runs, execs, footprints, logs })
+    Ok(Report { machine, rounds, idle: options.idle.get(), runs, execs, footprints, e2b, logs })
 }

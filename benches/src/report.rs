@@ -6,6 +6,7 @@ use std::{
 };
 
 use crate::{
+    e2b::E2b,
     logs::{LINE_BYTES, MEGABYTES, Throughput},
     memory::Footprint,
     rounds::{Rounds, Series},
@@ -24,6 +25,7 @@ pub(crate) struct Report {
     pub(crate) runs: Vec<Series>,
     pub(crate) execs: Vec<Series>,
     pub(crate) footprints: Vec<Footprint>,
+    pub(crate) e2b: E2b,
     pub(crate) logs: Vec<Throughput>,
 }
 
@@ -37,6 +39,7 @@ impl Display for Report {
         goals(f, &self.runs)?;
         latencies(f, "Run and remove", &self.runs)?;
         latencies(f, "Exec", &self.execs)?;
+        self.e2b.fmt(f)?;
         memory(f, self.idle, &self.footprints)?;
         logs(f, &self.logs)?;
         steps(f, &self.runs)

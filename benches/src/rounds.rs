@@ -80,7 +80,7 @@ impl Rounds {
 }
 
 /// Rotates, and reverses every other round, so that nobody always follows the same neighbour.
-fn order(round: usize, count: usize) -> Vec<usize> {
+pub(crate) fn order(round: usize, count: usize) -> Vec<usize> {
     let mut order: Vec<_> = (0..count).map(|place| (place + round / 2) % count).collect();
     if round % 2 == 1 {
         order[1..].reverse();

@@ -10,7 +10,7 @@ use std::{
 use crate::support::{Background, Node, Run, eventually, on_host, on_node, require, sh};
 
 /// The test host has an address for documentation, which counts as public, and a private one.
-const PUBLIC: &str = "198.51.100.2";
+pub(crate) const PUBLIC: &str = "198.51.100.2";
 const PRIVATE: &str = "10.77.0.2";
 
 /// Makes the test host, with a web server, and a resolver on 127.0.0.53 that knows `site.test`.

@@ -11,7 +11,12 @@ use std::{
     time::Duration,
 };
 
-use axum::{body::Body, extract::Request, response::Response};
+use axum::{
+    body::Body,
+    extract::Request,
+    http::StatusCode,
+    response::{IntoResponse, Response},
+};
 use cubelet_sandbox_core::{Context, Result};
 use hyper::{body::Incoming, service::service_fn};
 use hyper_util::{
@@ -30,7 +35,11 @@ use tokio_util::{
     task::TaskTracker,
 };
 
-use crate::{Tls, tls};
+use crate::{
+    Tls,
+    error::{Answer, ApiError},
+    tls,
+};
 
 const MAX_CONNECTIONS: usize = 8192;
 const MAX_HEAD_BYTES: u32 = 64 << 10;
@@ -127,6 +136,17 @@ impl Listener {
     }
 }
 
+/// The bound on a connection's buffer lets a head through that came in one read.
+fn check_head(request: &Request<Incoming>) -> Answer<()> {
+    let path = request.uri().path_and_query().map_or(0, |path| path.as_str().len());
+    let headers = request.headers().iter().map(|(name, value)| name.as_str().len() + value.len());
+    if path + headers.sum::<usize>() > MAX_HEAD_BYTES as usize {
+        let status = StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE;
+        return Err(ApiError::new(status, "the path and the headers exceed 64 KiB"));
+    }
+    Ok(())
+}
+
 async fn converse<S: Site>(
     stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
     peer: IpAddr,
@@ -137,8 +157,13 @@ async fn converse<S: Site>(
     let greet = greeted.clone();
     let service = service_fn(move |request: Request<Incoming>| {
         greet.notify_one();
-        let answer = site.clone().answer(request.map(Body::new), peer);
-        async move { Ok::<_, Infallible>(answer.await) }
+        let site = site.clone();
+        async move {
+            Ok::<_, Infallible>(match check_head(&request) {
+                Ok(()) => site.answer(request.map(Body::new), peer).await,
+                Err(error) => error.into_response(),
+            })
+        }
     });
     let mut builder = auto::Builder::new(TokioExecutor::new());
     builder.http1().timer(TokioTimer::new()).header_read_timeout(IDLE);

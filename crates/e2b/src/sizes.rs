@@ -3,7 +3,7 @@
 use std::{io, num::NonZero, path::Path, thread::available_parallelism};
 
 use cubelet_sandbox_core::{
-    Context, Result,
+    Context, Quantity, Result,
     spec::{ResourceList, SandboxSpec},
 };
 use nix::sys::{statvfs::statvfs, sysinfo::sysinfo};
@@ -35,6 +35,14 @@ pub(crate) struct Sizes {
     machine: Size,
     usual: Size,
     most: Size,
+}
+
+fn in_binary_units(bytes: u64) -> Result<Quantity> {
+    match bytes.trailing_zeros() {
+        30.. => format!("{}Gi", bytes >> 30).parse(),
+        20.. => format!("{}Mi", bytes >> 20).parse(),
+        _ => Ok(bytes.into()),
+    }
 }
 
 impl Sizes {
@@ -87,18 +95,15 @@ impl Sizes {
         let most_mib = self.most.memory_bytes >> 20;
         let mib = check("memoryMB", wish.memory_mib, LEAST_MEMORY_MIB, most_mib, own_bytes >> 20)?;
 
-        let parts = [
-            (&mut limits.cpu, &requests.cpu, cpus, self.usual.cpus),
-            (
-                &mut limits.memory,
-                &requests.memory,
-                mib.map(|mib| mib << 20),
-                self.usual.memory_bytes,
-            ),
-        ];
-        for (limit, request, asked, usual) in parts {
-            let usual = usual.max(request.as_ref().map_or(0, |request| request.units()));
-            *limit = asked.map(Into::into).or(limit.take()).or(Some(usual.into()));
+        let requested = |request: &Option<Quantity>| request.as_ref().map_or(0, Quantity::units);
+        let usual_cpus = limits.cpu.is_none().then(|| own_cpus.max(requested(&requests.cpu)));
+        if let Some(cpus) = cpus.or(usual_cpus) {
+            limits.cpu = Some(cpus.into());
+        }
+        let usual_bytes =
+            limits.memory.is_none().then(|| own_bytes.max(requested(&requests.memory)));
+        if let Some(bytes) = mib.map(|mib| mib << 20).or(usual_bytes) {
+            limits.memory = Some(in_binary_units(bytes)?);
         }
         Ok(())
     }

@@ -118,7 +118,7 @@ impl Sandboxes {
         match self.engine.request_from(&ObjectKey::new(Kind::Template, home, template)) {
             Err(error) if error.kind() != ErrorKind::NotFound => Err(error.into()),
             Err(error) if alias.is_some() => Err(no_such_template(name, error)),
-            Err(_) if name == BASE => Ok(Blueprint::of_image(HOST_IMAGE, PullPolicy::Never)),
+            Err(_) if name == BASE => Ok(Blueprint::of_image(HOST_IMAGE, PullPolicy::IfNotPresent)),
             Err(_) => self.image_as_template(namespace, name),
             Ok(request) => Ok(Blueprint::cold(request)),
         }

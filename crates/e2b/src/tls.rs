@@ -1,12 +1,21 @@
 //! TLS towards clients, and towards servers in sandboxes.
 
-use std::{fmt::Display, io, path::Path, sync::Arc};
+use std::{
+    fmt::Display,
+    future::ready,
+    io::{self, ErrorKind::UnexpectedEof},
+    path::Path,
+    sync::Arc,
+};
 
 use cubelet_sandbox_core::{Error, Result};
-use tokio::net::TcpStream;
+use futures_util::StreamExt;
+use tokio::{
+    io::{AsyncRead, AsyncWrite, join, split},
+    net::TcpStream,
+};
 use tokio_rustls::{
     TlsAcceptor, TlsConnector,
-    client::TlsStream,
     rustls::{
         self, ClientConfig, DigitallySignedStruct, ServerConfig, SignatureScheme,
         client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier},
@@ -17,6 +26,7 @@ use tokio_rustls::{
         pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime, pem::PemObject},
     },
 };
+use tokio_util::io::{ReaderStream, StreamReader};
 
 use crate::Tls;
 
@@ -59,7 +69,9 @@ pub(crate) fn acceptor(Tls { certificate, key }: &Tls) -> Result<TlsAcceptor> {
 
 /// Starts TLS on a connection into a sandbox. Any certificate will do: the connection never leaves
 /// the machine, and was made inside that sandbox's network.
-pub(crate) async fn connect(stream: TcpStream) -> io::Result<TlsStream<TcpStream>> {
+pub(crate) async fn connect(
+    stream: TcpStream,
+) -> io::Result<impl AsyncRead + AsyncWrite + Send + Unpin> {
     let provider = provider();
     let verifier = AnyCertificate(provider.signature_verification_algorithms);
     let config = ClientConfig::builder_with_provider(provider)
@@ -69,7 +81,11 @@ pub(crate) async fn connect(stream: TcpStream) -> io::Result<TlsStream<TcpStream
         .with_custom_certificate_verifier(Arc::new(verifier))
         .with_no_client_auth();
     let name = ServerName::try_from("localhost").map_err(io::Error::other)?;
-    TlsConnector::from(Arc::new(config)).connect(name, stream).await
+    let (from, to) = split(TlsConnector::from(Arc::new(config)).connect(name, stream).await?);
+    // Many servers end an answer by closing, with no word from TLS, and browsers put up with it.
+    let is_end = |read: &io::Result<_>| read.as_ref().is_err_and(|it| it.kind() == UnexpectedEof);
+    let from = ReaderStream::with_capacity(from, 16 << 10).filter(move |read| ready(!is_end(read)));
+    Ok(join(StreamReader::new(from), to))
 }
 
 #[derive(Debug)]

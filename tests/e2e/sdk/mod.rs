@@ -1,7 +1,9 @@
 //! The E2B API, as the published SDKs use it.
 
+mod daemon;
 mod harness;
 mod interpreter;
+mod outside;
 
 use self::harness::{NEWEST, YEAR_OLD, node_test, on_sdk_host, pytest, serve};
 
@@ -31,6 +33,14 @@ macro_rules! suites {
     )*};
 }
 
+#[test]
+fn python_snapshots() {
+    on_sdk_host(|node| {
+        serve(node, "");
+        pytest(node, NEWEST, "test_snapshots.py");
+    });
+}
+
 suites! {
     python_sandboxes: pytest "test_sandboxes.py",
     python_access: pytest "test_access.py",
@@ -39,6 +49,8 @@ suites! {
     python_files: pytest "test_files.py",
     js_commands: node_test "commands.test.mjs",
     js_files: node_test "files.test.mjs",
+    python_ports: pytest "test_ports.py",
+    js_traffic: node_test "traffic.test.mjs",
     js_sandboxes: node_test "sandboxes.test.mjs",
 }
 

@@ -48,6 +48,7 @@ def test_a_key_is_stored_hashed_and_is_void_once_revoked():
 
     first = f"{os.environ['CUBELET_ROOT']}/api-key"
     assert files_with(made["key"]) == [] and files_with(os.environ["E2B_API_KEY"]) == [first]
+    assert "daemon.log" in files_with("made an API key")
     assert os.stat(first).st_mode & 0o777 == 0o600
     token = api("GET", f"/sandboxes/{sandbox.sandbox_id}").json()["envdAccessToken"]
     assert files_with(token) == []

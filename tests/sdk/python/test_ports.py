@@ -1,5 +1,6 @@
 """The proxy to a sandbox's ports."""
 
+import contextlib
 import hashlib
 import os
 import socket
@@ -135,9 +136,9 @@ def test_traffic_wakes_a_sandbox_that_asks_for_it(Sandbox):
 
 
 def test_visitors_are_bounded_and_cannot_lock_the_owner_out(site):
-    sockets = [open_socket(site, 3000) for _ in range(256)]
-    assert visit(site, 3000).status_code == 429
-    assert site.commands.run("echo here").stdout == "here\n"
-    for each in sockets:
-        each.close()
+    with contextlib.ExitStack() as sockets:
+        for _ in range(256):
+            sockets.enter_context(open_socket(site, 3000))
+        assert visit(site, 3000).status_code == 429
+        assert site.commands.run("echo here").stdout == "here\n"
     eventually(lambda: visit(site, 3000).status_code == 200)

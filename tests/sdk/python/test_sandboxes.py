@@ -139,7 +139,7 @@ def test_sizes_are_chosen_at_a_create_and_at_a_resume(Sandbox):
         return inspect_sandbox(sandbox)["spec"]["containers"][0]["resources"]["limits"]
 
     sandbox = Sandbox.create(cpu_count=1, memory_mb=256)
-    assert limits() == {"cpu": "1", "memory": str(256 << 20)}
+    assert limits() == {"cpu": "1", "memory": "256Mi"}
     sandbox.connect(on_resume={"memory_mb": 512})
     assert sandbox.get_info().memory_mb == 256
     sandbox.pause()
@@ -147,7 +147,7 @@ def test_sizes_are_chosen_at_a_create_and_at_a_resume(Sandbox):
         sandbox.connect(on_resume={"memory_mb": 1 << 30})
     assert sandbox.get_info().state == SandboxState.PAUSED
     sandbox.connect(on_resume={"memory_mb": 512})
-    assert limits() == {"cpu": "1", "memory": str(512 << 20)}
+    assert limits() == {"cpu": "1", "memory": "512Mi"}
 
 
 @newest
@@ -242,6 +242,6 @@ def test_requests_that_no_sdk_makes_get_clear_answers():
     for query in ["limit=0", "state=asleep", "nextToken=x", "metadata=x", "startedAfter=x"]:
         assert answer("GET", f"/v2/sandboxes?{query}").startswith(f"400 {query.split('=')[0]}: ")
     assert answer("GET", "/teams") == "501 Cubelet does not support the endpoint GET /teams"
-    assert api("GET", "/sandboxes", headers={"X-Long": "x" * 200_000}).status_code == 431
+    assert api("GET", "/sandboxes", headers={"X-Long": "x" * 66_000}).status_code == 431
     newer = {"templateID": "base", "novel": [1], "network": {"novel": 1}, "metadata": None}
     assert api("POST", "/v2/sandboxes", json=newer).status_code == 201

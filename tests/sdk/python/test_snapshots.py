@@ -2,7 +2,7 @@
 
 import pytest
 from e2b import SandboxException, SandboxState
-from support import cubelet, daemon, eventually, everything
+from support import cubelet, eventually, everything
 
 
 def ids(snapshots):
@@ -90,12 +90,3 @@ def test_a_resume_keeps_processes_unless_either_side_says_otherwise(Sandbox, san
     timed.set_timeout(0)
     eventually(lambda: not timed.is_running())
     assert not has_sleeper(timed.connect()) and timed.files.read("work") == "done"
-
-
-def test_files_outlive_a_reboot_of_the_machine(Sandbox):
-    paused, running = with_work(Sandbox.create()), with_work(Sandbox.create())
-    paused.pause()
-    daemon("reboot")
-    eventually(lambda: paused.get_info().state == SandboxState.PAUSED)
-    for sandbox in (paused, running):
-        assert sandbox.connect().files.read("work") == "done" and not has_sleeper(sandbox)

@@ -1,4 +1,4 @@
-"""What a template's name can stand for. The daemon has aliases, and the image `tools:1`."""
+"""What a template's name can stand for. The daemon has aliases, an image and a registry."""
 
 import json
 
@@ -23,10 +23,12 @@ def inside(sandbox, script):
 
 
 def test_an_image_is_a_template_by_its_reference_or_an_alias():
-    for name in ["tools:1", "tools-alias"]:
+    for name in ["tools:1", "tools-alias", "127.0.0.1:5000/team/tools:2"]:
         sandbox = Sandbox.create(name)
         assert sandbox.get_info().template_id == name
         assert inside(sandbox, "id -u app") == "1234"
+    with pytest.raises(SandboxException, match="404: template '127.0.0.1:5000/team/tools:3' not"):
+        Sandbox.create("127.0.0.1:5000/team/tools:3")
 
 
 def test_a_template_is_set_up_once_and_started_for_each_sandbox():
@@ -58,6 +60,8 @@ def test_a_template_is_set_up_once_and_started_for_each_sandbox():
 def test_a_warm_base_is_claimed_and_is_like_a_cold_one():
     def spec(sandbox):
         own = inspect_sandbox(sandbox)["spec"]
+        own["containers"][0]["resources"].pop("requests", None)
+        own["containers"][0].pop("terminationMessagePath", None)
         return json.dumps(own).replace(own["shutdownTime"], "")
 
     options = {"envs": {"A": "1"}, "metadata": {"b": "2"}}
@@ -75,6 +79,18 @@ def test_a_warm_base_is_claimed_and_is_like_a_cold_one():
     eventually(lambda: len(cubelet("ls", "-q").split()) == 4)
     assert Sandbox.create().is_running()
     cubelet("rm", "--force", "set/base")
+
+
+def test_a_set_that_declares_its_sizes_keeps_them():
+    limits = {"cpu": "100m", "memory": "64Mi"}
+    container = {"name": "main", "image": "host", "stayUp": True, "resources": {"limits": limits}}
+    apply("SandboxSet", "small", {"replicas": 1, "template": {"spec": {"containers": [container]}}})
+    ready, sandbox = stock("small"), Sandbox.create("small", envs={"A": "1"})
+    assert (sandbox.sandbox_id in ready, sandbox.get_info().memory_mb) == (True, 64)
+    assert inside(sandbox, "echo $A") == "1"
+    with pytest.raises(SandboxException, match="keepFiles"):
+        sandbox.pause(mode="filesystem")
+    cubelet("rm", "--force", "set/small")
 
 
 def test_a_volume_is_a_claim_of_the_namespace():

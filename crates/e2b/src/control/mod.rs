@@ -34,7 +34,6 @@ pub(crate) async fn serve(sandboxes: &Sandboxes, keys: &Keys, request: Request) 
         path,
         namespace = tracing::field::Empty,
         traceparent = traceparent.filter(|value| value.len() <= 128),
-        otel.name = %format_args!("E2B {method}"),
     );
     let answer = async {
         let key = keys.authenticate(request.headers())?;

@@ -212,3 +212,12 @@ fn a_report_that_is_out_of_date_is_not_believed_but_asked_for_again() {
         assert_eq!(world.status().phase, if alive { Phase::Running } else { Phase::Failed });
     }
 }
+
+#[test]
+fn one_that_keeps_its_files_stays_paused_through_a_reboot() {
+    let container = json!({"name": "main", "keepFiles": true});
+    let mut world = World::new(json!({"containers": [container], "restartPolicy": "OnFailure"}));
+    world.until(0).send(Input::SetPaused(true)).until(1000).host.reboot(1000);
+    assert!(world.restart(0, 2000).until(60_000).status().paused);
+    assert_eq!(world.send(Input::SetPaused(false)).until(61_000).starts(0), [0, 60_000]);
+}
