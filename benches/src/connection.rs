@@ -55,7 +55,7 @@ impl Connection {
 }
 
 /// Returns the exit code.
-async fn follow(mut process: Process, stopwatch: &mut Stopwatch) -> Result<Option<i32>> {
+pub(crate) async fn follow(mut process: Process, stopwatch: &mut Stopwatch) -> Result<Option<i32>> {
     while let Some(output) = process.output.try_next().await? {
         match output {
             Output::Data(_, data) => stopwatch.saw(&data),

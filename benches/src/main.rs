@@ -7,6 +7,7 @@ mod image;
 mod logs;
 mod machine;
 mod memory;
+mod pools;
 mod report;
 mod residue;
 mod rounds;
@@ -107,7 +108,19 @@ async fn measure(options: &Options) -> Result<Report> {
         runtime.start_idle(rounds::EXEC_TARGET).await?;
     }
     let execs = rounds.play(Job::Exec, &doors).await?;
+    let pools = pools::measure([&cubelet, &crun, &podman], &rounds).await?;
+    residue::long_rest()?;
     let e2b = e2b::measure(&options.cubelet, &podman, &rounds).await?;
     let logs = logs::measure(&[&cubelet, &podman], options.rounds.get()).await?;
-    Ok(Report { machine, rounds, idle: options.idle.get(), runs, execs, footprints, e2b, logs })
+    Ok(Report {
+        machine,
+        rounds,
+        idle: options.idle.get(),
+        runs,
+        execs,
+        footprints,
+        pools,
+        e2b,
+        logs,
+    })
 }

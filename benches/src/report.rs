@@ -9,6 +9,7 @@ use crate::{
     e2b::E2b,
     logs::{LINE_BYTES, MEGABYTES, Throughput},
     memory::Footprint,
+    pools::Pools,
     rounds::{Rounds, Series},
     runtime::{CRUN, CTR, CUBELET, PODMAN},
     sample::{Sample, Times},
@@ -25,6 +26,7 @@ pub(crate) struct Report {
     pub(crate) runs: Vec<Series>,
     pub(crate) execs: Vec<Series>,
     pub(crate) footprints: Vec<Footprint>,
+    pub(crate) pools: Pools,
     pub(crate) e2b: E2b,
     pub(crate) logs: Vec<Throughput>,
 }
@@ -39,6 +41,7 @@ impl Display for Report {
         goals(f, &self.runs)?;
         latencies(f, "Run and remove", &self.runs)?;
         latencies(f, "Exec", &self.execs)?;
+        self.pools.write(f)?;
         self.e2b.fmt(f)?;
         memory(f, self.idle, &self.footprints)?;
         logs(f, &self.logs)?;
@@ -46,11 +49,16 @@ impl Display for Report {
     }
 }
 
-fn table(f: &mut Formatter<'_>, title: &str, columns: &[&str]) -> fmt::Result {
+pub(crate) fn table(f: &mut Formatter<'_>, title: &str, columns: &[&str]) -> fmt::Result {
     writeln!(f, "\n### {title}\n\n| {} |\n|{}", columns.join(" | "), " --- |".repeat(columns.len()))
 }
 
-fn cell(times: Times) -> String {
+/// A ratio of times, and whether it is within its goal.
+pub(crate) fn verdict(ratio: f64, goal: f64) -> String {
+    format!("{ratio:.3}, {}", if ratio <= goal { "met" } else { "missed" })
+}
+
+pub(crate) fn cell(times: Times) -> String {
     format!("{:.1} ({:.1})", times.median(), times.tail())
 }
 
@@ -66,11 +74,8 @@ fn ratio(all: &[Series], name: &str, peer: &str, time: fn(&Sample) -> Duration) 
 fn goals(f: &mut Formatter<'_>, runs: &[Series]) -> fmt::Result {
     table(f, "Goals", &["`cubelet run --rm` takes", "to return", "with deferred clean-up too"])?;
     for (peer, share, limit) in GOALS {
-        let verdict = |time| {
-            let ratio = ratio(runs, CUBELET, peer, time);
-            format!("{ratio:.3}, {}", if ratio <= limit { "met" } else { "missed" })
-        };
-        let (returned, clean) = (verdict(|s| s.returned), verdict(|s| s.returned + s.deferred));
+        let judge = |time| verdict(ratio(runs, CUBELET, peer, time), limit);
+        let (returned, clean) = (judge(|s| s.returned), judge(|s| s.returned + s.deferred));
         writeln!(f, "| at most {share} of {peer}'s time | **{returned}** | {clean} |")?;
     }
     Ok(())

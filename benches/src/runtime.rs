@@ -3,6 +3,7 @@
 use std::{
     fs,
     path::{Path, PathBuf},
+    time::{Duration, Instant},
 };
 
 use serde_json::{Value, json};
@@ -156,6 +157,14 @@ impl Runtime {
         self.program.args(run).output().await?;
         let until: &[&str] = if self.name == CUBELET { &["--for", "exited"] } else { &[] };
         self.program.arg("wait").args(until).arg(name).output().await.map(drop)
+    }
+
+    /// For Cubelet and podman.
+    pub(crate) async fn pause_and_resume(&self, name: &str) -> Result<Duration> {
+        let began = Instant::now();
+        self.program.args(["pause", name]).output().await?;
+        self.program.args(["unpause", name]).output().await?;
+        Ok(began.elapsed())
     }
 
     pub(crate) async fn last_logged(&self, name: &str) -> Result<String> {

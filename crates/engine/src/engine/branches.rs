@@ -52,7 +52,11 @@ impl Shared {
                 if !progress.status {
                     return failed(ErrorKind::DeadlineExceeded, &progress.message);
                 }
+                // The status may not show yet that a claim has taken a member.
+                let members =
+                    self.registry.made_by(&object.metadata, &Origin::Set(key.name.clone()));
                 [status.replicas, status.updated_replicas, status.available_replicas] == [wanted; 3]
+                    && members.len() >= wanted as usize
             }
             Body::Template(template) => match template.status.conditions.first()? {
                 ready if template.has_failed() => {
