@@ -1,4 +1,5 @@
 //! Metrics, traces and what sandboxes use.
 
+mod metrics;
 mod stats;
 mod traces;

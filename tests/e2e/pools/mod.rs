@@ -21,7 +21,7 @@ use crate::support::{
 };
 
 /// An object of one of Cubelet's own kinds.
-fn own(kind: &str, name: &str, spec: Value) -> Value {
+pub(crate) fn own(kind: &str, name: &str, spec: Value) -> Value {
     object(kind, name, json!({ "apiVersion": "cubelet.dev/v1alpha1", "spec": spec }))
 }
 

@@ -9,7 +9,7 @@ use super::Freezer;
 use crate::support::{
     eventually,
     manifests::{FIRST, condition, exec, shell, with, with_daemon},
-    pid_of,
+    on_host, pid_of, sh,
 };
 
 /// Counts in its memory alone, and writes each number to a file that has the sandbox's name.
@@ -116,7 +116,11 @@ fn a_paused_sandbox_outlives_a_crash_is_deleted_and_expires() {
 
 #[test]
 fn a_resume_that_does_not_finish_shows_until_one_does() {
-    with_daemon(|node| {
+    on_host(|node| {
+        node.start_with("--metrics-listen 127.0.0.1:9100");
+        let abnormal = || {
+            sh("curl -sf --noproxy '*' 127.0.0.1:9100/metrics | sed -n /^sandbox_status_abnormal/p")
+        };
         node.ok("run -d --name nap host sleep 1001");
         let above = Freezer::of("sleep 1001").parent();
         node.ok("pause nap");
@@ -124,8 +128,11 @@ fn a_resume_that_does_not_finish_shows_until_one_does() {
         node.attempt("resume nap").refused(&["nap"]);
         assert_eq!(node.inspect("nap")["status"]["reason"], "ResumeIncomplete");
         assert!(node.ok("ls").contains("ResumeIncomplete"));
+        let labels = r#"namespace="default",name="nap",type="resume_incomplete""#;
+        assert_eq!(abnormal(), format!("sandbox_status_abnormal{{{labels}}} 1"));
         above.set(false);
         node.ok("resume nap");
+        assert_eq!(abnormal(), "");
         assert!(!node.ok("ls").contains("Incomplete"));
         assert_eq!(node.exec("nap", "echo up"), "up");
     });
