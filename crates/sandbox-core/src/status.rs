@@ -70,16 +70,27 @@ impl SandboxStatus {
 
     /// What keeps it from being ready, if anything is known.
     pub(crate) fn holdup(&self) -> Option<String> {
-        let mut ends = self.container_statuses.iter().filter_map(|each| match &each.state {
-            ContainerState::Terminated(end) if end.message.is_empty() => {
-                Some(format!("container {} exited with code {}", each.name, end.exit_code))
-            }
-            ContainerState::Terminated(end) => Some(crate::printable(&end.message)),
-            _ => None,
-        });
         let conditions = self.conditions.iter().map(|condition| &condition.message);
         let mut messages = [&self.message].into_iter().chain(conditions);
-        messages.find(|message| !message.is_empty()).cloned().or_else(|| ends.next())
+        messages.find(|message| !message.is_empty()).cloned().or_else(|| self.cause_of_end())
+    }
+
+    /// Why it ended, or else how a container last did, though that may be starting again.
+    pub(crate) fn cause_of_end(&self) -> Option<String> {
+        let own =
+            (self.phase.is_terminal() && !self.message.is_empty()).then(|| self.message.clone());
+        own.or_else(|| {
+            self.container_statuses.iter().find_map(|each| {
+                let mut states = [&each.state].into_iter().chain(&each.last_state);
+                states.find_map(|state| match state {
+                    ContainerState::Terminated(end) if end.message.is_empty() => {
+                        Some(format!("container {} exited with code {}", each.name, end.exit_code))
+                    }
+                    ContainerState::Terminated(end) => Some(crate::printable(&end.message)),
+                    _ => None,
+                })
+            })
+        })
     }
 
     /// Whether the `Ready` condition holds.

@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 
 use crate::{
     pools::own,
-    support::{Node, Run, eventually, on_host, require, sh},
+    support::{Node, Run, eventually, manifests::object, on_host, require, sh},
 };
 
 const MONITORING: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../monitoring");
@@ -86,7 +86,11 @@ fn exercise(node: &Node) {
     ));
     let never =
         json!({ "name": "main", "image": "host", "envFrom": [{ "secretRef": { "name": "x" } }] });
-    node.pod("stuck", json!({ "containers": [never], "progressDeadlineSeconds": 1 }));
+    node.apply(object(
+        "Pod",
+        "stuck",
+        json!({ "spec": { "containers": [never], "progressDeadlineSeconds": 1 } }),
+    ));
     eventually("a claim expires and a pod stalls", || {
         let now = scrape();
         let counts = ["sandboxclaim_expired_total", "sandbox_progress_deadline_exceeded_total"];

@@ -304,7 +304,8 @@ impl Set {
             .map(|sandbox| Member { sandbox, available: self.is_available(sandbox, &clock) })
             .partition(|member| self.spec.template.describes(member.sandbox));
         if let Some(Sandbox { metadata, status, .. }) = ended.first() {
-            let why = status.holdup().unwrap_or_else(|| "a container exited".to_owned());
+            let why = status.cause_of_end().or_else(|| status.holdup());
+            let why = why.unwrap_or_else(|| "a container exited".to_owned());
             self.note_failure(&format!("member {} ended: {why}", metadata.name), now);
         }
         self.report(&new, &old, &clock);

@@ -94,6 +94,16 @@ fn a_set_refills_at_its_rate_and_never_overshoots() {
 }
 
 #[test]
+fn a_member_that_is_starting_again_is_blamed_for_its_exit() {
+    let mut set = pool(1, 0);
+    let mut restarting = member(&set, 1, 5);
+    restarting.status.conditions[0].message = "container main: starting".to_owned();
+    (0..3).for_each(|_| drop(set.plan(&[&restarting], time(0))));
+    let failure = &set.status.conditions.last().unwrap().message;
+    assert!(failure.ends_with("ended: container main exited with code 1"), "{failure}");
+}
+
+#[test]
 fn a_set_whose_template_is_not_ready_makes_and_offers_nothing() {
     let mut set = pool(2, 0);
     let fit = member(&set, 1, 0);
