@@ -9,10 +9,22 @@ spec:
     - sh /opt/interpreter/setup.sh
   podTemplate:
     spec:
+      restartPolicy: OnFailure
+      expandVariables: false
+      terminationGracePeriodSeconds: 0
+      securityContext:
+        # The group to which the host image gives sudo.
+        supplementalGroups: [27]
       containers:
         - name: main
           image: "@IMAGE@"
-          command: [/opt/interpreter/venv/bin/python, -I, -m, cubelet_interpreter]
+          # Code that kills every Python must not take the sandbox's other commands with it.
+          command:
+            - sh
+            - -c
+            - while :; do /opt/interpreter/venv/bin/python -Im cubelet_interpreter; sleep 1; done
+          stayUp: true
+          keepFiles: true
           user: user
           workingDir: /home/user
           env:

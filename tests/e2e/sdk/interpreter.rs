@@ -63,6 +63,8 @@ fn the_template_builds_and_runs_code_for_every_sdk() {
 
         let env = serve_with_tls(node);
         let mut python = python_suite(node, YEAR_OLD, "test_interpreter.py");
+        // What tests the template more than the SDK need not run twice.
+        python.args(["-k", "state or output_comes or error or rich or contexts"]);
         attend(node, python.envs(env.clone()));
         let mut js = js_suite(node, YEAR_OLD, "interpreter.test.mjs");
         attend(node, js.envs(env));

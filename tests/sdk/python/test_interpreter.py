@@ -1,11 +1,12 @@
 """`e2b_code_interpreter`, on the template that `templates/code-interpreter-v1/build` has made."""
 
 import base64
+import json
 
 import e2b
 import e2b_code_interpreter as interpreter
 import pytest
-from support import Blocking, daemon, newest, run
+from support import Blocking, cubelet, daemon, eventually, newest, run
 
 
 @pytest.fixture(autouse=True)
@@ -182,6 +183,8 @@ def test_a_kernel_that_dies_is_reported_and_replaced(shared):
     context = shared.create_code_context()
     death = shared.run_code("import os; os._exit(1)", context=context)
     assert death.error.name == "DeadKernelError"
+    greedy = shared.run_code("b'x' * (2 << 30)", context=context)
+    assert (greedy.error.name, greedy.execution_count) == ("DeadKernelError", 1)
     assert shared.run_code("1", context=context).text == "1"
 
 
@@ -204,3 +207,26 @@ def test_state_outlasts_a_pause_and_a_daemon_but_not_a_fork(shared):
     [fork] = shared.fork()
     assert fork.run_code("lasting").error.name == "NameError"
     fork.kill()
+
+
+def test_a_server_that_is_killed_comes_back_and_commands_go_on(shared):
+    bystander = shared.commands.run("sleep 1000", background=True)
+    server = "pgrep -f '^[^ ]*python -Im cubelet_interpreter'"
+    old = run(shared, server)
+    run(shared, f"kill -KILL {old}")
+    eventually(lambda: run(shared, f"{server} || true") not in ["", old])
+    run(shared, "until (: </dev/tcp/127.0.0.1/49999) 2>/dev/null; do sleep .1; done")
+    assert printed(shared.run_code("import os; print(os.environ['OWN'])")) == "the sandbox's\n"
+    assert bystander.kill()
+
+
+def test_a_warm_sandbox_gets_its_callers_variables():
+    spec = {"templateName": "code-interpreter-v1", "replicas": 1}
+    warm = {"kind": "SandboxSet", "metadata": {"name": "warm"}, "spec": spec}
+    cubelet("apply", "-f", "-", stdin=json.dumps({"apiVersion": "cubelet.dev/v1alpha1", **warm}))
+    cubelet("wait", "set/warm", "--for", "ready", "--timeout", "1m")
+    waiting = [each["metadata"]["uid"] for each in json.loads(cubelet("ls", "-o", "json"))]
+    with interpreter.Sandbox.create(envs={"LATE": "set"}) as sandbox:
+        cubelet("rm", "set/warm")
+        assert sandbox.sandbox_id in waiting
+        assert sandbox.run_code("import os; os.environ['LATE']").text == "set"
