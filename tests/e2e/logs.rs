@@ -139,3 +139,34 @@ fn a_setting_that_cannot_hold_stops_the_start_and_is_named() {
         node.attempt(both).refused(&["containerLogMaxTotalSize", "three times"]);
     });
 }
+
+#[test]
+fn rotations_and_removals_are_events_and_metrics() {
+    on_host(|node| {
+        node.start_with(
+            "--metrics-listen 127.0.0.1:9100 --container-log-max-size 1Ki --container-log-max-files 2",
+        );
+        // No two of these lines fit in one file.
+        let say =
+            |step| format!("until [ -e /{step} ]; do sleep 0.05; done; printf '%0600d\\n' {step}");
+        node.sh(
+            "run -d --name talker host",
+            &format!("{}; {}; {}; sleep 1000", say(1), say(2), say(3)),
+        );
+        node.ok("gc");
+        for step in 1..=3 {
+            node.ok(&format!("exec talker -- touch /{step}"));
+            node.until_logged("talker", &format!("00{step}\n"));
+            node.ok("gc");
+        }
+        let events = node.ok("events");
+        let told: Vec<_> = events.lines().filter(|line| line.contains("LogRotated")).collect();
+        assert_eq!(told.len(), 2, "{events}");
+        assert!(
+            told[1].contains("talker/main") && told[1].contains("rotated: 1, old ones removed: 1")
+        );
+        let metrics = sh("curl -sf --noproxy '*' 127.0.0.1:9100/metrics");
+        assert!(metrics.contains("cubelet_log_rotations_total 2\n"), "{metrics}");
+        assert!(metrics.contains("removed_total{kind=\"log\",reason=\"limit\"} 1\n"), "{metrics}");
+    });
+}

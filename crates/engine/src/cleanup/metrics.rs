@@ -16,6 +16,7 @@ pub(crate) struct Metrics {
     failures: Family<Labels<1>, Counter>,
     refusals: Family<Labels<1>, Counter>,
     pressure: Family<Labels<1>, Gauge>,
+    pub(super) rotations: Counter,
 }
 
 impl Metrics {
@@ -30,6 +31,12 @@ impl Metrics {
                 "cubelet_gc_removed",
                 "Things that were collected or evicted",
                 Family::default(),
+            ),
+            rotations: register(
+                registry,
+                "cubelet_log_rotations",
+                "Log files that were rotated",
+                Counter::default(),
             ),
             pressure: register(
                 registry,

@@ -8,6 +8,7 @@ mod orphans;
 mod pressure;
 mod readings;
 mod report;
+mod rotations;
 mod round;
 mod space;
 
@@ -36,6 +37,7 @@ pub(crate) struct Cleanup {
     orphans: Collector,
     images: Collector,
     pressure: Collector,
+    rotated_logs: rotations::Seen,
     /// A create has found the node under pressure.
     relief_wanted: Notify,
     /// Is cancelled once the next look at the pressure has freed what it can without evicting.
@@ -55,6 +57,7 @@ impl Cleanup {
             orphans: Collector::new("OrphanGCFailed"),
             images: Collector::new("ImageGCFailed"),
             pressure: Collector::new("EvictionFailed"),
+            rotated_logs: Default::default(),
             relief_wanted: Notify::new(),
             next_relief: Mutex::default(),
         })
@@ -79,6 +82,7 @@ impl Shared {
     pub(crate) fn keep_clean(self: &Arc<Self>) {
         let policy = &self.settings.node;
         self.every(policy.container_period, |shared| async move {
+            shared.report_rotations().await;
             shared.collect_containers(Mode::Routine, &mut CleanupReport::default()).await;
         });
         self.every(policy.orphan_period, |shared| async move {
@@ -109,6 +113,7 @@ impl Shared {
     pub(crate) async fn clean_up(&self, dry_run: bool) -> CleanupReport {
         let mode = if dry_run { Mode::DryRun } else { Mode::Asked };
         let mut report = CleanupReport::default();
+        self.report_rotations().await;
         self.collect(mode, &mut report).await;
         self.relieve(mode, &mut report, None).await;
         report
