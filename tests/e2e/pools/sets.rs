@@ -126,7 +126,7 @@ fn a_template_that_cannot_start_backs_off_and_says_why() {
             failure = condition(&node.inspect("set/pool"), "ReplicaFailure").clone();
             failure["status"] == "True"
         });
-        assert!(text(&failure["message"]).contains('7'), "{failure}");
+        assert!(text(&failure["message"]).contains("code 7"), "{failure}");
         let_time_pass(node);
         node.attempt("claim pool --ready-timeout 1").refused(&["pool-"]);
         assert!(node.lines_written("starts") <= 30, "{} starts", node.lines_written("starts"));

@@ -10,7 +10,7 @@ use cubelet_manifest::{Parsed, parse, to_json};
 use cubelet_sandbox_core::object::Object;
 use serde_json::Value;
 
-const SAMPLES: [&str; 7] = [
+const SAMPLES: [&str; 8] = [
     include_str!("../../samples/pod.yaml"),
     include_str!("../../samples/deployment.yaml"),
     include_str!("../../samples/volume.yaml"),
@@ -19,6 +19,7 @@ const SAMPLES: [&str; 7] = [
     // These two are from a Kubernetes 1.34 API server that was given the first two.
     include_str!("../fixtures/kubectl-get-pod.yaml"),
     include_str!("../fixtures/kubectl-get-list.yaml"),
+    include_str!("../../samples/pool.yaml"),
 ];
 
 #[track_caller]

@@ -22,6 +22,7 @@ fn every_kind_but_a_secret_parses_back_to_itself() {
             "ConfigMap",
             "data: {a: \"\\0\\t\\x7f\\x85\\x9b\\uffff\\u2028\\ufeff😀\", b: ''}\nbinaryData: {c: /w==}\nimmutable: true",
         ),
+        object("cubelet.dev/v1alpha1", "SandboxSnapshot", "spec: {sandboxName: b, ttlSeconds: 5}"),
         object("v1", "PersistentVolume", volume),
         object("v1", "PersistentVolumeClaim", "spec: {storageClassName: s}"),
     ];
