@@ -38,7 +38,7 @@ struct Options {
     /// The binary to measure
     #[arg(long)]
     cubelet: PathBuf,
-    /// The crun to run, both bare and under podman
+    /// The crun to run, bare, under podman and as a class
     #[arg(long)]
     crun: PathBuf,
     /// Samples of each measurement
@@ -76,36 +76,32 @@ async fn measure(options: &Options) -> Result<Report> {
 
     eprintln!("starting the runtimes");
     let image = Image::build(scratch).await?;
-    let cubelet = Runtime::cubelet(&options.cubelet, scratch, &image).await?;
+    let cubelet = Runtime::cubelet(&options.cubelet, &options.crun, scratch, &image).await?;
     let crun = Runtime::crun(&options.crun, &image).await?;
     let ctr = Runtime::ctr(scratch, &image).await?;
     let podman = Runtime::podman(&options.crun, scratch, &image).await?;
-    let runtimes = [&cubelet, &crun, &ctr, &podman];
-    for runtime in runtimes {
+    let classes = cubelet.classes();
+    let runtimes: Vec<_> = [&cubelet, &crun, &ctr, &podman].into_iter().chain(&classes).collect();
+    for runtime in &runtimes {
         // What a first run makes for good, such as a bridge, must not pass for residue later.
         runtime.run("first").await?;
     }
     residue::long_rest()?;
 
     let connection = Connection::open().await?;
-    let doors = [
-        Door::Command(&cubelet),
-        Door::Connection(&cubelet, &connection),
-        Door::Command(&crun),
-        Door::Command(&ctr),
-        Door::Command(&podman),
-    ];
+    let mut doors: Vec<_> = runtimes.iter().copied().map(Door::Command).collect();
+    doors.insert(1, Door::Connection(&cubelet, &connection));
     let rounds = Rounds { warm_up: options.warm_up.get(), counted: options.rounds.get() };
 
     // Before the rounds, whose freed memory would hide a daemon's growth.
     let mut footprints = Vec::new();
-    for runtime in runtimes {
+    for runtime in &runtimes {
         eprintln!("memory: {}", runtime.name);
         footprints.push(memory::measure(runtime, options.idle.get()).await?);
     }
     let runs = rounds.play(Job::Run, &doors).await?;
-    for runtime in runtimes {
-        runtime.start_idle(rounds::EXEC_TARGET).await?;
+    for runtime in &runtimes {
+        runtime.start_idle(&runtime.exec_target()).await?;
     }
     let execs = rounds.play(Job::Exec, &doors).await?;
     let pools = pools::measure([&cubelet, &crun, &podman], &rounds).await?;

@@ -37,9 +37,11 @@ impl Door<'_> {
         let baseline = Baseline::take(runtime);
         let mut sample = match (self, job) {
             (Self::Command(_), Job::Run) => runtime.run(&format!("round-{round}")).await,
-            (Self::Command(_), Job::Exec) => runtime.exec(EXEC_TARGET).await,
+            (Self::Command(_), Job::Exec) => runtime.exec(&runtime.exec_target()).await,
             (Self::Connection(_, connection), Job::Run) => connection.run().await,
-            (Self::Connection(_, connection), Job::Exec) => connection.exec(EXEC_TARGET).await,
+            (Self::Connection(_, connection), Job::Exec) => {
+                connection.exec(&runtime.exec_target()).await
+            }
         }?;
         sample.deferred = baseline.regain().map_err(|error| format!("{}: {error}", self.name()))?;
         residue::rest()?;

@@ -12,6 +12,7 @@ use crate::{
     Result,
     command::Line,
     image::{self, Image},
+    rounds::EXEC_TARGET,
     sample::{ECHO, Sample},
 };
 
@@ -21,6 +22,12 @@ pub(crate) const CTR: &str = "ctr";
 pub(crate) const PODMAN: &str = "podman";
 
 pub(crate) const CUBELET_SOCKET: &str = "/run/cubelet/cubelet.sock";
+/// Cubelet's other runtime classes: the name of the row, and the flags of `run`.
+const CLASSES: [(&str, &[&str]); 3] = [
+    ("cubelet, class runc", &["--runtime", "runc"]),
+    ("cubelet, class crun", &["--runtime", "crun"]),
+    ("cubelet, class runsc", &["--runtime", "runsc", "--network", "none"]),
+];
 const CONTAINERD_SOCKET: &str = "/run/containerd/containerd.sock";
 const SLEEP: [&str; 2] = ["sleep", "1000000"];
 
@@ -42,12 +49,15 @@ events_logger = "file"
 type Arguments = fn(&str) -> Vec<&str>;
 
 /// A runtime that has the image, and is ready.
+#[derive(Clone)]
 pub(crate) struct Runtime {
     pub(crate) name: &'static str,
     pub(crate) daemon: Option<u32>,
     /// A directory whose files it removes after a command has returned.
     pub(crate) swept: Option<PathBuf>,
     program: Line,
+    /// Follow the first argument of what makes a container.
+    flags: &'static [&'static str],
     run: Arguments,
     start_idle: Arguments,
     exec: Arguments,
@@ -55,9 +65,18 @@ pub(crate) struct Runtime {
 }
 
 impl Runtime {
-    pub(crate) async fn cubelet(binary: &Path, scratch: &Path, image: &Image) -> Result<Self> {
+    pub(crate) async fn cubelet(
+        binary: &Path,
+        crun: &Path,
+        scratch: &Path,
+        image: &Image,
+    ) -> Result<Self> {
         let (program, root) = (Line::new(binary), scratch.join("cubelet"));
-        let serve = program.args(["serve", "--root"]).arg(&root);
+        fs::write(
+            "cubelet.json",
+            json!({ "runtimeClasses": { "crun": { "path": crun } } }).to_string(),
+        )?;
+        let serve = program.args(["serve", "--config", "cubelet.json", "--root"]).arg(&root);
         let daemon = serve.serve(CUBELET_SOCKET, "cubelet.log").await?;
         let import = program.args(["image", "import", "--name", image::NAME]);
         import.arg(&image.archive).output().await?;
@@ -66,11 +85,30 @@ impl Runtime {
             daemon: Some(daemon),
             swept: Some(root),
             program,
+            flags: &[],
             run: |name| [&["run", "--rm", "--name", name, image::NAME], &ECHO[..]].concat(),
             start_idle: |name| [&["run", "-d", "--name", name, image::NAME], &SLEEP[..]].concat(),
             exec: |name| vec!["exec", name],
             remove: &[|name| vec!["rm", "--force", name]],
         })
+    }
+
+    /// The same Cubelet, with each of its other classes.
+    pub(crate) fn classes(&self) -> Vec<Self> {
+        CLASSES.map(|(name, flags)| Self { name, flags, ..self.clone() }).into()
+    }
+
+    fn making(&self, arguments: Arguments, name: &str) -> Line {
+        let words = arguments(name);
+        self.program.arg(words[0]).args(self.flags).args(&words[1..])
+    }
+
+    /// Its idle container, which commands are executed in. Classes share their names.
+    pub(crate) fn exec_target(&self) -> String {
+        match self.flags.get(1) {
+            Some(class) => format!("{EXEC_TARGET}-{class}"),
+            None => EXEC_TARGET.to_owned(),
+        }
     }
 
     pub(crate) async fn crun(binary: &Path, image: &Image) -> Result<Self> {
@@ -89,6 +127,7 @@ impl Runtime {
             daemon: None,
             swept: None,
             program,
+            flags: &[],
             run: |name| vec!["run", "--bundle", "echo-bundle", name],
             start_idle: |name| vec!["run", "--detach", "--bundle", "sleep-bundle", name],
             exec: |name| vec!["exec", name],
@@ -109,6 +148,7 @@ impl Runtime {
             daemon: Some(daemon),
             swept: None,
             program,
+            flags: &[],
             run: |name| [&["run", "--rm", image::NAME, name], &ECHO[..]].concat(),
             start_idle: |name| [&["run", "-d", image::NAME, name], &SLEEP[..]].concat(),
             exec: |name| vec!["task", "exec", "--exec-id", "echo", name],
@@ -134,6 +174,7 @@ impl Runtime {
             daemon: None,
             swept: None,
             program,
+            flags: &[],
             run: |name| [&["run", "--rm", "--name", name, image::NAME], &ECHO[..]].concat(),
             start_idle: |name| [&["run", "-d", "--name", name, image::NAME], &SLEEP[..]].concat(),
             exec: |name| vec!["exec", name],
@@ -143,7 +184,7 @@ impl Runtime {
 
     /// Times a container that echoes and is removed.
     pub(crate) async fn run(&self, name: &str) -> Result<Sample> {
-        self.program.args((self.run)(name)).sample().await
+        self.making(self.run, name).sample().await
     }
 
     /// Times an echo in an idle container.
@@ -172,7 +213,7 @@ impl Runtime {
     }
 
     pub(crate) async fn start_idle(&self, name: &str) -> Result<()> {
-        self.program.args((self.start_idle)(name)).output().await.map(drop)
+        self.making(self.start_idle, name).output().await.map(drop)
     }
 
     pub(crate) async fn remove(&self, name: &str) -> Result<()> {

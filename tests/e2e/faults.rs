@@ -6,7 +6,9 @@ use std::{
     time::Duration,
 };
 
-use cubelet_engine::{Adapters, CreateRequest, Engine, ListRequest, Moment, Root, Step};
+use cubelet_engine::{
+    Adapters, CreateRequest, Engine, ListRequest, Moment, Root, RuntimeClass, Step,
+};
 use cubelet_images::ImageStore;
 use cubelet_network::RoutedNetwork;
 use cubelet_runtime_oci::BuiltinRuntime;
@@ -26,8 +28,11 @@ async fn start(root: &Path, armed: Armed) -> Engine {
     let mut settings = cubelet_runtime_oci::Settings::default();
     settings.helper = Some(program("cubelet-helper"));
     let adapters = Adapters::new(
-        BuiltinRuntime::start(&dir("runtime"), instance, settings).await.unwrap(),
-        ImageStore::open(&dir("images"), Default::default()).await.unwrap(),
+        RuntimeClass::new(
+            "builtin",
+            Arc::new(BuiltinRuntime::start(&dir("runtime"), instance, settings).await.unwrap()),
+            Arc::new(ImageStore::open(&dir("images"), Default::default()).await.unwrap()),
+        ),
         RoutedNetwork::open(&dir("network"), instance, Default::default()).await.unwrap(),
     );
     let adapters = adapters.with_faults(Arc::new(move |step, moment| {

@@ -2,6 +2,7 @@
 
 mod api;
 mod bad_input;
+mod classes;
 mod cleanup;
 mod commands;
 mod faults;

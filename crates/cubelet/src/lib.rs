@@ -11,10 +11,10 @@ mod config;
 mod text_file;
 mod wiring;
 
-pub use config::{Config, ListenAddress, Log, LogFormat, LogLevel, Proxy};
+pub use config::{ClassConfig, Config, ListenAddress, Log, LogFormat, LogLevel, Proxy};
 #[cfg(feature = "e2b")]
 pub use cubelet_e2b as e2b;
 pub use cubelet_engine::{self as engine, Engine};
-pub use cubelet_runtime_oci::run_helper_if_requested;
+pub use cubelet_runtime_oci::{Dialect, run_helper_if_requested};
 pub use cubelet_sandbox_core::{self as model, Error, ErrorKind, Result};
 pub use wiring::{checks, start};

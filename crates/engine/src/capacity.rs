@@ -48,8 +48,10 @@ impl Capacity {
 impl Shared {
     /// Has the kernel keep the host's reserve. Sandboxes can run without that.
     pub(crate) async fn cap_node(&self) {
-        if let Err(error) = if_supported(self.adapters.runtime.limit_node(&self.capacity.cap).await)
-        {
+        for runtime in self.adapters.runtimes() {
+            let Err(error) = if_supported(runtime.limit_node(&self.capacity.cap).await) else {
+                continue;
+            };
             let message = format!("no reserve is kept for the host: {error}");
             self.tell_of_node(Severity::Warning, "FailedNodeAllocatableEnforcement", &message);
         }

@@ -6,6 +6,7 @@
 
 #![forbid(unsafe_code)]
 
+mod adapters;
 mod capacity;
 mod cleanup;
 mod engine;
@@ -40,6 +41,7 @@ use cubelet_sandbox_core::{Error, ErrorKind, Result, SandboxId, Timestamp};
 #[doc(hidden)]
 pub use self::workflow::{FaultInjector, Moment, Step};
 pub use self::{
+    adapters::{Adapters, RuntimeClass, RuntimeEvent},
     cleanup::{CleanupReport, FilesystemUsage, Removal, SpaceReport, SpaceUse},
     engine::Engine,
     policy::NodePolicy,
@@ -48,7 +50,7 @@ pub use self::{
         ListRequest, LogsRequest, Page, SandboxRef, SnapshotRequest, Stats, Timing, WaitFor,
     },
     root::Root,
-    settings::{Adapters, RuntimeEvent, Settings},
+    settings::Settings,
 };
 
 fn now() -> Timestamp {

@@ -1,52 +1,11 @@
-//! What an engine is made of.
+//! The engine's own settings.
 
-use std::{path::PathBuf, sync::Arc};
+use std::path::PathBuf;
 
-use cubelet_sandbox_core::{
-    Error, Result, SandboxId,
-    adapter::{Guest, Images, Network, Runtime},
-};
+use cubelet_sandbox_core::{Error, Result};
 use serde::{Deserialize, Serialize};
 
-use crate::{FaultInjector, NodePolicy};
-
-/// What a [`Runtime`] tells the engine.
-pub type RuntimeEvent = cubelet_events::Event<SandboxId>;
-
-/// The parts that do the engine's work.
-#[derive(Clone)]
-pub struct Adapters {
-    pub(crate) runtime: Arc<dyn Runtime<Event = RuntimeEvent>>,
-    pub(crate) guest: Arc<dyn Guest>,
-    pub(crate) images: Arc<dyn Images>,
-    pub(crate) network: Arc<dyn Network>,
-    pub(crate) faults: Option<FaultInjector>,
-}
-
-impl Adapters {
-    /// Puts the parts together.
-    pub fn new(
-        runtime: impl Runtime<Event = RuntimeEvent> + Guest,
-        images: impl Images,
-        network: impl Network,
-    ) -> Self {
-        let runtime = Arc::new(runtime);
-        Self {
-            guest: runtime.clone(),
-            runtime,
-            images: Arc::new(images),
-            network: Arc::new(network),
-            faults: None,
-        }
-    }
-
-    /// Lets a test fail any step of any workflow. This is no part of the stable API.
-    #[doc(hidden)]
-    #[must_use]
-    pub fn with_faults(self, faults: FaultInjector) -> Self {
-        Self { faults: Some(faults), ..self }
-    }
-}
+use crate::NodePolicy;
 
 /// The engine's own settings.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -61,6 +20,8 @@ pub struct Settings {
     pub pids_limit: u64,
     /// The directories in which manifests can mount host paths. There are none by default.
     pub allowed_host_paths: Vec<PathBuf>,
+    /// The runtime class that is written into new specs which name none. The default is the first.
+    pub default_runtime_class: String,
     /// How the node is kept clean, and what sandboxes may take of it.
     #[serde(skip)]
     pub node: NodePolicy,
@@ -80,6 +41,7 @@ impl Default for Settings {
             max_concurrent_workflows: 100,
             pids_limit: 2048,
             allowed_host_paths: Vec::new(),
+            default_runtime_class: String::new(),
             node: NodePolicy::default(),
             environment: Vec::new(),
             ca_bundle: None,

@@ -17,7 +17,7 @@ pub use archive::{pack, unpack, unpack_for};
 pub use files::{FileCaller, serve_files};
 pub use init::{shell_exit_code, stay_up, supervise};
 pub use login::login_shell;
-pub use program::{ExecFailure, exec};
+pub use program::{ExecFailure, exec, resolve};
 pub use terminal::{Terminal, resize_terminal};
 
 use std::{fmt::Display, io};

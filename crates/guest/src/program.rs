@@ -8,7 +8,11 @@ use std::{
     path::Path,
 };
 
-use nix::{errno::Errno, unistd::execve};
+use nix::{
+    errno::Errno,
+    unistd::{AccessFlags, access, execve},
+};
+use serde::{Deserialize, Serialize};
 
 use crate::cause;
 
@@ -16,7 +20,7 @@ use crate::cause;
 const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
 /// Why a program did not start. It displays as one line.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ExecFailure {
     missing: bool,
     message: String,
@@ -53,47 +57,93 @@ pub fn exec(argv: &[String], env: &[(String, String)]) -> ExecFailure {
     let arguments = c_strings(argv.iter().cloned());
     let variables = c_strings(env.iter().map(|(name, value)| format!("{name}={value}")));
     let (Some(arguments), Some(variables)) = (arguments, variables) else {
-        return ExecFailure::new(program, false, "an argument or a variable holds a NUL byte");
-    };
-
-    let search =
-        env.iter().rfind(|(name, _)| name == "PATH").map_or(DEFAULT_PATH, |(_, path)| path);
-    let is_path = program.contains('/');
-    let candidates = match is_path {
-        true => vec![program.to_owned()],
-        false => (search.split(':'))
-            .map(|dir| format!("{}/{program}", if dir.is_empty() { "." } else { dir }))
-            .filter(|path| Path::new(path).is_file())
-            .collect(),
+        return holds_nul(program);
     };
 
     let mut failure = None;
-    for path in candidates {
+    for path in candidates(program, env) {
         let Ok(c_path) = CString::new(path.as_str()) else { continue };
         let Err(errno) = execve(&c_path, &arguments, &variables);
-        if errno == Errno::ENOEXEC && is_text(&path) {
+        if errno == Errno::ENOEXEC && first_bytes(&path).is_some_and(|start| !start.contains(&0)) {
             let script = [&[c"/bin/sh".to_owned(), c_path], &arguments[1..]].concat();
             let _ = execve(&script[0], &script, &variables);
         }
         failure.get_or_insert_with(|| diagnose(program, Path::new(&path), errno));
     }
-    failure.unwrap_or_else(|| {
-        ExecFailure::new(
-            program,
-            true,
-            format_args!("not found in the container's PATH ({search})"),
-        )
-    })
+    failure.unwrap_or_else(|| not_found(program, env))
+}
+
+/// Foresees what [`exec`] would do, and runs nothing. Returns the arguments with which a plain
+/// `execvp` does the same.
+pub fn resolve(argv: &[String], env: &[(String, String)]) -> Result<Vec<String>, ExecFailure> {
+    let program = argv.first().map_or("", String::as_str);
+    if argv.iter().chain(env.iter().map(|(_, value)| value)).any(|text| text.contains('\0')) {
+        return Err(holds_nul(program));
+    }
+    let mut failure = None;
+    for path in candidates(program, env) {
+        let start = match needs_shell(&path) {
+            Ok(true) => vec!["/bin/sh".to_owned(), path],
+            Ok(false) if env.iter().any(|(name, _)| name == "PATH") => return Ok(argv.to_vec()),
+            Ok(false) => vec![path],
+            Err(errno) => {
+                failure.get_or_insert_with(|| diagnose(program, Path::new(&path), errno));
+                continue;
+            }
+        };
+        return Ok([&start, &argv[1..]].concat());
+    }
+    Err(failure.unwrap_or_else(|| not_found(program, env)))
+}
+
+/// The error is what `execve` would give.
+fn needs_shell(path: &str) -> Result<bool, Errno> {
+    access(path, AccessFlags::X_OK)?;
+    if !Path::new(path).is_file() {
+        return Err(Errno::EACCES);
+    }
+    let Some(start) = first_bytes(path) else { return Ok(false) };
+    match start.strip_prefix(b"#!") {
+        Some(line) => {
+            let mut words = line.split(u8::is_ascii_whitespace).filter(|word| !word.is_empty());
+            access(words.next().unwrap_or_default(), AccessFlags::X_OK).map(|()| false)
+        }
+        None if start.starts_with(b"\x7fELF") => Ok(false),
+        None if start.contains(&0) => Err(Errno::ENOEXEC),
+        None => Ok(true),
+    }
+}
+
+fn search_path(env: &[(String, String)]) -> &str {
+    env.iter().rfind(|(name, _)| name == "PATH").map_or(DEFAULT_PATH, |(_, path)| path)
+}
+
+fn candidates(program: &str, env: &[(String, String)]) -> Vec<String> {
+    if program.contains('/') {
+        return vec![program.to_owned()];
+    }
+    (search_path(env).split(':'))
+        .map(|dir| format!("{}/{program}", if dir.is_empty() { "." } else { dir }))
+        .filter(|path| Path::new(path).is_file())
+        .collect()
+}
+
+fn not_found(program: &str, env: &[(String, String)]) -> ExecFailure {
+    let why = format!("not found in the container's PATH ({})", search_path(env));
+    ExecFailure::new(program, true, why)
+}
+
+fn holds_nul(program: &str) -> ExecFailure {
+    ExecFailure::new(program, false, "an argument or a variable holds a NUL byte")
 }
 
 fn c_strings(texts: impl Iterator<Item = String>) -> Option<Vec<CString>> {
     texts.map(|text| CString::new(text).ok()).collect()
 }
 
-fn is_text(path: &str) -> bool {
+fn first_bytes(path: &str) -> Option<Vec<u8>> {
     let mut start = Vec::new();
-    File::open(path).and_then(|file| file.take(256).read_to_end(&mut start)).is_ok()
-        && !start.contains(&0)
+    File::open(path).and_then(|file| file.take(256).read_to_end(&mut start)).ok().map(|_| start)
 }
 
 fn diagnose(program: &str, path: &Path, errno: Errno) -> ExecFailure {

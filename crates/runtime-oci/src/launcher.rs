@@ -25,6 +25,7 @@ use rustix::{
 
 use crate::{
     cgroup::{self, Cgroup},
+    container::external::agent,
     monitor,
     protocol::{Launch, LauncherConfig, Reply},
     seccomp::Filter,
@@ -46,6 +47,9 @@ static FILTER: LazyLock<Filter> = LazyLock::new(Filter::compile);
 ///
 /// If the runtime started this process as its helper, this does that work and never returns.
 pub fn run_helper_if_requested() {
+    if env::args_os().nth(1).is_some_and(|first| first == agent::ARGUMENT) {
+        sys::exit(agent::run(&env::args().skip(2).collect::<Vec<_>>()));
+    }
     let mut arguments = env::args_os().skip(1);
     if arguments.next().is_none_or(|first| first != ARGUMENT) || arguments.next().is_some() {
         return HOOK_WAS_CALLED.store(true, Ordering::Relaxed);

@@ -4,15 +4,20 @@
 //! again (see [`run_helper_if_requested`]). The launcher forks a *monitor* for each sandbox, and a
 //! monitor forks that sandbox's containers and commands. Monitors outlive the daemon.
 //!
+//! With [`Settings::external`], runc, crun or runsc start the containers of some classes, under the
+//! same monitors.
+//!
 //! `examples/run.rs` runs a program in a sandbox with this crate alone.
 
 mod cgroup;
 mod checks;
 mod client;
 mod container;
+mod external;
 mod launcher;
 mod monitor;
 mod namespaces;
+mod oci_spec;
 mod protocol;
 mod records;
 mod seccomp;
@@ -24,5 +29,7 @@ mod wire;
 
 pub use checks::checks;
 pub use client::BuiltinRuntime;
+pub use external::{Dialect, ExternalRuntime};
 pub use launcher::run_helper_if_requested;
+pub use oci_spec::{OciProcess, OciSpec};
 pub use settings::Settings;

@@ -12,7 +12,7 @@ use cubelet_sandbox_core::{
 };
 use serde::{Deserialize, Serialize};
 
-use crate::{cgroup::Cgroup, container::Filesystem};
+use crate::{ExternalRuntime, cgroup::Cgroup, container::Filesystem};
 
 /// The first message to the launcher. It answers with a `Result` of the parent [`Cgroup`].
 #[derive(Serialize, Deserialize)]
@@ -41,6 +41,9 @@ pub(crate) struct MonitorConfig {
     pub(crate) cgroup: Option<Cgroup>,
     #[serde(default)]
     pub(crate) logs: LogPolicy,
+    /// What starts its containers, if not the monitor itself.
+    #[serde(default)]
+    pub(crate) external: Option<ExternalRuntime>,
 }
 
 /// The one message that the daemon sends on a connection to a monitor.

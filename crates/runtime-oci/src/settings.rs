@@ -1,9 +1,11 @@
 //! What can be configured.
 
-use std::path::PathBuf;
+use std::{collections::BTreeMap, path::PathBuf};
 
 use cubelet_gc_policy::LogPolicy;
 use serde::{Deserialize, Serialize};
+
+use crate::ExternalRuntime;
 
 /// How the built-in runtime uses the machine.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -23,6 +25,9 @@ pub struct Settings {
     /// How the logs of sandboxes that are made from now on are rotated.
     #[serde(skip)]
     pub logs: LogPolicy,
+    /// The classes besides `builtin`, each with the runtime that starts its containers.
+    #[serde(skip)]
+    pub external: BTreeMap<String, ExternalRuntime>,
 }
 
 impl Default for Settings {
@@ -33,6 +38,7 @@ impl Default for Settings {
             first_user_id: 0x7000_0000,
             user_id_count: 0x0FFE_0000,
             logs: LogPolicy::default(),
+            external: BTreeMap::new(),
         }
     }
 }

@@ -7,6 +7,7 @@ use std::{
     os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd},
     panic::{AssertUnwindSafe, catch_unwind},
     ptr,
+    time::Duration,
 };
 
 use nix::{
@@ -14,7 +15,11 @@ use nix::{
     sched::CloneFlags,
     sys::signal::{SigHandler, SigSet, Signal},
 };
-use rustix::{mount::MountAttrFlags, process::Pid};
+use rustix::{
+    event::{PollFd, PollFlags, Timespec, poll},
+    mount::MountAttrFlags,
+    process::{Pid, PidfdFlags, pidfd_open},
+};
 
 const CLONE_INTO_CGROUP: u64 = 1 << 33;
 
@@ -80,6 +85,13 @@ pub(crate) fn fork_filtered(keep: &[RawFd], child: impl FnOnce() -> i32) -> io::
     }
 }
 
+/// Like [`fork_filtered`], but closes nothing, which gVisor may have no call for.
+pub(crate) fn fork_plain(child: impl FnOnce() -> i32) -> io::Result<Pid> {
+    // SAFETY: the caller has one thread.
+    let pid = Pid::from_raw(Errno::result(unsafe { libc::fork() })?);
+    Ok(pid.unwrap_or_else(|| exit(child())))
+}
+
 fn be_child(keep: &[RawFd], child: impl FnOnce() -> i32) -> ! {
     // The frames above, whose values own the closed descriptors, are never returned to.
     let run = AssertUnwindSafe(|| close_all_but(keep).map_or(125, |()| child()));
@@ -107,6 +119,13 @@ pub(crate) fn fork_idle(namespaces: CloneFlags) -> io::Result<(Pid, OwnedFd)> {
         rustix::event::pause();
     }
     exit(0)
+}
+
+/// Waits for a child, and does not reap it.
+pub(crate) fn ends_within(child: Pid, time: Duration) -> io::Result<bool> {
+    let (child, limit) = (pidfd_open(child, PidfdFlags::empty())?, Timespec::try_from(time).ok());
+    let wait = || poll(&mut [PollFd::new(&child, PollFlags::IN)], limit.as_ref());
+    Ok(rustix::io::retry_on_intr(wait)? > 0)
 }
 
 /// Ends this process without running the exit handlers of the program that it is a copy of.

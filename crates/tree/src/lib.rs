@@ -29,6 +29,8 @@ use self::walk::walk;
 
 const DIRECTORY: OFlags = OFlags::RDONLY.union(OFlags::DIRECTORY).union(OFlags::CLOEXEC);
 
+pub use self::mounts::mounts_in;
+
 /// Opens a directory by a path that is trusted.
 pub fn open(path: &Path) -> io::Result<OwnedFd> {
     Ok(fs::open(path, DIRECTORY, Mode::empty())?)

@@ -1,4 +1,4 @@
-//! Takes away what is mounted in a tree.
+//! Finds and takes away what is mounted in a tree.
 
 use std::{
     ffi::OsString,
@@ -9,12 +9,19 @@ use std::{
 
 use rustix::mount::{MountPropagationFlags, UnmountFlags, mount_change, unmount};
 
+/// The mount points at or below `top`, a path with no symlink in it. Each comes before those below it.
+pub fn mounts_in(top: &Path) -> io::Result<Vec<PathBuf>> {
+    let table = fs::read("/proc/self/mountinfo")?;
+    let mut inside: Vec<_> = mount_points(&table).filter(|point| point.starts_with(top)).collect();
+    inside.sort();
+    Ok(inside)
+}
+
 /// Detaches every mount at or below `top`, a path with no symlink in it.
 pub(crate) fn detach_all(top: &Path) -> io::Result<()> {
     let mut left = usize::MAX;
     loop {
-        let table = fs::read("/proc/self/mountinfo")?;
-        let inside: Vec<_> = mount_points(&table).filter(|point| point.starts_with(top)).collect();
+        let inside = mounts_in(top)?;
         // No other mount hides the one with the shortest path.
         let outermost = inside.iter().min_by_key(|point| point.as_os_str().len());
         let Some(outermost) = outermost.filter(|_| inside.len() < left) else { return Ok(()) };

@@ -49,6 +49,7 @@ message!(
         expand_variables,
         command_env,
         snapshot_name,
+        runtime_class_name,
     }
 );
 enumeration!(Source, Source { Library, Grpc, E2b, K8s } default Library);

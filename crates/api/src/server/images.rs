@@ -48,10 +48,15 @@ pub(super) async fn service(
 }
 
 impl ImageService {
-    async fn import(&self, archive: ByteStream, name: Option<&str>) -> Result<Vec<Image>> {
+    async fn import(
+        &self,
+        class: &str,
+        archive: ByteStream,
+        name: Option<&str>,
+    ) -> Result<Vec<Image>> {
         let spooled = (self.receive(archive).await)
             .context(|| format!("cannot receive the archive in {}", self.spool.display()))?;
-        let imported = self.engine.import_image(&spooled.path(), name).await;
+        let imported = self.engine.import_image(class, &spooled.path(), name).await;
         // The caller has never heard of that file.
         let path = spooled.path().display().to_string();
         imported.map_err(|error| {
@@ -114,9 +119,9 @@ impl Images for ImageService {
         &self,
         request: Request<wire::PullImageRequest>,
     ) -> Reply<Self::PullImageStream> {
-        let (engine, reference) = (self.engine.clone(), request.into_inner().reference);
+        let (engine, request) = (self.engine.clone(), request.into_inner());
         let steps = streams::with_progress(|progress| async move {
-            engine.pull_image(&reference, progress).await
+            engine.pull_image(&request.runtime_class, &request.reference, progress).await
         });
         self.closing.reply(steps.map_ok(|step| {
             let event = match step {
@@ -133,31 +138,33 @@ impl Images for ImageService {
     ) -> Reply<wire::ImportImageResponse> {
         let mut requests = request.into_inner();
         let mut first = streams::first(&mut requests).await?;
-        let name = first.name.take();
+        let (name, class) = (first.name.take(), first.runtime_class.clone());
         let parts = stream::once(ready(Ok(first))).chain(requests);
         let archive = streams::upload(parts.map_ok(|part| (part.data, part.last)));
-        let images = self.import(archive, name.as_deref()).await.map_err(to_status)?;
+        let images = self.import(&class, archive, name.as_deref()).await.map_err(to_status)?;
         Ok(Response::new(wire::ImportImageResponse { images: images.to_wire() }))
     }
 
     async fn list_images(
         &self,
-        _: Request<wire::ListImagesRequest>,
+        request: Request<wire::ListImagesRequest>,
     ) -> Reply<wire::ListImagesResponse> {
-        let images = self.engine.images().await.map_err(to_status)?;
+        let images =
+            self.engine.images(&request.get_ref().runtime_class).await.map_err(to_status)?;
         Ok(Response::new(wire::ListImagesResponse { images: images.to_wire() }))
     }
 
     async fn pin_image(&self, request: Request<wire::PinImageRequest>) -> Reply<wire::Image> {
-        let wire::PinImageRequest { reference, unpin } = request.into_inner();
-        streams::reply(self.engine.pin_image(&reference, !unpin).await)
+        let wire::PinImageRequest { reference, unpin, runtime_class } = request.into_inner();
+        streams::reply(self.engine.pin_image(&runtime_class, &reference, !unpin).await)
     }
 
     async fn remove_image(
         &self,
         request: Request<wire::RemoveImageRequest>,
     ) -> Reply<wire::RemoveImageResponse> {
-        self.engine.remove_image(&request.get_ref().reference).await.map_err(to_status)?;
+        let wire::RemoveImageRequest { reference, runtime_class } = request.into_inner();
+        self.engine.remove_image(&runtime_class, &reference).await.map_err(to_status)?;
         Ok(Response::new(wire::RemoveImageResponse {}))
     }
 }

@@ -8,7 +8,7 @@ use std::{
     sync::Arc,
 };
 
-use clap::Subcommand;
+use clap::{Args, Subcommand};
 use cubelet_sandbox_core::{
     Context, Error, Result,
     adapter::{ByteStream, Image},
@@ -23,8 +23,17 @@ use super::{
     progress::{Bars, short_digest},
 };
 
+#[derive(Debug, Args)]
+pub(super) struct ImageCommand {
+    /// The runtime class whose images are meant [default: the daemon's]
+    #[arg(long, value_name = "CLASS", global = true)]
+    runtime: Option<String>,
+    #[command(subcommand)]
+    verb: Verb,
+}
+
 #[derive(Debug, Subcommand)]
-pub(super) enum ImageCommand {
+enum Verb {
     /// Pull an image from its registry
     Pull {
         /// Such as debian:12 or registry.example.com/team/app@sha256:...
@@ -74,30 +83,33 @@ pub(super) enum ImageCommand {
 
 impl ImageCommand {
     pub(super) async fn run(self, globals: &Globals) -> Outcome {
-        match self {
-            Self::Pull { reference, quiet, format } => {
+        let class = &self.runtime.unwrap_or_default();
+        match self.verb {
+            Verb::Pull { reference, quiet, format } => {
                 let client = connect(globals).await?;
                 let bars = Bars::on_terminal().filter(|_| !quiet);
                 let progress = bars.as_ref().map_or_else(|| Arc::new(drop) as _, Bars::progress);
-                let image = client.pull_image(&reference, progress).await?;
+                let image = client.pull_image(class, &reference, progress).await?;
                 drop(bars);
                 if format.is_json() { output::json(&image) } else { print_names(&[image]) }?;
             }
-            Self::Import { source, name, format } => {
+            Verb::Import { source, name, format } => {
                 let archive = archive::started(open(source)?).await?;
-                let images = connect(globals).await?.import_image(archive, name.as_deref()).await?;
+                let images =
+                    connect(globals).await?.import_image(class, archive, name.as_deref()).await?;
                 if format.is_json() { output::json(&images) } else { print_names(&images) }?;
             }
-            Self::Ls { format } => {
-                let images = connect(globals).await?.images().await?;
+            Verb::Ls { format } => {
+                let images = connect(globals).await?.images(class).await?;
                 if format.is_json() { output::json(&images) } else { print_table(&images) }?;
             }
-            Self::Pin { references } => return pin(globals, references, true).await,
-            Self::Unpin { references } => return pin(globals, references, false).await,
-            Self::Rm { references } => {
+            Verb::Pin { references } => return pin(globals, class, references, true).await,
+            Verb::Unpin { references } => return pin(globals, class, references, false).await,
+            Verb::Rm { references } => {
                 let (client, mut results) = (connect(globals).await?, Vec::new());
                 for reference in references {
-                    let removed = client.remove_image(&reference).await.map_err(Failure::from);
+                    let removed =
+                        client.remove_image(class, &reference).await.map_err(Failure::from);
                     results.push(removed.and_then(|()| output::line(reference)));
                 }
                 return report_each(results);
@@ -107,10 +119,10 @@ impl ImageCommand {
     }
 }
 
-async fn pin(globals: &Globals, references: Vec<String>, pinned: bool) -> Outcome {
+async fn pin(globals: &Globals, class: &str, references: Vec<String>, pinned: bool) -> Outcome {
     let (client, mut results) = (connect(globals).await?, Vec::new());
     for reference in references {
-        let image = client.pin_image(&reference, pinned).await.map_err(Failure::from);
+        let image = client.pin_image(class, &reference, pinned).await.map_err(Failure::from);
         results.push(image.and_then(|_| output::line(reference)));
     }
     report_each(results)

@@ -120,7 +120,6 @@ enum Command {
     /// Take ready sandboxes out of a SandboxSet
     Claim(claim::Claim),
     /// Pull, import, list, pin and remove images
-    #[command(subcommand)]
     Image(image::ImageCommand),
     /// Make, list and revoke keys to the E2B API
     #[command(subcommand)]

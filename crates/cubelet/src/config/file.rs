@@ -36,6 +36,11 @@ pub(super) fn load(path: &Path) -> Result<Config> {
     for path in paths.chain(&mut config.images.docker_config).chain(&mut config.runtime.helper) {
         *path = directory.join(&path);
     }
+    // A bare name is looked for in PATH.
+    let programs = config.runtime_classes.values_mut().filter_map(|class| class.path.as_mut());
+    for path in programs.filter(|path| path.components().count() > 1) {
+        *path = directory.join(&path);
+    }
     Ok(config)
 }
 

@@ -1,15 +1,20 @@
 //! All that can be configured.
 
 mod address;
+mod classes;
 mod file;
 mod node;
 mod proxy;
 
-use std::path::{Path, PathBuf};
+use std::{
+    collections::BTreeMap,
+    path::{Path, PathBuf},
+};
 
 use cubelet_sandbox_core::Result;
 use serde::Deserialize;
 
+pub use self::classes::ClassConfig;
 #[cfg(feature = "cli")]
 pub(crate) use self::node::KEYS as NODE_KEYS;
 pub(crate) use self::node::Keys as NodeKeys;
@@ -54,6 +59,8 @@ pub struct Config {
     pub engine: cubelet_engine::Settings,
     /// The built-in runtime's settings.
     pub runtime: cubelet_runtime_oci::Settings,
+    /// Runtime classes besides `builtin`, and changes to `runc`, `crun` and `runsc`.
+    pub runtime_classes: BTreeMap<String, ClassConfig>,
     /// The image store's settings.
     pub images: cubelet_images::Settings,
     /// The network's settings.
@@ -100,6 +107,7 @@ impl Default for Config {
             node: None,
             engine: Default::default(),
             runtime: Default::default(),
+            runtime_classes: BTreeMap::new(),
             images: Default::default(),
             network: Default::default(),
         }

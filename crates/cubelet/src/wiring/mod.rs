@@ -1,9 +1,10 @@
 //! Puts the engine together from the built-in parts.
 
 mod ca_bundle;
+mod classes;
 mod proxy;
 
-use cubelet_engine::{Adapters, Engine, Root};
+use cubelet_engine::{Engine, Root};
 use cubelet_images::ImageStore;
 use cubelet_network::RoutedNetwork;
 use cubelet_runtime_oci::BuiltinRuntime;
@@ -28,6 +29,8 @@ pub async fn start(config: &Config) -> Result<Engine> {
 pub(crate) async fn start_on(root: Root, config: &Config) -> Result<Engine> {
     let mut config = config.clone();
     proxy::apply(&mut config)?;
+    config.runtime.external = classes::external(&config)?;
+    let external: Vec<_> = config.runtime.external.keys().cloned().collect();
     if !config.extra_cas.is_empty() {
         let (extras, directory) = (config.extra_cas.clone(), root.path().to_owned());
         let written = tokio::task::spawn_blocking(move || ca_bundle::write(&extras, &directory));
@@ -45,7 +48,12 @@ pub(crate) async fn start_on(root: Root, config: &Config) -> Result<Engine> {
     );
     match (runtime, network) {
         (Ok(runtime), Ok(network)) => {
-            Engine::start(root, Adapters::new(runtime, images, network), config.engine).await
+            Engine::start(
+                root,
+                classes::adapters(&external, runtime, images, network),
+                config.engine,
+            )
+            .await
         }
         (Ok(runtime), Err(error)) => {
             let _ = runtime.shutdown().await;
@@ -59,5 +67,6 @@ pub(crate) async fn start_on(root: Root, config: &Config) -> Result<Engine> {
 pub fn checks(config: &Config) -> Vec<Check> {
     let mut checks = cubelet_runtime_oci::checks(&config.root.join(RUNTIME_DIR), &config.runtime);
     checks.extend(cubelet_network::checks(&config.network));
+    checks.extend(classes::checks(config));
     checks
 }

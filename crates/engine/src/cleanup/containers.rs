@@ -147,15 +147,16 @@ impl Shared {
 
     /// Removes the files of a run, and then its mention. Its status and its count stay.
     pub(super) async fn remove_run(&self, owner: &Handle, run: &Attempt) -> Result<()> {
-        if_supported(self.adapters.runtime.remove_container(run).await)?;
-        self.adapters.images.remove_rootfs(run).await?;
+        let class = owner.workflows.class()?;
+        if_supported(class.runtime.remove_container(run).await)?;
+        class.images.remove_rootfs(run).await?;
         let logs = logs_of(owner, run).await;
         blocking(move || logs.iter().try_for_each(|log| cubelet_tree::remove(log))).await?;
         // An owner that has ended has forgotten all its runs.
         let _ = owner.submit(Input::Collected(run.clone())).await;
         let view = owner.view();
         if view.sandbox.status.phase.is_terminal() && view.dead_runs.is_empty() {
-            self.adapters.images.release(run.sandbox).await?;
+            class.images.release(run.sandbox).await?;
         }
         Ok(())
     }

@@ -49,6 +49,15 @@ impl Shared {
 
     /// What cannot be measured counts as nothing, so nobody is evicted for it.
     pub(super) async fn layers_of(&self, sandbox: SandboxId) -> DiskUsage {
-        self.adapters.images.rootfs_usage(sandbox).await.unwrap_or_default()
+        let owner = self.registry.owner(sandbox);
+        let stores = match owner.as_ref().map(|owner| owner.workflows.class()) {
+            Some(class) => class.iter().map(|class| &class.images).collect(),
+            None => self.adapters.stores(),
+        };
+        let mut sum = DiskUsage::default();
+        for store in stores {
+            sum = sum + store.rootfs_usage(sandbox).await.unwrap_or_default();
+        }
+        sum
     }
 }

@@ -7,13 +7,13 @@ use cubelet_gc_policy::{
 };
 use cubelet_sandbox_core::{
     ErrorKind, Result,
-    adapter::{DiskUsage, ImageInventory, StoredImage},
+    adapter::{DiskUsage, ImageInventory, Images, StoredImage},
 };
 
 use super::{
     CleanupReport,
     footprint::space,
-    if_supported, readings,
+    if_reachable, if_supported, readings,
     round::{Item, Kind, Mode, Round},
     since_epoch,
 };
@@ -33,7 +33,22 @@ pub(super) fn must_stay(stored: &StoredImage) -> bool {
 impl Shared {
     pub(super) async fn collect_images(&self, mode: Mode, report: &mut CleanupReport) {
         let mut round = self.cleanup.images.round(self, mode, report).await;
-        match if_supported(self.remove_images(&mut round).await) {
+        for store in self.adapters.stores() {
+            self.collect_images_of(&**store, &mut round).await;
+        }
+    }
+
+    /// The images and snapshots of every store.
+    pub(super) async fn stored_images(&self) -> Result<Vec<StoredImage>> {
+        let mut images = Vec::new();
+        for store in self.adapters.stores() {
+            images.extend(if_reachable(store.inventory().await)?.images);
+        }
+        Ok(images)
+    }
+
+    async fn collect_images_of(&self, store: &dyn Images, round: &mut Round<'_>) {
+        match if_supported(self.remove_images(store, round).await) {
             Ok(Space::ZERO) => {}
             Ok(Space { bytes, inodes, .. }) => {
                 let missing = if bytes > 0 {
@@ -52,11 +67,11 @@ impl Shared {
     }
 
     /// Answers with what is still missing.
-    async fn remove_images(&self, round: &mut Round<'_>) -> Result<Space> {
+    async fn remove_images(&self, store: &dyn Images, round: &mut Round<'_>) -> Result<Space> {
         let (mut policy, mut tried) = (self.settings.node.images, HashSet::new());
         let mut shortfall = Space::ZERO;
         for _ in 0..MAX_PLANS {
-            let inventory = self.adapters.images.inventory().await?;
+            let inventory = store.inventory().await?;
             let plan = self.plan_images(&policy, &inventory, &tried, round.imagined())?;
             shortfall = plan.shortfall;
             for removal in &plan.removals {
@@ -76,7 +91,7 @@ impl Shared {
                 tried.insert(stored.image.id.clone());
                 let item = Item::new(Kind::Image, image_name(stored), cause, removal.reason);
                 // What later images free depends on this one's going.
-                if !self.remove_image(round, item, &stored.image.id, removal.frees).await {
+                if !self.remove_image(store, round, item, &stored.image.id, removal.frees).await {
                     break;
                 }
             }
@@ -90,12 +105,13 @@ impl Shared {
 
     async fn remove_image(
         &self,
+        store: &dyn Images,
         round: &mut Round<'_>,
         item: Item,
         id: &str,
         frees: Space,
     ) -> bool {
-        let removed = if round.is_dry() { Ok(()) } else { self.adapters.images.collect(id).await };
+        let removed = if round.is_dry() { Ok(()) } else { store.collect(id).await };
         let frees = DiskUsage { bytes: frees.bytes, inodes: frees.inodes };
         match removed.as_ref().map_err(|error| error.kind()) {
             // Somebody took it into use, pinned it or removed it meanwhile.

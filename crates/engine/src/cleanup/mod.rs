@@ -49,7 +49,7 @@ impl Cleanup {
         adapters: &Adapters,
         metrics: &crate::metrics::Metrics,
     ) -> Result<Self> {
-        let inventory = if_supported(adapters.images.inventory().await.map(Some))?;
+        let inventory = if_supported(adapters.first_class().images.inventory().await.map(Some))?;
         Ok(Self {
             metrics: Metrics::new(&mut lock(&metrics.registry)),
             image_directory: inventory.map(|inventory| inventory.directory),
@@ -68,6 +68,19 @@ impl Cleanup {
 pub(crate) fn if_supported<T: Default>(result: Result<T>) -> Result<T> {
     match result {
         Err(error) if error.kind() == ErrorKind::Unimplemented => Ok(T::default()),
+        result => result,
+    }
+}
+
+/// What is found in one of several runtimes or stores. One that is down hides only its own.
+fn if_reachable<T: Default>(result: Result<T>) -> Result<T> {
+    match if_supported(result) {
+        Err(error)
+            if matches!(error.kind(), ErrorKind::Unavailable | ErrorKind::DeadlineExceeded) =>
+        {
+            tracing::warn!(%error, "a runtime class is left out of this search");
+            Ok(T::default())
+        }
         result => result,
     }
 }

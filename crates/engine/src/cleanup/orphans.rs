@@ -16,7 +16,7 @@ use cubelet_sandbox_core::{
 use super::{
     CleanupReport,
     footprint::usage_of,
-    if_supported,
+    if_reachable, if_supported,
     round::{Item, Kind, Mode, Round},
     since_epoch,
 };
@@ -77,8 +77,12 @@ fn directories(root: &Path) -> Result<Vec<Holding>> {
 async fn find_local(root: &Path, adapters: &Adapters) -> Result<Found> {
     let (root, mut found) = (root.to_owned(), Found::new());
     add(&mut found, Finder::Engine, blocking(move || directories(&root)).await?);
-    add(&mut found, Finder::Runtime, if_supported(adapters.runtime.holdings().await)?);
-    add(&mut found, Finder::Images, if_supported(adapters.images.holdings().await)?);
+    for runtime in adapters.runtimes() {
+        add(&mut found, Finder::Runtime, if_reachable(runtime.holdings().await)?);
+    }
+    for store in adapters.stores() {
+        add(&mut found, Finder::Images, if_reachable(store.holdings().await)?);
+    }
     Ok(found)
 }
 
@@ -196,7 +200,7 @@ impl Shared {
 
     /// The layers that nothing else has.
     async fn size_of_snapshot(&self, snapshot: SandboxId) -> DiskUsage {
-        let images = self.adapters.images.inventory().await.unwrap_or_default().images;
+        let images = self.stored_images().await.unwrap_or_default();
         let (own, others): (Vec<_>, Vec<_>) =
             images.into_iter().partition(|image| image.snapshot == Some(snapshot));
         let mut layers: BTreeMap<_, _> = own.into_iter().flat_map(|image| image.layers).collect();
@@ -207,31 +211,48 @@ impl Shared {
     }
 
     async fn remove_orphan(&self, orphan: &Orphan, holdings: &[(Finder, Holding)]) -> Result<()> {
-        let Adapters { runtime, images, network, .. } = &self.adapters;
+        let (runtimes, network) = (self.adapters.runtimes(), &self.adapters.network);
         let owner = match (orphan, holdings) {
             (Orphan::Of(owner), _) => *owner,
             (Orphan::Lone(it), [(Finder::Network, _), ..]) => return network.discard(it).await,
-            (Orphan::Lone(it), _) => return images.discard(it).await,
+            (Orphan::Lone(it), _) => return self.discard_from_store(it).await,
         };
-        runtime.stop_sandbox(owner).await?;
+        // With no record, its class is not known.
+        for runtime in &runtimes {
+            runtime.stop_sandbox(owner).await?;
+        }
         network.detach(owner).await?;
         network.purge(owner).await?;
-        runtime.remove_cgroup(owner).await?;
-        runtime.remove_sandbox(owner).await?;
+        for runtime in &runtimes {
+            runtime.remove_cgroup(owner).await?;
+            runtime.remove_sandbox(owner).await?;
+        }
         let remove_directories = |of: Finder| {
             let all =
                 paths(holdings, |finder, kind| (finder, kind) == (of, HoldingKind::Directory));
             blocking(move || all.iter().try_for_each(|path| cubelet_tree::remove_with_mounts(path)))
         };
         remove_directories(Finder::Engine).await?;
-        match images.purge(owner).await {
-            // An adapter undoes its own mounts, and no others.
-            Err(error) if error.kind() == ErrorKind::FailedPrecondition => {
-                remove_directories(Finder::Images).await?;
-                images.purge(owner).await?;
+        for images in self.adapters.stores() {
+            match images.purge(owner).await {
+                // An adapter undoes its own mounts, and no others.
+                Err(error) if error.kind() == ErrorKind::FailedPrecondition => {
+                    remove_directories(Finder::Images).await?;
+                    images.purge(owner).await?;
+                }
+                purged => purged?,
             }
-            purged => purged?,
+            images.remove_snapshot(owner).await?;
         }
-        images.remove_snapshot(owner).await
+        Ok(())
+    }
+
+    async fn discard_from_store(&self, holding: &Holding) -> Result<()> {
+        for store in self.adapters.stores() {
+            if if_reachable(store.holdings().await)?.contains(holding) {
+                store.discard(holding).await?;
+            }
+        }
+        Ok(())
     }
 }

@@ -132,9 +132,11 @@ impl Shared {
     async fn consumer(&self, index: usize, owner: &Handle, on_disk: Footprint) -> Consumer<usize> {
         let view = owner.view();
         let (spec, finished) = (&view.sandbox.spec, view.sandbox.status.phase.is_terminal());
-        let memory = match finished {
-            true => 0,
-            false => self.adapters.runtime.usage(owner.id()).await.map_or(0, |it| it.memory_bytes),
+        let memory = match owner.workflows.class() {
+            Ok(class) if !finished => {
+                class.runtime.usage(owner.id()).await.map_or(0, |it| it.memory_bytes)
+            }
+            _ => 0,
         };
         Consumer::new(index, memory, space(on_disk.volumes + on_disk.logs), space(on_disk.layers))
             .requesting(request_of(spec).memory_bytes, spec.storage_request())
@@ -186,7 +188,7 @@ impl Shared {
 
     /// Removes the writable layers and `emptyDir` volumes of a sandbox that has ended.
     async fn remove_scratch(&self, owner: &Handle) -> Result<()> {
-        self.adapters.images.purge(owner.id()).await?;
+        owner.workflows.class()?.images.purge(owner.id()).await?;
         let volumes = owner.workflows.layout.volumes();
         blocking(move || cubelet_tree::remove(&volumes)).await
     }

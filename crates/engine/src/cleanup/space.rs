@@ -10,7 +10,6 @@ use cubelet_sandbox_core::{
 use super::{
     FilesystemUsage, SpaceReport, SpaceUse,
     footprint::{label, usage_of},
-    if_supported,
     images::{image_name, must_stay},
     readings,
 };
@@ -55,7 +54,7 @@ fn add_images(report: &mut SpaceReport, stored: &[StoredImage]) {
 impl Shared {
     pub(crate) async fn space(&self) -> Result<SpaceReport> {
         let mut report = SpaceReport::default();
-        add_images(&mut report, &if_supported(self.adapters.images.inventory().await)?.images);
+        add_images(&mut report, &self.stored_images().await?);
         self.add_sandboxes(&mut report).await;
         for name in ["volumes", "store"] {
             let mut total = SpaceUse::named(name);

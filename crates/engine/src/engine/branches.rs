@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Instant};
 
 use cubelet_sandbox_core::{
     Error, ErrorKind, Metadata, Origin, Result, Sandbox,
-    adapter::{ByteStream, ImageConfig},
+    adapter::{ByteStream, Feature, ImageConfig},
     object::{
         Body, ClaimSpec, Kind, Object, ObjectKey, SandboxClaim, Snapshot, SnapshotPhase, Template,
     },
@@ -108,6 +108,8 @@ impl Engine {
     ) -> Result<Arc<Object>> {
         let SnapshotRequest { name, labels, annotations, ttl_seconds } = request;
         let sandbox = self.get(target)?;
+        let class = self.shared.adapters.recorded_class(&sandbox.spec.runtime_class_name)?;
+        class.require(Feature::Snapshots)?;
         let mut metadata = self.new_metadata("snapshot", name, &sandbox.metadata.namespace);
         (metadata.labels, metadata.annotations) = (labels, annotations);
         let snapshot = Snapshot::of(&sandbox.metadata.name, ttl_seconds);
@@ -155,8 +157,11 @@ impl Engine {
                 format_args!("{key} has no container {container:.64}; it has {}", known.join(", "));
             Error::new(ErrorKind::NotFound, message)
         })?;
-        let (images, chosen, name) =
-            (self.shared.adapters.images.clone(), chosen.clone(), name.to_owned());
+        let (images, chosen, name) = (
+            self.shared.class_of_snapshot(&snapshot)?.images.clone(),
+            chosen.clone(),
+            name.to_owned(),
+        );
         self.to_its_end(async move {
             let id = object.metadata.uid;
             let mut config = images.acquire_snapshot(id, &chosen.name, id).await?.config;

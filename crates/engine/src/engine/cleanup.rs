@@ -1,6 +1,6 @@
 //! Cleaning the node on request.
 
-use cubelet_sandbox_core::{Result, adapter::Image};
+use cubelet_sandbox_core::Result;
 
 use super::Engine;
 use crate::{CleanupReport, SpaceReport, stopped};
@@ -19,11 +19,5 @@ impl Engine {
     /// Measures where the space is. This walks the files of every sandbox.
     pub async fn space(&self) -> Result<SpaceReport> {
         self.shared.space().await
-    }
-
-    /// Keeps an image from being collected, or lets it be. An imported one starts out pinned.
-    pub async fn pin_image(&self, reference: &str, pinned: bool) -> Result<Image> {
-        let (images, reference) = (self.shared.adapters.images.clone(), reference.to_owned());
-        self.to_its_end(async move { images.set_pinned(&reference, pinned).await }).await
     }
 }

@@ -4,6 +4,7 @@ use std::{collections::BTreeSet, future::ready, sync::Arc, time::Duration};
 
 use cubelet_sandbox_core::{
     Context, Error, ErrorKind, Metadata, Origin, Result, Sandbox, Selector, Source,
+    adapter::Feature,
     machine::{Admission, Input, Machine},
     object::{Body, Kind, Object, ObjectKey},
     spec::{SandboxSpec, VolumeSource},
@@ -89,6 +90,18 @@ impl Shared {
         outcome
     }
 
+    fn fill_class_of(&self, object: &mut Object) {
+        match &mut object.body {
+            Body::Sandbox(spec) => self.fill_class(spec),
+            // One that names a template gets its class from that.
+            Body::Set(set) if set.spec.template_name.is_empty() => {
+                self.fill_class(&mut set.spec.template.spec);
+            }
+            Body::Template(own) => self.fill_class(&mut own.spec.template.spec),
+            _ => {}
+        }
+    }
+
     /// Refuses what this machine does not allow.
     fn check_declared(&self, object: &Object) -> Result<()> {
         let allowed = Some(&self.settings.allowed_host_paths[..]);
@@ -103,8 +116,17 @@ impl Shared {
         };
         match &object.body {
             Body::Sandbox(spec) => check_spec(spec, "spec"),
-            Body::Set(set) => check_spec(&set.spec.template.spec, "spec.template.spec"),
-            Body::Template(own) => check_spec(&own.spec.template.spec, "spec.podTemplate.spec"),
+            Body::Set(set) if set.spec.template_name.is_empty() => {
+                check_spec(&set.spec.template.spec, "spec.template.spec")
+            }
+            Body::Template(own) => {
+                check_spec(&own.spec.template.spec, "spec.podTemplate.spec")?;
+                let class = self.adapters.class(&own.spec.template.spec.runtime_class_name)?;
+                match own.spec.setup.is_empty() {
+                    true => Ok(()),
+                    false => class.require(Feature::Snapshots).context(|| "spec.setup"),
+                }
+            }
             Body::Volume(volume) => volume.host_path.iter().try_for_each(|path| {
                 host_path::resolve(path, allowed).map(drop).context(|| "spec.hostPath.path")
             }),
@@ -173,6 +195,7 @@ impl Shared {
         let (mut sandboxes, mut applied, mut seen) =
             (SandboxChanges::default(), Vec::new(), BTreeSet::new());
         for (place, mut object) in objects {
+            self.fill_class_of(&mut object);
             object.complete().and_then(|()| self.check_declared(&object)).context(|| &place)?;
             let key = object.key();
             if !seen.insert(key.clone()) {

@@ -1,38 +1,60 @@
 //! Images, apart from any sandbox.
 
-use std::path::Path;
+use std::{path::Path, sync::Arc};
 
 use cubelet_sandbox_core::{
     Error, Result,
-    adapter::{Image, Progress},
+    adapter::{Image, Images, Progress},
     spec::PullPolicy,
 };
 use tracing::Instrument;
 
 use super::Engine;
 
+/// `class` is the runtime class whose store is meant, or empty for the default one.
 impl Engine {
     /// Pulls an image, even if the machine has one of that name.
-    pub async fn pull_image(&self, reference: &str, progress: Progress) -> Result<Image> {
-        self.shared.adapters.images.acquire(reference, PullPolicy::Always, None, progress).await
+    pub async fn pull_image(
+        &self,
+        class: &str,
+        reference: &str,
+        progress: Progress,
+    ) -> Result<Image> {
+        self.store_of(class)?.acquire(reference, PullPolicy::Always, None, progress).await
     }
 
     /// Imports an OCI layout or a `docker save` archive. `name` replaces the name that is in it.
-    pub async fn import_image(&self, source: &Path, name: Option<&str>) -> Result<Vec<Image>> {
-        let images = self.shared.adapters.images.clone();
+    pub async fn import_image(
+        &self,
+        class: &str,
+        source: &Path,
+        name: Option<&str>,
+    ) -> Result<Vec<Image>> {
+        let images = self.store_of(class)?.clone();
         let (source, name) = (source.to_owned(), name.map(str::to_owned));
         self.to_its_end(async move { images.import(&source, name.as_deref()).await }).await
     }
 
     /// Every image on the machine.
-    pub async fn images(&self) -> Result<Vec<Image>> {
-        self.shared.adapters.images.list().await
+    pub async fn images(&self, class: &str) -> Result<Vec<Image>> {
+        self.store_of(class)?.list().await
     }
 
     /// Removes an image that no sandbox uses.
-    pub async fn remove_image(&self, reference: &str) -> Result<()> {
-        let (images, reference) = (self.shared.adapters.images.clone(), reference.to_owned());
+    pub async fn remove_image(&self, class: &str, reference: &str) -> Result<()> {
+        let (images, reference) = (self.store_of(class)?.clone(), reference.to_owned());
         self.to_its_end(async move { images.remove(&reference).await }).await
+    }
+
+    /// Keeps an image from being collected, or lets it be. An imported one starts out pinned.
+    pub async fn pin_image(&self, class: &str, reference: &str, pinned: bool) -> Result<Image> {
+        let (images, reference) = (self.store_of(class)?.clone(), reference.to_owned());
+        self.to_its_end(async move { images.set_pinned(&reference, pinned).await }).await
+    }
+
+    fn store_of(&self, class: &str) -> Result<&Arc<dyn Images>> {
+        let default = &self.shared.settings.default_runtime_class;
+        Ok(&self.shared.adapters.class(if class.is_empty() { default } else { class })?.images)
     }
 
     /// Finishes `work` even if the caller hangs up.

@@ -125,7 +125,7 @@ impl Engine {
             Ok(engine) => Ok(engine),
             Err(error) => {
                 // The network is left as it is: without the store, nobody knows who is attached.
-                let _ = adapters.runtime.shutdown().await;
+                let _ = adapters.shut_down_runtimes().await;
                 Err(error)
             }
         }
@@ -133,6 +133,7 @@ impl Engine {
 
     async fn open(root: Root, adapters: Adapters, mut settings: Settings) -> Result<Self> {
         settings.validate()?;
+        adapters.class(&settings.default_runtime_class).context(|| "defaultRuntimeClass")?;
         settings.ca_bundle =
             settings.ca_bundle.map(|path| host_path::resolve(&path, None)).transpose()?;
         let (node, metrics) = (node::describe(&settings)?, Metrics::new());
@@ -179,7 +180,7 @@ impl Engine {
             source: Source::Library,
         };
         shared.cap_node().await;
-        shared.tracker.spawn(hints::dispatch(shared.clone(), shared.adapters.runtime.events()));
+        shared.tracker.spawn(hints::dispatch(shared.clone(), shared.adapters.events()));
         for record in records {
             let (metadata, holds_name) = (record.sandbox().metadata.clone(), !record.is_gone());
             let machine = Machine::recover(record, now());
@@ -218,7 +219,7 @@ impl Engine {
         shared.wind_up().await;
         let Some(_root) = lock(&shared.root_lock).take() else { return Ok(()) };
         let (network, runtime) =
-            tokio::join!(shared.adapters.network.shutdown(), shared.adapters.runtime.shutdown());
+            tokio::join!(shared.adapters.network.shutdown(), shared.adapters.shut_down_runtimes());
         network.and(runtime)
     }
 

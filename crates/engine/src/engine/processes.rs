@@ -1,12 +1,15 @@
 //! Commands, output and files of containers.
 
-use std::net::{Ipv4Addr, Ipv6Addr};
+use std::{
+    net::{Ipv4Addr, Ipv6Addr},
+    sync::Arc,
+};
 
 use cubelet_sandbox_core::{
     Context, Error, ErrorKind, Result, Sandbox, Signal,
     adapter::{
-        Attempt, BoxStream, ByteStream, Command, FileCall, FileOperation, Input, KeptCommand,
-        KeptProcess, Output, Process, ProcessId, TerminalSize,
+        Attempt, BoxStream, ByteStream, Command, Feature, FileCall, FileOperation, Guest, Input,
+        KeptCommand, KeptProcess, Output, Process, ProcessId, TerminalSize,
     },
     log::Entry,
     status::{ContainerState, ContainerStatus},
@@ -87,7 +90,7 @@ impl Engine {
         let mut command = command.clone();
         command.env.splice(..0, self.get(target)?.spec.command_env.clone());
         let run = self.enter(target, container, true).await?;
-        self.shared.adapters.guest.exec(&run, &command).await
+        self.guest(target)?.exec(&run, &command).await
     }
 
     /// Like [`Engine::exec`], for a command that outlives its caller and the engine. Returns it
@@ -101,17 +104,17 @@ impl Engine {
         kept.validate()?;
         kept.command.env.splice(..0, self.get(target)?.spec.command_env.clone());
         let run = self.enter(target, container, true).await?;
-        self.shared.adapters.guest.start_kept(&run, &kept).await
+        self.guest(target)?.start_kept(&run, &kept).await
     }
 
     /// The commands of [`Engine::start_kept`] that still run, oldest first.
     pub async fn list_kept(&self, target: &SandboxRef) -> Result<Vec<KeptProcess>> {
-        self.shared.adapters.guest.list_kept(self.shared.registry.find(target)?.id()).await
+        self.guest(target)?.list_kept(self.shared.registry.find(target)?.id()).await
     }
 
     /// The note that a kept command was started with.
     pub async fn kept_note(&self, target: &SandboxRef, process: ProcessId) -> Result<String> {
-        self.shared.adapters.guest.kept_note(self.shared.registry.find(target)?.id(), process).await
+        self.guest(target)?.kept_note(self.shared.registry.find(target)?.id(), process).await
     }
 
     /// A kept command's output: the end of what it wrote while it had no reader, and all from now.
@@ -120,7 +123,7 @@ impl Engine {
         target: &SandboxRef,
         process: ProcessId,
     ) -> Result<BoxStream<Result<Output>>> {
-        self.shared.adapters.guest.read_kept(self.shared.registry.find(target)?.id(), process).await
+        self.guest(target)?.read_kept(self.shared.registry.find(target)?.id(), process).await
     }
 
     /// A kept command's input, which stays open when this is dropped.
@@ -129,17 +132,13 @@ impl Engine {
         target: &SandboxRef,
         process: ProcessId,
     ) -> Result<Box<dyn Input>> {
-        self.shared
-            .adapters
-            .guest
-            .write_kept(self.shared.registry.find(target)?.id(), process)
-            .await
+        self.guest(target)?.write_kept(self.shared.registry.find(target)?.id(), process).await
     }
 
     /// Ends a kept command's input, after what has been written to it.
     pub async fn end_kept_input(&self, target: &SandboxRef, process: ProcessId) -> Result<()> {
         let sandbox = self.shared.registry.find(target)?.id();
-        self.shared.adapters.guest.end_kept_input(sandbox, process).await
+        self.guest(target)?.end_kept_input(sandbox, process).await
     }
 
     /// Starts an operation on the files of a container that runs, with the permissions of `user`.
@@ -152,7 +151,7 @@ impl Engine {
         operation: &FileOperation,
     ) -> Result<Box<dyn FileCall>> {
         let run = self.enter(target, container, true).await?;
-        self.shared.adapters.guest.files(&run, user, operation).await
+        self.guest(target)?.files(&run, user, operation).await
     }
 
     /// Connects to a server that is bound to the sandbox's own 127.0.0.1, ::1 or address, whatever
@@ -160,10 +159,14 @@ impl Engine {
     pub async fn connect(&self, target: &SandboxRef, port: u16) -> Result<TcpStream> {
         let sandbox = self.get(target)?;
         require_awake(&sandbox)?;
+        self.shared
+            .adapters
+            .recorded_class(&sandbox.spec.runtime_class_name)?
+            .require(Feature::Network)?;
         let loopback = [Ipv4Addr::LOCALHOST.into(), Ipv6Addr::LOCALHOST.into()];
         for ip in loopback.into_iter().chain(sandbox.status.ip) {
             let address = (ip, port).into();
-            match self.shared.adapters.guest.connect(sandbox.metadata.uid, address).await {
+            match self.guest(target)?.connect(sandbox.metadata.uid, address).await {
                 Err(error) if error.kind() == ErrorKind::Unavailable => {}
                 connected => {
                     let stream = connected?;
@@ -185,7 +188,7 @@ impl Engine {
         signal: Signal,
     ) -> Result<()> {
         let sandbox = self.shared.registry.find(target)?.id();
-        self.shared.adapters.guest.signal(sandbox, process, signal).await
+        self.guest(target)?.signal(sandbox, process, signal).await
     }
 
     /// Resizes the terminal of a process of [`Engine::exec`] or [`Engine::run`].
@@ -196,7 +199,7 @@ impl Engine {
         size: TerminalSize,
     ) -> Result<()> {
         let sandbox = self.shared.registry.find(target)?.id();
-        self.shared.adapters.guest.resize(sandbox, process, size).await
+        self.guest(target)?.resize(sandbox, process, size).await
     }
 
     /// A file or directory of a container, which may have ended, as a tar archive.
@@ -207,7 +210,7 @@ impl Engine {
         path: &str,
     ) -> Result<ByteStream> {
         let run = self.enter(target, container, false).await?;
-        self.shared.adapters.guest.copy_out(&run, path).await
+        self.guest(target)?.copy_out(&run, path).await
     }
 
     /// Unpacks a tar archive with one top entry in a container: into `path` if that is a directory,
@@ -220,7 +223,11 @@ impl Engine {
         archive: ByteStream,
     ) -> Result<()> {
         let run = self.enter(target, container, false).await?;
-        self.shared.adapters.guest.copy_in(&run, path, archive).await
+        self.guest(target)?.copy_in(&run, path, archive).await
+    }
+
+    fn guest(&self, target: &SandboxRef) -> Result<Arc<dyn Guest>> {
+        Ok(self.shared.registry.find(target)?.workflows.class()?.guest.clone())
     }
 
     /// Waits out the short freeze of a snapshot.

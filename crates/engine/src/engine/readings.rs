@@ -20,15 +20,17 @@ impl Engine {
     pub async fn stats(&self, target: &SandboxRef) -> Result<Stats> {
         let (sandbox, adapters) = (self.get(target)?, &self.shared.adapters);
         let id = sandbox.metadata.uid;
-        let disk = or_nothing(adapters.images.rootfs_usage(id).await)?;
+        let class = adapters.recorded_class(&sandbox.spec.runtime_class_name)?;
+        let disk = or_nothing(class.images.rootfs_usage(id).await)?;
         let traffic = or_nothing(adapters.network.traffic(id).await)?;
-        let processes = or_nothing(adapters.runtime.usage(id).await)?;
+        let processes = or_nothing(class.runtime.usage(id).await)?;
         Ok(Stats { sandbox, time: now(), processes, disk, traffic })
     }
 
     /// The part of [`Engine::stats`] that is quick to learn.
     pub async fn process_usage(&self, target: &SandboxRef) -> Result<ProcessUsage> {
-        or_nothing(self.shared.adapters.runtime.usage(self.get(target)?.metadata.uid).await)
+        let owner = self.shared.registry.find(target)?;
+        or_nothing(owner.workflows.class()?.runtime.usage(owner.id()).await)
     }
 
     /// Every metric, in version 0.0.4 of Prometheus' text format.

@@ -7,7 +7,7 @@ use std::{
 
 use cubelet_sandbox_core::{
     Context, Error, ErrorKind, Metadata, Result, Sandbox, State,
-    adapter::{BoxStream, Process},
+    adapter::{BoxStream, Feature, Process},
     machine::{Admission, Input, Machine},
     spec::SandboxSpec,
 };
@@ -26,7 +26,14 @@ use crate::{
 const MAX_SPEC_BYTES: usize = 1 << 20;
 
 impl Shared {
-    /// Refuses a valid spec that is too large, or that names an image in a way the store cannot read.
+    /// The default is written down, so that a change of it moves nothing that exists.
+    pub(crate) fn fill_class(&self, spec: &mut SandboxSpec) {
+        if spec.runtime_class_name.is_empty() {
+            spec.runtime_class_name.clone_from(&self.settings.default_runtime_class);
+        }
+    }
+
+    /// Refuses a valid spec that is too large, or that its runtime class cannot serve.
     pub(crate) fn check_spec(&self, spec: &SandboxSpec) -> Result<()> {
         let bytes = serde_json::to_vec(spec).map_err(Error::invalid).context(|| "spec")?.len();
         if bytes > MAX_SPEC_BYTES {
@@ -34,8 +41,11 @@ impl Shared {
                 "spec: it exceeds 1 MiB as JSON; put large values in files",
             ));
         }
+        let class =
+            self.adapters.class(&spec.runtime_class_name).context(|| "spec.runtimeClassName")?;
+        class.check(spec)?;
         spec.all_containers().try_for_each(|container| {
-            let checked = self.adapters.images.check_reference(&container.image);
+            let checked = class.images.check_reference(&container.image);
             checked.context(|| format!("the image of container {}", container.name))
         })
     }
@@ -102,6 +112,7 @@ impl Engine {
         (metadata.labels, metadata.annotations) = (asked.labels, asked.annotations);
         metadata.validate()?;
         spec.fill_defaults();
+        shared.fill_class(&mut spec);
         spec.validate()?;
         shared.check_spec(&spec)?;
         node::check_limits(&shared.node, &spec)?;
@@ -222,6 +233,7 @@ impl Engine {
         let change = async {
             let owner = self.shared.registry.find(target)?;
             namespace.clone_from(&owner.sandbox().metadata.namespace);
+            owner.workflows.class()?.require(Feature::Pause)?;
             owner.set_paused(paused).await.map(|()| owner.sandbox())
         };
         let changed = change.await;

@@ -8,6 +8,7 @@ use std::{
 
 use cubelet_sandbox_core::{
     Context, Error, ErrorKind, Origin, Result, Sandbox, SandboxId, Severity, Timestamp,
+    adapter::Feature,
     object::{Body, Kind, Object, ObjectKey, Snapshot, SnapshotPhase},
     spec::{Container, SandboxSpec},
 };
@@ -15,7 +16,8 @@ use tokio::task::JoinSet;
 
 use super::{Edit, not_found, retry_time};
 use crate::{
-    SandboxRef, engine::Shared, metrics::Operation, now, sleep_towards, store::Transaction,
+    RuntimeClass, SandboxRef, engine::Shared, metrics::Operation, now, sleep_towards,
+    store::Transaction,
 };
 
 /// Finding what rests on a snapshot takes a look at every sandbox, so it is not done more often.
@@ -35,7 +37,36 @@ fn mark(edit: &mut Edit<'_>, object: &Object) {
 impl Shared {
     /// Refuses a new sandbox whose snapshot cannot be used.
     pub(crate) fn check_snapshot(&self, namespace: &str, spec: &SandboxSpec) -> Result<()> {
-        spec.snapshot(namespace).map_or(Ok(()), |key| self.usable_snapshot(&key).map(drop))
+        let Some(key) = spec.snapshot(namespace) else { return Ok(()) };
+        let theirs = self.class_of_snapshot(&self.usable_snapshot(&key)?.1)?;
+        let own = self.adapters.class(&spec.runtime_class_name)?;
+        if Arc::ptr_eq(&own.images, &theirs.images) {
+            return Ok(());
+        }
+        let message = format_args!(
+            "{key} is among the images of runtime class {}, which {} does not share; use that class",
+            theirs.name, own.name
+        );
+        Err(Error::new(ErrorKind::FailedPrecondition, message))
+    }
+
+    pub(crate) fn class_of_snapshot(&self, snapshot: &Snapshot) -> Result<&RuntimeClass> {
+        self.adapters.recorded_class(&snapshot.status.source.spec.runtime_class_name)
+    }
+
+    /// Only a snapshot that was taken knows its store. What one that is down keeps is an orphan.
+    async fn remove_snapshot_files(&self, object: &Object) -> Result<()> {
+        let id = object.metadata.uid;
+        if let Some(taken) = body(object).filter(|it| it.status.phase == SnapshotPhase::Ready) {
+            return self.class_of_snapshot(taken)?.images.remove_snapshot(id).await;
+        }
+        for store in self.adapters.stores() {
+            match store.remove_snapshot(id).await {
+                Err(error) if error.kind() == ErrorKind::Unavailable => {}
+                removed => removed?,
+            }
+        }
+        Ok(())
     }
 
     pub(crate) fn usable_snapshot(&self, key: &ObjectKey) -> Result<(Arc<Object>, Snapshot)> {
@@ -190,7 +221,7 @@ impl Shared {
     async fn purge_snapshot(&self, object: &Object) -> Result<()> {
         // Its mark has to be durable first, or a crash would bring it back without its files.
         self.store.commit(Transaction::default()).await?;
-        self.adapters.images.remove_snapshot(object.metadata.uid).await?;
+        self.remove_snapshot_files(object).await?;
         self.drop_object(&mut self.objects.edit().await, object);
         Ok(())
     }
@@ -200,7 +231,7 @@ impl Shared {
         let (own, began) = (&object.metadata, Instant::now());
         let taken = self.capture(object).await;
         if taken.is_err() {
-            self.adapters.images.remove_snapshot(own.uid).await?;
+            self.remove_snapshot_files(object).await?;
         }
         let mut edit = self.objects.edit().await;
         let Some(mut current) = self.objects.again(object).map(Arc::unwrap_or_clone) else {
@@ -230,7 +261,7 @@ impl Shared {
 
     /// The sandbox as it was, and the bytes that its snapshot adds.
     async fn capture(&self, object: &Object) -> Result<(Arc<Sandbox>, u64)> {
-        let (own, images) = (&object.metadata, &self.adapters.images);
+        let own = &object.metadata;
         let name = &body(object).ok_or_else(|| not_found(&object.key()))?.spec.sandbox_name;
         let owner = self.registry.find(&SandboxRef::new(&own.namespace, name))?;
         if own.origin == Origin::Apply {
@@ -248,6 +279,9 @@ impl Shared {
                 deleted = deleted => deleted?,
             }
         }
+        let class = owner.workflows.class()?;
+        class.require(Feature::Snapshots)?;
+        let images = &class.images;
         // An earlier try may have been cut off.
         images.remove_snapshot(own.uid).await?;
         let sandbox =

@@ -7,8 +7,8 @@ use std::{
 };
 
 use cubelet_sandbox_core::{
-    Error, ErrorKind, Metadata, Origin, Result, Sandbox, SandboxId, State, machine::Input,
-    spec::SandboxSpec,
+    Error, ErrorKind, Metadata, Origin, Result, Sandbox, SandboxId, State, adapter::Feature,
+    machine::Input, spec::SandboxSpec,
 };
 
 use super::{Owner, handle::Reply};
@@ -104,6 +104,7 @@ impl Owner {
         self.shared.check_spec(&wanted.spec)?;
         let mut pairs = current.spec.all_containers().zip(wanted.spec.all_containers());
         if pairs.any(|(own, new)| own.resources != new.resources) {
+            self.workflows.class()?.require(Feature::Resize)?;
             self.shared.admit_resize(&wanted)?;
         }
         drop(pairs);

@@ -62,7 +62,7 @@ impl Owner {
     pub(crate) fn new(shared: Arc<Shared>, machine: Machine, wishes: Wishes) -> (Self, Handle) {
         let (sender, inbox) = mpsc::channel(INBOX);
         let sandbox = Arc::new(machine.sandbox().clone());
-        let workflows = Arc::new(Workflows::new(shared.clone(), &sandbox.metadata, wishes));
+        let workflows = Arc::new(Workflows::new(shared.clone(), &sandbox, wishes));
         let gone = machine.record().is_gone();
         let view = watch::Sender::new(View {
             sandbox,

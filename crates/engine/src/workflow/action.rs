@@ -66,7 +66,7 @@ impl Workflows {
         container: &Attempt,
         argv: Vec<String>,
     ) -> Result<()> {
-        let guest = self.shared.adapters.guest.clone();
+        let guest = self.class()?.guest.clone();
         let mut process = guest.exec(container, &Command::new(argv)).await?;
         let mut unfinished = KillOnDrop(Some((guest, self.id, process.id)));
         let mut said = Vec::new();

@@ -9,7 +9,7 @@ use super::{Workflows, network_request};
 impl Workflows {
     /// Gives the kernel the limits and rules of `target`.
     pub(super) async fn adjust(&self, target: &Sandbox, limits: bool, rules: bool) -> Result<()> {
-        let (adapters, status) = (&self.shared.adapters, &target.status);
+        let (class, status) = (self.class()?, &target.status);
         for container in target.spec.all_containers().filter(|_| limits) {
             let Some(status) = status.container(&container.name) else { continue };
             let (name, number) = (container.name.clone(), status.restart_count);
@@ -17,12 +17,12 @@ impl Workflows {
                 Attempt { sandbox: self.id, container: name, number },
                 self.shared.limits_of(container),
             );
-            let resized = self.timed("resize", adapters.runtime.resize_container(&run, &limits));
+            let resized = self.timed("resize", class.runtime.resize_container(&run, &limits));
             resized.await.context(|| format!("cannot resize container {}", container.name))?;
         }
         if rules && target.spec.network.mode != NetworkMode::None {
             let request = network_request(&target.spec);
-            self.timed("rules", adapters.network.set_rules(self.id, &request)).await?;
+            self.timed("rules", self.shared.adapters.network.set_rules(self.id, &request)).await?;
         }
         Ok(())
     }
@@ -33,19 +33,18 @@ impl Workflows {
         snapshot: SandboxId,
         freeze: bool,
     ) -> Result<Outcome> {
-        let adapters = &self.shared.adapters;
+        let class = self.class()?;
         let copy = async {
             if freeze {
-                adapters.runtime.set_paused(self.id, true).await?;
+                class.runtime.set_paused(self.id, true).await?;
             }
             for run in runs {
-                adapters.images.capture(run, snapshot).await?;
+                class.images.capture(run, snapshot).await?;
             }
             Ok(Outcome::Done)
         };
         let copied = self.timed("capture", copy).await;
-        let thawed =
-            if freeze { adapters.runtime.set_paused(self.id, false).await } else { Ok(()) };
+        let thawed = if freeze { class.runtime.set_paused(self.id, false).await } else { Ok(()) };
         copied.and_then(|done| thawed.map(|()| done))
     }
 }

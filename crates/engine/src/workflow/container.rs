@@ -27,7 +27,7 @@ const FALLBACK_LINES: usize = 80;
 impl Workflows {
     /// A container's image, or what its sandbox's snapshot has in place of that.
     pub(super) async fn acquire_image(&self, sandbox: &Sandbox, index: usize) -> Result<Image> {
-        let (images, container) = (&self.shared.adapters.images, sandbox.spec.container(index));
+        let (images, container) = (&self.class()?.images, sandbox.spec.container(index));
         if let Some(key) = sandbox.spec.snapshot(&sandbox.metadata.namespace)
             && let Some(snapshot) = self.shared.snapshot_holding(&key, container)?
         {
@@ -75,7 +75,7 @@ impl Workflows {
         config.attempt = self.attempt(sandbox, index, number);
         config.log_path = self.layout.log(&container.name, number);
 
-        let images = &self.shared.adapters.images;
+        let images = &self.class()?.images;
         let rootfs_of = |number| self.attempt(sandbox, index, number);
         let rootfs = async {
             if let Some(old) = plan.remove_before {
@@ -94,7 +94,7 @@ impl Workflows {
             images.create_rootfs(&own, &image).await
         };
         config.rootfs = self.step(Step::RootFs, rootfs).await.context(doing)?;
-        let start = self.shared.adapters.runtime.start_container(&config);
+        let start = self.class()?.runtime.start_container(&config);
         let start = async { start.await.map_err(|error| discreet(error, sandbox, container)) };
         let attached = self.step(Step::Containers, start).await.context(doing);
         // An earlier request for this run went through after all: the machine has to look again.
@@ -187,7 +187,7 @@ impl Workflows {
 
     /// The runtime's report, with what each container said about its end.
     pub(crate) async fn inspect(&self, sandbox: &Sandbox) -> Result<SandboxReport> {
-        let mut report = self.shared.adapters.runtime.inspect(self.id).await?;
+        let mut report = self.class()?.runtime.inspect(self.id).await?;
         for ended in &mut report.containers {
             let container = sandbox.spec.all_containers().find(|each| each.name == ended.name);
             let (Some(container), Some(exit)) = (container, ended.exit) else { continue };

@@ -41,7 +41,7 @@ impl Workflows {
     }
 
     async fn isolate(&self, sandbox: &Sandbox) -> Result<Option<Attachment>> {
-        let (adapters, spec) = (&self.shared.adapters, &sandbox.spec);
+        let (class, spec) = (self.class()?, &sandbox.spec);
         let asked = spec.all_containers().filter_map(|each| each.resources.limits.pids.as_ref());
         let mut limits = Limits::default();
         limits.pids =
@@ -49,18 +49,19 @@ impl Workflows {
         let requests =
             spec.all_containers().filter_map(|each| each.resources.requests.cpu.as_ref());
         limits.cpu_request_millis = requests.map(|cpu| cpu.millis()).reduce(u64::saturating_add);
-        self.step(Step::Cgroup, adapters.runtime.create_cgroup(self.id, &limits)).await?;
+        self.step(Step::Cgroup, class.runtime.create_cgroup(self.id, &limits)).await?;
 
         let mut config = SandboxConfig::default();
         config.id = self.id;
+        config.class.clone_from(&class.name);
         config.hostname = launch::hostname(sandbox);
         config.shm_bytes = spec.shm_bytes();
-        let namespace = self.step(Step::Sandbox, adapters.runtime.create_sandbox(&config)).await?;
+        let namespace = self.step(Step::Sandbox, class.runtime.create_sandbox(&config)).await?;
         if spec.network.mode == NetworkMode::None {
             return Ok(None);
         }
         let request = network_request(spec);
-        self.step(Step::Network, adapters.network.attach(self.id, &namespace, &request))
+        self.step(Step::Network, self.shared.adapters.network.attach(self.id, &namespace, &request))
             .await
             .map(Some)
     }
@@ -88,33 +89,33 @@ impl Workflows {
     }
 
     pub(super) async fn release(&self, sandbox: &Sandbox) -> Result<Outcome> {
-        let adapters = &self.shared.adapters;
-        self.step(Step::Kill, adapters.runtime.stop_sandbox(self.id)).await?;
-        self.step(Step::Detach, adapters.network.detach(self.id)).await?;
+        let class = self.class()?;
+        self.step(Step::Kill, class.runtime.stop_sandbox(self.id)).await?;
+        self.step(Step::Detach, self.shared.adapters.network.detach(self.id)).await?;
         self.inspect(sandbox).await.map(Outcome::Released)
     }
 
     pub(super) async fn vacate(&self) -> Result<()> {
         lock(&self.notes).attached = None;
-        self.step(Step::Vacate, self.shared.adapters.images.release(self.id)).await
+        self.step(Step::Vacate, self.class()?.images.release(self.id)).await
     }
 
     pub(super) async fn sweep(&self) -> Result<()> {
-        let adapters = &self.shared.adapters;
+        let class = self.class()?;
         let (link, cgroup) = tokio::join!(
-            self.step(Step::RemoveLink, adapters.network.purge(self.id)),
-            self.step(Step::RemoveCgroup, adapters.runtime.remove_cgroup(self.id)),
+            self.step(Step::RemoveLink, self.shared.adapters.network.purge(self.id)),
+            self.step(Step::RemoveCgroup, class.runtime.remove_cgroup(self.id)),
         );
         link.and(cgroup)
     }
 
     pub(super) async fn purge(&self) -> Result<()> {
-        let (adapters, paths) = (&self.shared.adapters, self.layout.clone());
+        let (class, paths) = (self.class()?, self.layout.clone());
         let remove = async {
-            adapters.runtime.remove_sandbox(self.id).await?;
+            class.runtime.remove_sandbox(self.id).await?;
             // One that is stuck should not keep the space of the others.
             let (rootfs, files, logs) = tokio::join!(
-                adapters.images.purge(self.id),
+                class.images.purge(self.id),
                 blocking(move || cubelet_tree::remove(&paths.files)),
                 blocking(move || cubelet_tree::remove(&paths.logs)),
             );

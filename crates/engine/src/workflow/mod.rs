@@ -14,14 +14,14 @@ use std::{
 };
 
 use cubelet_sandbox_core::{
-    Error, Metadata, Result, Sandbox, SandboxId, Source,
+    Error, Result, Sandbox, SandboxId, Source,
     adapter::{Attempt, Image, Process, Progress, TerminalSize},
     machine::{Outcome, Task},
 };
 use tracing::{Instrument, Span};
 
 pub(crate) use self::environment::network_request;
-use crate::{Timing, engine::Shared, layout::Layout, lock};
+use crate::{RuntimeClass, Timing, engine::Shared, layout::Layout, lock};
 
 /// Lists the steps once, so that a test which walks [`Step::ALL`] cannot miss a new one.
 macro_rules! steps {
@@ -100,13 +100,14 @@ pub(crate) struct Workflows {
     pub(crate) id: SandboxId,
     pub(crate) layout: Layout,
     source: Source,
+    class: String,
     shared: Arc<Shared>,
     notes: Mutex<Notes>,
 }
 
 impl Workflows {
-    pub(crate) fn new(shared: Arc<Shared>, metadata: &Metadata, wishes: Wishes) -> Self {
-        let now = Instant::now();
+    pub(crate) fn new(shared: Arc<Shared>, sandbox: &Sandbox, wishes: Wishes) -> Self {
+        let (now, metadata) = (Instant::now(), &sandbox.metadata);
         let notes = Notes {
             wishes,
             attached: None,
@@ -117,7 +118,13 @@ impl Workflows {
             last_start: now,
         };
         let layout = Layout::new(&shared.root, metadata);
-        Self { id: metadata.uid, layout, source: metadata.source, shared, notes: Mutex::new(notes) }
+        let (id, source) = (metadata.uid, metadata.source);
+        let class = sandbox.spec.runtime_class_name.clone();
+        Self { id, layout, source, class, shared, notes: Mutex::new(notes) }
+    }
+
+    pub(crate) fn class(&self) -> Result<&RuntimeClass> {
+        self.shared.adapters.recorded_class(&self.class)
     }
 
     pub(crate) async fn perform(
@@ -125,7 +132,7 @@ impl Workflows {
         task: Task,
         sandbox: Arc<Sandbox>,
     ) -> Result<Outcome> {
-        let runtime = &self.shared.adapters.runtime;
+        let runtime = &self.class()?.runtime;
         match task {
             Task::Prepare => return self.prepare(&sandbox).await,
             Task::Pull { container } => return self.pull(&sandbox, container).await,

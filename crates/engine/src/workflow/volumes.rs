@@ -50,7 +50,7 @@ impl Workflows {
         if let Some(known) = lock(&self.notes).disk.clone() {
             return Ok(known);
         }
-        let made = self.shared.adapters.images.create_disk(self.id, bytes).await;
+        let made = self.class()?.images.create_disk(self.id, bytes).await;
         let made = made.context(|| "limits.ephemeral-storage")?;
         Ok(lock(&self.notes).disk.insert(made).clone())
     }
@@ -67,12 +67,8 @@ impl Workflows {
             if files.is_none() && group.is_none() {
                 continue;
             }
-            let opened = self
-                .shared
-                .adapters
-                .runtime
-                .open_memory_volume(self.id, &volume.name, bytes)
-                .await?;
+            let opened =
+                self.class()?.runtime.open_memory_volume(self.id, &volume.name, bytes).await?;
             blocking(move || {
                 let path = PathBuf::from(format!("/proc/self/fd/{}", opened.directory.as_raw_fd()));
                 let owner = Ownership {

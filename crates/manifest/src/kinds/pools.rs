@@ -56,6 +56,9 @@ pub(super) fn template(own: Metadata, mut fields: Value) -> Result<Vec<Object>, 
         let cause = "it goes with image; in podTemplate, use command and readinessProbe";
         return Err(Fault::at(format!("spec.{}", name.0), cause));
     }
+    if let class @ Value::String(_) = take(&mut fields, "runtimeClassName") {
+        pod["spec"]["runtimeClassName"] = class;
+    }
     let mut spec: TemplateSpec = model(fields)?;
     spec.template = sets::template(pod)?;
     complete(own, Body::Template(Box::new(SandboxTemplate::new(spec))))

@@ -56,7 +56,7 @@ static TEMPLATE_SPEC: Shape = Shape {
     fields: &[
         one_of("podTemplate", Map(&TEMPLATE)),
         one_of("image", Text),
-        optional("start ready", Text),
+        optional("start ready runtimeClassName", Text),
         optional("setup", TEXTS),
         optional("setupTimeoutSeconds", INT64),
     ],

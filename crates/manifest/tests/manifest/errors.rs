@@ -64,7 +64,6 @@ fn a_bad_field_of_a_container_is_named() {
 fn a_bad_field_of_a_pod_is_named() {
     let cases = r#"
         hostNetwork: true => hostNetwork: not supported: a sandbox shares no namespace with the host
-        runtimeClassName: gvisor => runtimeClassName: not supported: a manifest cannot choose the runtime
         image: host => image: unknown field; it belongs under spec.containers; check its indentation
         initContainers: [{image: host}] => initContainers[0].name: it is required
         progressDeadlineSeconds: -1 => progressDeadlineSeconds: it cannot be negative

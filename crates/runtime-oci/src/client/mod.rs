@@ -10,7 +10,7 @@ mod parents;
 mod watch;
 
 use std::{
-    collections::HashMap,
+    collections::{BTreeMap, HashMap},
     fmt, fs,
     os::{fd::OwnedFd, unix::net::UnixListener},
     path::{Path, PathBuf},
@@ -21,10 +21,10 @@ use async_trait::async_trait;
 use cubelet_events::{Event, EventKind};
 use cubelet_gc_policy::LogPolicy;
 use cubelet_sandbox_core::{
-    Error, ErrorKind, InstanceId, Result, SandboxId, Signal,
+    Context, Error, ErrorKind, InstanceId, Result, SandboxId, Signal,
     adapter::{
-        Attempt, BoxStream, ContainerConfig, Holding, Limits, MemoryVolume, NetworkNamespace,
-        Process, ProcessUsage, Runtime, SandboxConfig, SandboxReport, Verdict,
+        Attempt, BoxStream, ContainerConfig, Feature, Holding, Limits, MemoryVolume,
+        NetworkNamespace, Process, ProcessUsage, Runtime, SandboxConfig, SandboxReport, Verdict,
     },
 };
 use rustix::{
@@ -40,7 +40,7 @@ use self::{
     watch::Watches,
 };
 use crate::{
-    Settings,
+    ExternalRuntime, Settings,
     cgroup::Cgroup,
     protocol::{MonitorConfig, Reply, Request},
     records::{SandboxDir, Socket},
@@ -55,6 +55,7 @@ pub struct BuiltinRuntime {
     dir: PathBuf,
     helper: Helper,
     logs: LogPolicy,
+    external: BTreeMap<String, ExternalRuntime>,
     parents: Arc<Parents>,
     user_ids: Arc<UserIds>,
     watches: Watches,
@@ -68,12 +69,15 @@ impl fmt::Debug for BuiltinRuntime {
 }
 
 impl BuiltinRuntime {
+    /// The class whose containers it starts itself.
+    pub const CLASS: &str = "builtin";
+
     /// Starts the runtime's helper. `dir` is the runtime's own, and is made if it is missing.
     ///
     /// Fails if the machine fails one of the [`checks`](crate::checks).
     pub async fn start(dir: &Path, instance: InstanceId, settings: Settings) -> Result<Self> {
         let helper = Helper::new(instance, &settings)?;
-        let (dir, logs) = (dir.to_owned(), settings.logs);
+        let (dir, logs, external) = (dir.to_owned(), settings.logs, settings.external.clone());
         let (parents, dir, user_ids) = blocking(move || {
             let checks = crate::checks(&dir, &settings);
             if let Some(failed) = checks.iter().find(|check| check.verdict == Verdict::Failed) {
@@ -95,11 +99,22 @@ impl BuiltinRuntime {
             dir,
             helper,
             logs,
+            external,
             parents: parents.into(),
             user_ids: user_ids.into(),
             watches: Watches::new(),
             turns: Mutex::default(),
         })
+    }
+
+    fn external_runtime(&self, class: &str) -> Result<Option<ExternalRuntime>> {
+        match self.external.get(class) {
+            Some(runtime) => {
+                runtime.located().map(Some).context(|| format!("runtime class {class}"))
+            }
+            None if class.is_empty() || class == Self::CLASS => Ok(None),
+            None => Err(Error::invalid(format_args!("this runtime has no class {class}"))),
+        }
     }
 
     fn sandbox_dir(&self, sandbox: SandboxId) -> SandboxDir {
@@ -138,6 +153,7 @@ impl BuiltinRuntime {
         cgroup: Option<Cgroup>,
     ) -> Result<(Link, OwnedFd)> {
         let (id, dir) = (sandbox.id, self.sandbox_dir(sandbox.id));
+        let external = self.external_runtime(&sandbox.class)?;
         let socket = if cgroup.is_some() { Socket::Monitor } else { Socket::Copies };
         let (first_id, listener) = blocking({
             let (dir, user_ids) = (dir.clone(), self.user_ids.clone());
@@ -145,7 +161,8 @@ impl BuiltinRuntime {
         })
         .await?;
         let (dir, stage) = (dir.path().to_owned(), self.dir.join("stage"));
-        let config = MonitorConfig { sandbox, dir, stage, first_id, cgroup, logs: self.logs };
+        let config =
+            MonitorConfig { sandbox, dir, stage, first_id, cgroup, logs: self.logs, external };
 
         // A launcher that has just died takes the first request with it.
         for _ in 0..3 {
@@ -172,6 +189,10 @@ impl Runtime for BuiltinRuntime {
 
     fn events(&self) -> BoxStream<Self::Event> {
         self.watches.events()
+    }
+
+    fn lacks(&self, class: &str) -> Vec<Feature> {
+        self.external.get(class).map(|runtime| runtime.dialect.lacks()).unwrap_or_default()
     }
 
     async fn create_cgroup(&self, sandbox: SandboxId, limits: &Limits) -> Result<()> {

@@ -64,10 +64,26 @@ impl Filesystem {
         cgroup: &Cgroup,
         working_dir: &str,
     ) -> Result<Root> {
+        self.mount_with(sandbox, working_dir, |root, shm| {
+            kernel_files::mount(root, shm, cgroup, sandbox.users.first_id)
+        })
+    }
+
+    /// Like [`Self::mount`], but leaves the kernel's filesystems to an external runtime.
+    pub(super) fn mount_for_runtime(&self, sandbox: &Sandbox, working_dir: &str) -> Result<Root> {
+        self.mount_with(sandbox, working_dir, kernel_files::make_room)
+    }
+
+    fn mount_with(
+        &self,
+        sandbox: &Sandbox,
+        working_dir: &str,
+        mount_kernel_files: impl FnOnce(&Root, Detached) -> Result<()>,
+    ) -> Result<Root> {
         let shm = Detached::bind(CWD, sandbox.stage.join(SHM)).step(|| "cannot mount /dev/shm")?;
         let volumes = open_volumes(self.mounts.iter(), sandbox)?;
         let (root, inner) = self.mount_overlays(sandbox)?;
-        kernel_files::mount(&root, shm, cgroup, sandbox.users.first_id)?;
+        mount_kernel_files(&root, shm)?;
         attach_volumes(volumes, &root)?;
         root.make(Path::new(working_dir), Kind::Directory).map_err(|error| {
             from_user_io(error)

@@ -14,7 +14,7 @@ use super::mounts::{
 };
 use crate::{cgroup::Cgroup, step::Step, sys};
 
-const MASKED_IN_PROC: &[&str] = &[
+pub(crate) const MASKED_IN_PROC: &[&str] = &[
     "acpi",
     "asound",
     "interrupts",
@@ -26,8 +26,8 @@ const MASKED_IN_PROC: &[&str] = &[
     "timer_list",
     "timer_stats",
 ];
-const READ_ONLY_IN_PROC: &[&str] = &["bus", "fs", "irq", "sys", "sysrq-trigger"];
-const MASKED_IN_SYS: &[&str] = &["firmware", "devices/virtual/powercap", "fs/selinux"];
+pub(crate) const READ_ONLY_IN_PROC: &[&str] = &["bus", "fs", "irq", "sys", "sysrq-trigger"];
+pub(crate) const MASKED_IN_SYS: &[&str] = &["firmware", "devices/virtual/powercap", "fs/selinux"];
 
 const DEVICES: &[(&str, u32, u32)] = &[
     ("null", 1, 3),
@@ -45,14 +45,31 @@ const DEVICE_LINKS: &[(&str, &str)] = &[
     ("ptmx", "pts/ptmx"),
 ];
 /// All containers draw on one pool of terminals.
-const MAX_TERMINALS: &str = "256";
-const TTY_GROUP: u32 = 5;
+pub(crate) const MAX_TERMINALS: &str = "256";
+pub(crate) const TTY_GROUP: u32 = 5;
 
 /// Mounts all three. The caller is in the container's namespaces, but for the user namespace.
 pub(super) fn mount(root: &Root, shm: Detached, cgroup: &Cgroup, first_id: u32) -> Result<()> {
     let dev = mount_dev(root, shm, first_id).step(|| "cannot mount /dev in the container")?;
     mount_proc(root, &dev).step(|| "cannot mount /proc in the container")?;
     mount_sys(root, &dev, cgroup).step(|| "cannot mount /sys in the container")
+}
+
+/// For an external runtime, which mounts all three: their places, and a `/dev` with no devices.
+pub(super) fn make_room(root: &Root, shm: Detached) -> Result<()> {
+    // Read-only, so that a volume there is refused, and not hidden.
+    for name in ["proc", "sys"] {
+        (Detached::new("tmpfs", &[], DATA_ONLY | READ_ONLY))
+            .and_then(|cover| cover.attach(root.make_real_dir(name)?, ""))
+            .step(|| format!("cannot mount /{name} in the container"))?;
+    }
+    let mount = || {
+        let dev = Detached::new("tmpfs", &[("mode", "755"), ("size", "64m")], DATA_ONLY)?
+            .attach(root.make_real_dir("dev")?, "")?;
+        make_dir(&dev, "shm")?;
+        shm.attach(&dev, "shm").map(drop)
+    };
+    mount().step(|| "cannot mount /dev in the container")
 }
 
 fn mount_dev(root: &Root, shm: Detached, first_id: u32) -> io::Result<OwnedFd> {
@@ -91,17 +108,20 @@ fn mount_sys(root: &Root, dev: &OwnedFd, cgroup: &Cgroup) -> io::Result<()> {
     let sys = Detached::new("sysfs", &[], DATA_ONLY | READ_ONLY)?
         .attach(root.make_real_dir("sys")?, "")?;
     mask(&sys, MASKED_IN_SYS, dev)?;
+    mount_cgroups(&sys, Path::new("fs/cgroup"), cgroup)
+}
 
-    // Language runtimes size their heaps and thread pools by the limits that they read here.
+/// Language runtimes size their heaps and thread pools by the limits that they read here.
+pub(super) fn mount_cgroups(parent: &OwnedFd, place: &Path, cgroup: &Cgroup) -> io::Result<()> {
     if let Cgroup::V1 { .. } = cgroup {
-        Detached::new("tmpfs", &[("mode", "755")], DATA_ONLY)?.attach(&sys, "fs/cgroup")?;
+        Detached::new("tmpfs", &[("mode", "755")], DATA_ONLY)?.attach(parent, place)?;
     }
     for (name, dir) in cgroup.dirs() {
-        let point = Path::new("fs/cgroup").join(name);
-        make_dir(&sys, &point)?;
-        Detached::bind(CWD, dir)?.attach(&sys, point)?;
+        let point = place.join(name);
+        make_dir(parent, &point)?;
+        Detached::bind(CWD, dir)?.attach(parent, point)?;
     }
-    let view = open_dir(&sys, "fs/cgroup")?;
+    let view = open_dir(parent, place)?;
     sys::restrict_mount(view.as_fd(), DATA_ONLY | READ_ONLY, None, true)
 }
 

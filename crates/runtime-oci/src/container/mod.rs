@@ -3,9 +3,10 @@
 //! A child begins as the host's root, enters or builds the container, gives up its privileges, and
 //! tells the monitor how that went. Its end of their socket closes when its program starts.
 
+pub(crate) mod external;
 mod files;
 mod filesystem;
-mod kernel_files;
+pub(crate) mod kernel_files;
 pub(crate) mod mounts;
 pub(crate) mod overlay;
 mod privileges;
@@ -32,6 +33,7 @@ use rustix::{fs::Mode, process::Pid};
 use serde::{Deserialize, Serialize};
 
 use crate::{
+    ExternalRuntime,
     cgroup::Cgroup,
     namespaces::Users,
     protocol::Direction,
@@ -51,6 +53,8 @@ pub(crate) struct Sandbox {
     pub(crate) filter: &'static Filter,
     /// A tmpfs in the monitor's mount namespace, with the mounts that containers share.
     pub(crate) stage: PathBuf,
+    /// What starts its containers, if not the monitor itself.
+    pub(crate) external: Option<ExternalRuntime>,
 }
 
 /// The namespaces that a container has for itself. They last while this is held.
@@ -68,6 +72,10 @@ pub(crate) enum Progress {
     /// Comes with the monitor's ends of its standard streams. Only the program can fail now.
     Ready,
     Failed(Error),
+    /// The container's first process, which takes this child's place when that has exited.
+    Heir(i32),
+    /// The PID of a relay's command, as its container sees it.
+    Inside(i32),
 }
 
 pub(crate) enum Job<'a> {
@@ -120,16 +128,75 @@ pub(crate) fn spawn(
     let cgroup_dir = cgroup.map(Cgroup::open_for_clone).transpose()?.flatten();
     let fork = || {
         sys::fork(new, cgroup_dir.as_ref().map(File::as_fd), &keep, || {
-            run(sandbox, job, cgroup, &theirs).unwrap_or_else(|error| {
-                let _ = wire::send_message(&theirs, &Progress::Failed(error), &[]);
-                125
-            })
+            exit_code(run(sandbox, job, cgroup, &theirs), &theirs)
         })
     };
     let forked = match job {
         Job::Exec { container, .. } => in_pid_namespace(&container.pid, fork),
         _ => fork(),
     };
+    started(forked, ours)
+}
+
+/// Like [`spawn`], for a container that `runtime` starts. The child itself stays out of `cgroup`.
+pub(crate) fn spawn_external(
+    sandbox: &Sandbox,
+    runtime: &ExternalRuntime,
+    config: &ContainerConfig,
+    cgroup: &Cgroup,
+) -> Result<(Pid, UnixStream)> {
+    spawn_outside(sandbox, None, &[], |monitor| {
+        external::start(sandbox, runtime, config, cgroup, monitor)
+    })
+}
+
+/// Like [`spawn`], for a command that the runtime starts.
+pub(crate) fn spawn_relay(
+    sandbox: &Sandbox,
+    relay: &external::relay::Relay<'_>,
+    cgroup: &Cgroup,
+) -> Result<(Pid, UnixStream)> {
+    let keep = [relay.view.mount.as_raw_fd()];
+    spawn_outside(sandbox, Some(cgroup), &keep, |monitor| relay.run(sandbox, monitor))
+}
+
+/// Forks a child that stays the host's root, in a mount namespace of its own.
+fn spawn_outside(
+    sandbox: &Sandbox,
+    cgroup: Option<&Cgroup>,
+    keep: &[RawFd],
+    work: impl FnOnce(&UnixStream) -> Result<i32>,
+) -> Result<(Pid, UnixStream)> {
+    let (ours, theirs) = UnixStream::pair().step(|| "cannot make a socket")?;
+    let keep = [keep, &[theirs.as_raw_fd(), sandbox.users.namespace.as_raw_fd()]].concat();
+    let cgroup_dir = cgroup.map(Cgroup::open_for_clone).transpose()?.flatten();
+    let forked =
+        sys::fork(CloneFlags::CLONE_NEWNS, cgroup_dir.as_ref().map(File::as_fd), &keep, || {
+            let _ = rustix::process::set_parent_process_death_signal(Some(
+                rustix::process::Signal::KILL,
+            ));
+            let _ = rustix::thread::set_name(c"cubelet-runtime");
+            exit_code(leave_monitor(cgroup).and_then(|()| work(&theirs)), &theirs)
+        });
+    started(forked, ours)
+}
+
+fn exit_code(outcome: Result<i32>, monitor: &UnixStream) -> i32 {
+    outcome.unwrap_or_else(|error| {
+        let _ = wire::send_message(monitor, &Progress::Failed(error), &[]);
+        125
+    })
+}
+
+fn leave_monitor(cgroup: Option<&Cgroup>) -> Result<()> {
+    cgroup.map_or(Ok(()), Cgroup::join_after_clone)?;
+    rustix::process::setsid().step(|| "cannot start a session")?;
+    // A daemon's protection from the OOM killer is not for its sandboxes.
+    let _ = fs::write("/proc/self/oom_score_adj", "0");
+    Ok(())
+}
+
+fn started(forked: io::Result<Pid>, ours: UnixStream) -> Result<(Pid, UnixStream)> {
     let pid =
         forked.step(|| "cannot start a process (the container has ended, or is at a limit)")?;
     ours.set_nonblocking(true).step(|| "cannot set up a socket")?;
@@ -155,10 +222,7 @@ fn run(
     cgroup: Option<&Cgroup>,
     monitor: &UnixStream,
 ) -> Result<i32> {
-    cgroup.map_or(Ok(()), Cgroup::join_after_clone)?;
-    rustix::process::setsid().step(|| "cannot start a session")?;
-    // A daemon's protection from the OOM killer is not for its sandboxes.
-    let _ = fs::write("/proc/self/oom_score_adj", "0");
+    leave_monitor(cgroup)?;
     rustix::process::umask(Mode::empty());
 
     match job {

@@ -13,6 +13,7 @@ use rustix::{
 
 use super::Sandbox;
 use crate::{
+    OciProcess,
     step::{Step, from_user_io},
     user_ids::BLOCK,
 };
@@ -34,6 +35,25 @@ impl Privileges {
             extra_groups: config.extra_groups.clone(),
             no_new_privileges: config.no_new_privileges,
         }
+    }
+
+    /// A process of `account` that has these privileges, and no program yet.
+    pub(super) fn process_of(&self, account: &Account) -> OciProcess {
+        OciProcess {
+            uid: account.uid,
+            gid: account.gid,
+            groups: self.groups_of(account),
+            capabilities: self.capabilities.bits(),
+            no_new_privileges: self.no_new_privileges,
+            ..OciProcess::default()
+        }
+    }
+
+    fn groups_of(&self, account: &Account) -> Vec<u32> {
+        let mut groups = [&account.groups[..], &self.extra_groups].concat();
+        groups.sort_unstable();
+        groups.dedup();
+        groups
     }
 
     /// For a worker that only copies files.
@@ -82,9 +102,7 @@ pub(super) fn log_in(user: &str) -> Result<Account> {
 
 /// Any user but root loses all capabilities by this.
 pub(super) fn become_user(account: &Account, privileges: &Privileges) -> Result<()> {
-    let mut groups = [&account.groups[..], &privileges.extra_groups].concat();
-    groups.sort_unstable();
-    groups.dedup();
+    let groups = privileges.groups_of(account);
     let switch = || {
         thread::set_keep_capabilities(true)?;
         set_ids(account.uid, account.gid, &groups)?;

@@ -7,7 +7,7 @@ use std::{
     path::Path,
 };
 
-use cubelet_guest::ExecFailure;
+use cubelet_guest::{Account, ExecFailure};
 use cubelet_sandbox_core::{
     Error, ErrorKind, Result,
     adapter::{Command, ContainerConfig},
@@ -37,23 +37,31 @@ pub(super) fn run_first(config: &ContainerConfig, monitor: &UnixStream) -> Resul
     SigSet::all().thread_set_mask().step(|| "cannot block signals")?;
     let has_program = !command.argv.is_empty();
     let child = has_program.then(|| fork_program(command, &env, monitor)).transpose()?;
-    let _ = rustix::thread::set_name(c"cubelet-init");
     sys::close_all_but(&[]).step(|| "cannot close files")?;
+    Ok(be_init(child, config.stay_up))
+}
+
+pub(super) fn be_init(child: Option<i32>, stays_up: bool) -> i32 {
+    let _ = rustix::thread::set_name(c"cubelet-init");
     let code = match child {
-        Some(child) if !config.stay_up => cubelet_guest::supervise(child),
+        Some(child) if !stays_up => cubelet_guest::supervise(child),
         _ => cubelet_guest::stay_up(child),
     };
-    Ok(code.unwrap_or(125))
+    code.unwrap_or(125)
+}
+
+/// In a group of its own, a program gets a terminal's signals once, and not again from the init.
+pub(super) fn lead_group(has_terminal: bool) {
+    let _ = process::setpgid(None, None);
+    if has_terminal {
+        let _ = rustix::termios::tcsetpgrp(io::stdin(), process::getpid());
+    }
 }
 
 /// Starts the program below the init, and returns its PID.
 fn fork_program(command: &Command, env: &[(String, String)], monitor: &UnixStream) -> Result<i32> {
     let child = sys::fork_filtered(&[monitor.as_raw_fd()], || {
-        // In a group of its own, it gets a terminal's signals once, and not again from the init.
-        let _ = process::setpgid(None, None);
-        if command.terminal.is_some() {
-            let _ = rustix::termios::tcsetpgrp(io::stdin(), process::getpid());
-        }
+        lead_group(command.terminal.is_some());
         let error = exec(command, env).map_or_else(|error| error, |f| failure_to_error(&f));
         let _ = wire::send_message(monitor, &Progress::Failed(error), &[]);
         125
@@ -81,9 +89,13 @@ pub(super) fn run_command(
     monitor: &UnixStream,
 ) -> Result<i32> {
     let env = prepare(command, privileges, monitor)?;
-    let failure = exec(command, &env)?;
+    Ok(complain(&exec(command, &env)?))
+}
+
+/// Returns the code to exit with.
+pub(super) fn complain(failure: &ExecFailure) -> i32 {
     let _ = io::stderr().write_all(format!("{failure}\n").as_bytes());
-    Ok(failure.exit_code())
+    failure.exit_code()
 }
 
 /// Returns the program's environment.
@@ -92,6 +104,14 @@ fn prepare(
     privileges: &Privileges,
     monitor: &UnixStream,
 ) -> Result<Vec<(String, String)>> {
+    let account = take_place(command, privileges)?;
+    let streams = stdio::set_up(command.terminal, command.stdin);
+    announce_ready(monitor, streams.step(|| "cannot set up the standard streams")?)?;
+    Ok(environment(command, &account))
+}
+
+/// Enters a command's directory, and becomes its user.
+pub(super) fn take_place(command: &Command, privileges: &Privileges) -> Result<Account> {
     let account = privileges::look_up(&command.user)?;
     let dir = Path::new("/").join(&command.working_dir);
     (open_dir(CWD, "/").and_then(|root| Root(root).open(&dir)))
@@ -104,16 +124,17 @@ fn prepare(
             ))
         })?;
     privileges::become_user(&account, privileges)?;
-    let streams = stdio::set_up(command.terminal, command.stdin);
-    announce_ready(monitor, streams.step(|| "cannot set up the standard streams")?)?;
+    Ok(account)
+}
 
-    let home = [("HOME".to_owned(), account.home)];
+pub(super) fn environment(command: &Command, account: &Account) -> Vec<(String, String)> {
+    let home = [("HOME".to_owned(), account.home.clone())];
     let term = command.terminal.map(|_| ("TERM".to_owned(), "xterm".to_owned()));
     let mut seen = HashSet::new();
     let all = home.iter().chain(&term).chain(&command.env);
     let mut env: Vec<_> = all.rev().filter(|(name, _)| seen.insert(name)).cloned().collect();
     env.reverse();
-    Ok(env)
+    env
 }
 
 fn exec(command: &Command, env: &[(String, String)]) -> Result<ExecFailure> {
@@ -121,7 +142,7 @@ fn exec(command: &Command, env: &[(String, String)]) -> Result<ExecFailure> {
     Ok(cubelet_guest::exec(&command.argv, env))
 }
 
-fn failure_to_error(failure: &ExecFailure) -> Error {
+pub(super) fn failure_to_error(failure: &ExecFailure) -> Error {
     match failure.is_missing() {
         true => Error::new(ErrorKind::ProgramNotFound, failure),
         false => Error::new(ErrorKind::ProgramNotExecutable, failure),

@@ -2,7 +2,10 @@
 
 use std::{collections::HashSet, fs};
 
-use rustix::process::{Pid, PidfdFlags, Signal, kill_process, pidfd_open, pidfd_send_signal};
+use rustix::{
+    io::Errno,
+    process::{Pid, PidfdFlags, Signal, kill_process, pidfd_open, pidfd_send_signal},
+};
 
 use crate::cgroup::Cgroup;
 
@@ -32,30 +35,32 @@ impl Member {
     }
 
     fn signal(self, signal: Signal) {
-        let handle = Pid::from_raw(self.pid).map(|pid| pidfd_open(pid, PidfdFlags::empty()));
-        if let Some(Ok(handle)) = handle
-            && Self::read(self.pid).is_some_and(|now| now.started == self.started)
-        {
-            let _ = pidfd_send_signal(handle, signal);
+        let Some(pid) = Pid::from_raw(self.pid) else { return };
+        let handle = pidfd_open(pid, PidfdFlags::empty());
+        if Self::read(self.pid).is_some_and(|now| now.started == self.started) {
+            let _ = match handle {
+                // gVisor has no pidfds.
+                Err(Errno::NOSYS) => kill_process(pid, signal),
+                handle => handle.and_then(|handle| pidfd_send_signal(handle, signal)),
+            };
         }
     }
-}
-
-fn members(container: &Cgroup) -> Vec<Member> {
-    let list = container.dirs().last().map(|(_, dir)| fs::read_to_string(dir.join("cgroup.procs")));
-    let list = list.and_then(Result::ok).unwrap_or_default();
-    list.lines().filter_map(|pid| Member::read(pid.parse().ok()?)).collect()
 }
 
 /// Kills `leader`, which is a child not yet reaped, its session, and their descendants. A daemon,
 /// which has left both its session and its parent, stays.
 pub(super) fn kill(leader: Pid, container: &Cgroup) {
+    kill_among(leader, || container.processes().into_iter().map(Pid::as_raw_pid).collect());
+}
+
+/// Like [`kill`], given a way to list the container's processes.
+pub(crate) fn kill_among(leader: Pid, list: impl Fn() -> Vec<i32>) {
     let mut pids = HashSet::from([leader.as_raw_pid()]);
     let mut stopped = Vec::new();
     // Each is stopped first, so that it neither forks nor leaves orphans that could not be traced.
     let _ = kill_process(leader, Signal::STOP);
     for _ in 0..MAX_ROUNDS {
-        let mut others = members(container);
+        let mut others = Vec::from_iter(list().into_iter().filter_map(Member::read));
         others.retain(|other| !pids.contains(&other.pid));
         others.sort_unstable_by_key(|other| (other.started, other.pid));
         let known = stopped.len();

@@ -4,7 +4,7 @@
 //! input and output, and records how they end. It has one thread, and never waits for any of them.
 
 mod connection;
-mod family;
+pub(crate) mod family;
 mod kept;
 mod log;
 mod poller;
@@ -53,7 +53,7 @@ use self::{
 };
 use crate::{
     cgroup::Cgroup,
-    container::Sandbox,
+    container::{Sandbox, external},
     protocol::{MonitorConfig, Reply},
     records::SandboxDir,
     seccomp::Filter,
@@ -68,6 +68,8 @@ const MAX_CALLERS: usize = 64;
 const MAX_LEFTOVER_PIPES: usize = 256;
 /// How long a monitor that is shutting down goes on compressing logs.
 const LAST_COMPRESSION: Duration = Duration::from_secs(1);
+/// How long it waits for the end of what an external runtime has left of a failed start.
+const LAST_KILL: Duration = Duration::from_secs(1);
 
 struct Monitor {
     id: SandboxId,
@@ -265,6 +267,9 @@ impl Monitor {
                 self.announce(index);
             }
             let code = cubelet_guest::shell_exit_code(ExitStatus::from_raw(status.as_raw()));
+            if code == 0 && self.processes[index].pass_to_heir() {
+                continue;
+            }
             let process = self.processes.remove(index);
             self.conclude(process, code);
         }
@@ -281,9 +286,15 @@ impl Monitor {
 
         let mut ended = None;
         if process.is_first() {
-            self.end_file_workers(&process.container);
+            self.end_workers(&process.container);
+            if self.sandbox.external.is_some() {
+                external::remove_bundle(&self.sandbox, &process.container);
+            }
             if let Some(failed) = self.starting.remove(&name) {
                 ended = failed.live;
+                if let Some(live) = ended.as_ref().filter(|_| self.sandbox.external.is_some()) {
+                    let _ = live.cgroup.kill_all(LAST_KILL);
+                }
             } else if let Some(run) = self.runs.get_mut(&name) {
                 run.report.exit = Some(Exit { code, at: SystemTime::now().into() });
                 self.dir.record_change(&run.report);

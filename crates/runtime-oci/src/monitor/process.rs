@@ -32,6 +32,8 @@ pub(super) enum Role {
         attach: bool,
     },
     Command,
+    /// Stands in for a command on another kernel.
+    Relay,
     Copy,
     /// The worker of a file operation.
     Files,
@@ -54,6 +56,8 @@ pub(super) struct Process {
     pub(super) id: ProcessId,
     /// Its own until it is reaped, and then this value goes.
     pub(super) pid: Pid,
+    /// A container's first process, until the child that had a runtime start it is reaped.
+    heir: Option<Pid>,
     pub(super) role: Role,
     /// The name and number of its container.
     pub(super) container: (String, u32),
@@ -80,6 +84,7 @@ impl Process {
         Self {
             id: ProcessId(0),
             pid,
+            heir: None,
             role,
             container,
             namespaces: None,
@@ -110,6 +115,15 @@ impl Process {
         if self.role != Role::Command || sys::kill(-pid, signal.number()).is_err() {
             let _ = sys::kill(pid, signal.number());
         }
+        if let Some(heir) = self.heir {
+            let _ = sys::kill(heir.as_raw_pid(), signal.number());
+        }
+    }
+
+    /// After it was reaped: goes on as its heir, if it has one that runs.
+    pub(super) fn pass_to_heir(&mut self) -> bool {
+        let heir = self.heir.take().filter(|_| self.is_running());
+        heir.map(|heir| self.pid = heir).is_some()
     }
 
     pub(super) fn watch<'a>(&'a self, poller: &mut Poller<'a>) {
@@ -158,8 +172,8 @@ impl Process {
             // One that unpacks finds its input cut short, and removes the file that it had begun.
             (_, Role::Copy | Role::Files) if self.has_input => {}
             (_, Role::Copy | Role::Files) => self.signal(Signal::KILL),
-            (_, Role::Command) if self.kept.is_some() => {}
-            (_, Role::Command) => self.streams.hang_up_terminal(),
+            (_, Role::Command | Role::Relay) if self.kept.is_some() => {}
+            (_, Role::Command | Role::Relay) => self.streams.hang_up_terminal(),
             (_, Role::First { .. }) => {}
         }
     }
@@ -196,6 +210,10 @@ impl Process {
                     (self.streams.adopt(inbox.take_fds(), self.has_input))
                         .step(|| "cannot take over the standard streams")?;
                     *is_ready = true;
+                }
+                Received::Message(Progress::Heir(pid)) => self.heir = Pid::from_raw(pid),
+                Received::Message(Progress::Inside(pid)) => {
+                    self.kept.iter_mut().for_each(|kept| kept.process.pid = pid.cast_unsigned());
                 }
                 Received::Message(Progress::Failed(error)) => return Err(error),
                 Received::NotYet => return Ok(false),

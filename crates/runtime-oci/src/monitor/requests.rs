@@ -4,7 +4,7 @@ use std::{fmt::Display, os::fd::AsFd, rc::Rc};
 
 use cubelet_sandbox_core::{
     Error, ErrorKind, Result, Signal,
-    adapter::{Attempt, Command, ContainerConfig, FileOperation, KeptCommand, ProcessId},
+    adapter::{Attempt, Command, ContainerConfig, FileOperation, KeptCommand, Limits, ProcessId},
 };
 
 use super::{
@@ -19,8 +19,12 @@ use super::{
 };
 use crate::{
     cgroup::{Cgroup, OomWatch},
-    container::{self, Files, Job, Namespaces},
+    container::{
+        self, Files, Job, Namespaces,
+        external::relay::{self, Relay},
+    },
     protocol::{CopyRequest, Direction, Reply, Request},
+    sys,
 };
 
 /// The most commands, copies and file operations that run in one sandbox at once.
@@ -141,6 +145,9 @@ impl Monitor {
     }
 
     fn signal(&self, process: &Process, signal: Signal) {
+        if process.role == Role::Relay && process.is_running() && self.stoppers.is_none() {
+            return drop(sys::kill(process.pid.as_raw_pid(), relay::encode(signal.number())));
+        }
         if let Some(cgroup) = &self.cgroup
             && (process.role, signal) == (Role::Command, Signal::KILL)
             && self.stoppers.is_none()
@@ -166,9 +173,12 @@ impl Monitor {
         }
     }
 
-    /// They are outside the container's PID namespace, so its end is not theirs.
-    pub(super) fn end_file_workers(&self, container: &(String, u32)) {
-        let workers = self.processes.iter().filter(|process| process.role == Role::Files);
+    /// Those of files, and relays, are outside the container's PID namespace: its end is not theirs.
+    pub(super) fn end_workers(&self, container: &(String, u32)) {
+        let workers = self
+            .processes
+            .iter()
+            .filter(|process| matches!(process.role, Role::Files | Role::Relay));
         for worker in workers.filter(|worker| worker.container == *container) {
             worker.signal(Signal::KILL);
         }
@@ -227,10 +237,15 @@ impl Monitor {
 
         let cgroup = container_cgroup(parent, &key(&config.attempt));
         let launch = || {
-            cgroup.create(&config.limits)?;
+            let (external, unlimited) = (self.sandbox.external.as_ref(), Limits::default());
+            cgroup.create(if external.is_some() { &unlimited } else { &config.limits })?;
             let (oom, log) =
                 (OomWatch::new(&cgroup)?, Log::open(&config.log_path, self.log_policy)?);
-            Ok((oom, log, container::spawn(&self.sandbox, &Job::Container(config), Some(&cgroup))?))
+            let child = match external {
+                Some(runtime) => container::spawn_external(&self.sandbox, runtime, config, &cgroup),
+                None => container::spawn(&self.sandbox, &Job::Container(config), Some(&cgroup)),
+            };
+            Ok((oom, log, child?))
         };
         let (oom, log, child) = launch().inspect_err(|_: &Error| {
             cgroup.remove_if_unused();
@@ -261,6 +276,14 @@ impl Monitor {
         require_valid(&command)?;
         let (live, namespaces) = self.enter(container)?;
         let (command, privileges) = (&live.complete(command, log_in), &live.privileges);
+        if let Some(runtime) =
+            self.sandbox.external.as_ref().filter(|it| it.dialect.has_own_kernel())
+        {
+            let relay =
+                Relay { runtime, run: container, view: namespaces, command, privileges, log_in };
+            let child = container::spawn_relay(&self.sandbox, &relay, &live.cgroup)?;
+            return Ok(Process::new(child, Role::Relay, key(container), command.stdin));
+        }
         let job = Job::Exec { container: namespaces, command, privileges, log_in };
         let child = container::spawn(&self.sandbox, &job, Some(&live.cgroup))?;
         Ok(Process::new(child, Role::Command, key(container), command.stdin))
@@ -300,8 +323,9 @@ impl Monitor {
 
         // Overlayfs must not have one writable layer in two mounts, so all share the first.
         let shared = self.processes_of(container).find_map(|process| process.namespaces.clone());
-        let is_mounting =
-            |process: &Process| process.role != Role::Command && !process.is_running();
+        let is_mounting = |process: &Process| {
+            !matches!(process.role, Role::Command | Role::Relay) && !process.is_running()
+        };
         if shared.is_none() && self.processes_of(container).any(is_mounting) {
             return Err(Error::new(
                 ErrorKind::Unavailable,

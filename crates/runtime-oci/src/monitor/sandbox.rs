@@ -55,7 +55,12 @@ pub(super) fn create(config: &MonitorConfig, filter: &'static Filter) -> Result<
     let shm_bytes = config.sandbox.shm_bytes.max(1);
     mount_tmpfs(&config.stage.join(SHM), Some(shm_bytes), DATA_ONLY, &users)
         .step(|| "cannot mount /dev/shm")?;
-    Ok(Sandbox { users, filter, stage: config.stage.clone() })
+    if config.external.is_some() {
+        // A runtime exits once it has started a container, whose first process is then an orphan.
+        rustix::process::set_child_subreaper(Some(rustix::process::getpid()))
+            .step(|| "cannot adopt processes")?;
+    }
+    Ok(Sandbox { users, filter, stage: config.stage.clone(), external: config.external.clone() })
 }
 
 /// Mounts those of a container's volumes in memory that no container has used yet.

@@ -3,6 +3,7 @@
 //! The kernel translates and analyses a filter each time that it is installed, at a cost that grows
 //! with its length. So this one is a binary search over runs of numbers that share a verdict.
 
+mod profile;
 mod rules;
 
 use std::{collections::BTreeMap, io};
@@ -13,6 +14,7 @@ use libc::{
 };
 use syscalls::Sysno;
 
+pub(crate) use self::profile::profile;
 use self::rules::{Refusal, Test};
 
 #[cfg(target_arch = "x86_64")]
@@ -139,6 +141,8 @@ mod tests {
         test_runner::{Config, RngSeed},
     };
 
+    use serde_json::Value;
+
     use super::*;
 
     /// What the kernel would make of a call.
@@ -183,6 +187,23 @@ mod tests {
             None => Some(libc::ENOSYS),
         };
         errno.map_or(SECCOMP_RET_ALLOW, |errno| SECCOMP_RET_ERRNO | errno.cast_unsigned())
+    }
+
+    /// What each rule of the OCI profile that matches a call says.
+    fn verdicts_of_profile(profile: &Value, name: &str, arguments: [u32; 3]) -> Vec<u32> {
+        let number = |value: &Value| value.as_u64().unwrap() as u32;
+        let holds = |test: &Value| {
+            arguments[number(&test["index"]) as usize] & number(&test["value"])
+                == number(&test["valueTwo"])
+        };
+        let rules = profile["syscalls"].as_array().unwrap().iter();
+        (rules.filter(|rule| rule["names"].as_array().unwrap().contains(&name.into())))
+            .filter(|rule| rule["args"].as_array().unwrap().iter().all(holds))
+            .map(|rule| match rule["action"] == "SCMP_ACT_ALLOW" {
+                true => SECCOMP_RET_ALLOW,
+                false => SECCOMP_RET_ERRNO | number(&rule["errnoRet"]),
+            })
+            .collect()
     }
 
     #[test]
@@ -230,11 +251,12 @@ mod tests {
 
         #[test]
         fn arguments_decide_as_the_rules_say(arguments in [argument(), argument(), argument()]) {
-            let filter = Filter::compile();
+            let (filter, profile) = (Filter::compile(), profile());
             for (name, _) in rules::CONDITIONAL {
                 let number = name.parse::<Sysno>().unwrap().id() as u32;
                 let verdict = interpret(&filter, AUDIT_ARCH, number, arguments);
                 prop_assert_eq!(verdict, expected(number, arguments), "{}", name);
+                prop_assert_eq!(verdicts_of_profile(&profile, name, arguments), [verdict], "{}", name);
             }
         }
     }

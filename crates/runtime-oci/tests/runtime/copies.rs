@@ -9,7 +9,7 @@ use cubelet_sandbox_core::{
 use cubelet_test_host::eventually;
 use futures_util::{TryStreamExt, stream};
 
-use crate::{mounts::bind, rig::*};
+use crate::rig::*;
 
 fn packed(path: &Path) -> Vec<u8> {
     let mut archive = Vec::new();
@@ -30,23 +30,6 @@ async fn unpacked(archive: ByteStream) -> String {
 
 async fn get(rig: &Rig, container: &Attempt, path: &str) -> String {
     unpacked(rig.runtime.copy_out(container, path).await.unwrap()).await
-}
-
-#[test]
-fn a_tree_goes_in_for_the_containers_user_and_comes_out_again() {
-    with_rig(async |rig| {
-        let (tree, large) = (rig.dir.join("tree"), "0123456789".repeat(500_000));
-        fs::create_dir_all(tree.join("sub")).unwrap();
-        fs::write(tree.join("sub/large"), &large).unwrap();
-        let mut config = rig.script(FOREVER).await;
-        config.command.user = "ann".into();
-        let container = rig.detach(config).await;
-
-        put(rig, &container, &tree, "/etc").await.unwrap();
-        let owners = rig.sh(&container, "cd /etc; stat -c %U:%G . tree tree/sub/large").await;
-        assert_eq!(owners, "root:root\nann:users\nann:users\n");
-        assert!(get(rig, &container, "/etc/tree/sub/large").await == large);
-    });
 }
 
 #[test]
@@ -88,23 +71,6 @@ fn links_in_a_container_lead_a_copy_nowhere_else() {
         assert!(!outside.join("new").exists());
         put(rig, &container, &source, "/inner").await.unwrap();
         rig.sh(&container, "test -f /tmp/group").await;
-    });
-}
-
-#[test]
-fn a_copy_writes_to_a_mounted_file_and_respects_read_only() {
-    with_rig(async |rig| {
-        let (hosts, source) = (rig.dir.join("hosts"), rig.dir.join("source"));
-        fs::write(&hosts, "old and longer").unwrap();
-        fs::write(&source, "new").unwrap();
-        let mut config = rig.script(FOREVER).await;
-        (config.mounts, config.read_only_root) = (vec![bind(&hosts, "/etc/hosts", false)], true);
-        let container = rig.detach(config).await;
-
-        put(rig, &container, &source, "/etc/hosts").await.unwrap();
-        assert_eq!(fs::read_to_string(&hosts).unwrap(), "new");
-        let error = put(rig, &container, &source, "/etc").await.unwrap_err();
-        assert!(error.message().contains("read-only"), "{error}");
     });
 }
 

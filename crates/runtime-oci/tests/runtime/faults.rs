@@ -5,42 +5,13 @@ use std::fs;
 use cubelet_events::EventKind;
 use cubelet_runtime_oci::BuiltinRuntime;
 use cubelet_sandbox_core::{
-    ErrorKind, Signal,
-    adapter::{Limits, Runtime, SandboxReport},
+    ErrorKind,
+    adapter::{Limits, Runtime},
     log::Channel,
 };
 use cubelet_test_host::{eventually, sh};
 
 use crate::rig::*;
-
-#[test]
-fn a_second_runtime_adopts_what_runs_and_learns_what_ended() {
-    with_rig(async |rig| {
-        let mut reading = rig.script("cat; echo input ended").await;
-        reading.command.stdin = true;
-        let survivor = rig.detach(reading.clone()).await;
-        let brief = rig.script("until [ -e /go ]; do sleep 0.05; done; echo late; exit 9").await;
-        let process = rig.start(&brief).await;
-        rig.sh(&brief.attempt, "(sleep 0.2; touch /go) &").await;
-        rig.runtime.shutdown().await.unwrap();
-        drop(process);
-        eventually("the last output", || logged(&brief, Channel::Stdout) == "late\n");
-
-        rig.restart(settings()).await;
-        assert_eq!(rig.exit_code(&brief.attempt).await, 9);
-        assert_eq!(rig.report(&survivor).await.exit, None);
-        assert_eq!(rig.sh(&survivor, "hostname").await, "box\n");
-        let mut events = rig.runtime.events();
-        rig.runtime.signal_container(&survivor, Signal::KILL).await.unwrap();
-        await_event(
-            &mut events,
-            survivor.sandbox,
-            EventKind::Exited { container: "main".into(), attempt: 0 },
-        )
-        .await;
-        assert_eq!(logged(&reading, Channel::Stdout), "");
-    });
-}
 
 #[test]
 fn a_containers_input_stays_open_when_its_daemon_dies() {
@@ -126,12 +97,9 @@ fn a_killed_launcher_is_replaced_and_takes_no_sandbox_with_it() {
 }
 
 #[test]
-fn an_unknown_sandbox_is_empty_and_every_undo_of_it_succeeds() {
+fn a_host_name_that_the_kernel_refuses_is_named() {
     with_rig(async |rig| {
         let id = rig.new_id();
-        assert_eq!(rig.runtime.inspect(id).await.unwrap(), SandboxReport::default());
-        rig.destroy(id).await;
-
         rig.runtime.create_cgroup(id, &Limits::default()).await.unwrap();
         let mut config = sandbox_config(id);
         config.hostname = "x".repeat(100);

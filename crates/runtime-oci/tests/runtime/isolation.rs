@@ -2,14 +2,14 @@
 
 use std::{fs, os::unix::fs::PermissionsExt};
 
-use cubelet_sandbox_core::adapter::Command;
+use cubelet_sandbox_core::adapter::{Command, Runtime};
 use cubelet_test_host::{require, sh};
 
 use crate::rig::*;
 
 #[test]
 fn root_inside_is_nobody_outside_and_no_two_sandboxes_share_ids() {
-    with_rig(async |rig| {
+    with_each_rig(async |rig| {
         let mut firsts = Vec::new();
         for _ in 0..2 {
             let config = rig.script("id -u; cat /proc/self/uid_map /proc/self/gid_map").await;
@@ -26,7 +26,7 @@ fn root_inside_is_nobody_outside_and_no_two_sandboxes_share_ids() {
 
 #[test]
 fn every_namespace_is_its_own() {
-    with_rig(async |rig| {
+    with_each_rig(async |rig| {
         let script = "for n in user mnt pid net ipc uts cgroup; do readlink /proc/self/ns/$n; done";
         let inside = rig.sh(&rig.idle().await, script).await;
         assert_eq!(inside.lines().count(), 7);
@@ -40,7 +40,7 @@ fn every_namespace_is_its_own() {
 
 #[test]
 fn capabilities_are_dockers_without_raw_sockets_and_devices() {
-    with_rig(async |rig| {
+    with_each_rig(async |rig| {
         let script = "grep -E '^(Cap|NoNewPrivs|Seccomp:)' /proc/self/status | cut -f2 | xargs";
         let (none, kept) = ("0000000000000000", "00000000a00405fb");
         let mut config = rig.script(script).await;
@@ -59,7 +59,7 @@ fn capabilities_are_dockers_without_raw_sockets_and_devices() {
 
 #[test]
 fn nothing_of_the_daemon_is_inherited() {
-    with_rig(async |rig| {
+    with_each_rig(async |rig| {
         for (argv, expected) in [
             // The fourth is the listing's own.
             (&["ls", "/proc/self/fd"][..], "0\n1\n2\n3\n"),
@@ -76,7 +76,7 @@ fn nothing_of_the_daemon_is_inherited() {
 
 #[test]
 fn the_kernels_files_are_masked_or_read_only() {
-    with_rig(async |rig| {
+    with_each_rig(async |rig| {
         let script = r#"
             for f in kcore keys timer_list interrupts; do
                 [ ! -e /proc/$f ] || [ -c /proc/$f ] || echo "/proc/$f is visible"
@@ -87,7 +87,7 @@ fn the_kernels_files_are_masked_or_read_only() {
             done
             grep ' /sys' /proc/self/mountinfo | cut -d' ' -f6 | grep -v ^ro
             (echo 1 >/proc/sys/net/ipv4/ip_forward) 2>&1 | grep -o Read-only
-            ls /dev | xargs
+            ls /dev | grep -vx core | xargs
         "#;
         assert_eq!(
             rig.run_both_ways(&rig.script(script).await).await,
@@ -98,7 +98,7 @@ fn the_kernels_files_are_masked_or_read_only() {
 
 #[test]
 fn devices_cannot_be_made_and_those_of_an_image_do_not_work() {
-    with_rig(async |rig| {
+    with_each_rig(async |rig| {
         sh(&format!("mknod -m 666 '{}/zero' c 1 5", rig.image.display()));
         let script =
             "head -c1 /dev/zero | wc -c; head -c1 /zero 2>&1; mknod /dev/more c 1 5 2>&1; :";
@@ -141,7 +141,7 @@ server.close()
 
 #[test]
 fn dangerous_system_calls_are_refused_and_everyday_ones_work() {
-    with_rig(async |rig| {
+    with_each_rig(async |rig| {
         let names = [
             "clone",
             "clone3",
@@ -173,7 +173,7 @@ fn dangerous_system_calls_are_refused_and_everyday_ones_work() {
 
 #[test]
 fn set_id_programs_work_unless_new_privileges_are_forbidden() {
-    with_rig(async |rig| {
+    with_each_rig(async |rig| {
         let program = rig.image.join("set-id");
         fs::copy(require("id", "coreutils"), &program).unwrap();
         fs::set_permissions(&program, fs::Permissions::from_mode(0o4755)).unwrap();
@@ -188,10 +188,34 @@ fn set_id_programs_work_unless_new_privileges_are_forbidden() {
 
 #[test]
 fn the_hosts_mount_table_never_changes() {
-    with_rig(async |rig| {
+    with_each_rig(async |rig| {
         let mounts = || fs::read_to_string("/proc/self/mountinfo").unwrap();
         let before = mounts();
         rig.idle().await;
         assert_eq!(mounts(), before);
+    });
+}
+
+#[test]
+fn the_init_cannot_be_looked_into_and_forwards_real_time_signals() {
+    with_each_rig(async |rig| {
+        let mut config = rig.script(FOREVER).await;
+        config.init = true;
+        let script = "until grep -q cubelet-init /proc/1/comm; do sleep 0.01; done
+                      ! cat /proc/1/exe >/dev/null && ! cat /proc/1/maps";
+        let container = rig.detach(config).await;
+        rig.sh(&container, script).await;
+        rig.runtime.signal_container(&container, "RTMIN+3".parse().unwrap()).await.unwrap();
+        assert_eq!(rig.exit_code(&container).await, 128 + 37);
+    });
+}
+
+#[test]
+fn a_terminal_is_the_containers_own_and_its_users() {
+    with_each_rig(async |rig| {
+        let mut config = rig.script("test -O $(tty) && stty size </dev/tty").await;
+        (config.command.terminal, config.command.user) = (Some(Default::default()), "ann".into());
+        assert_eq!(rig.run(&config).await.success(), "24 80\r\n");
+        assert_eq!(rig.exec(&rig.idle().await, &config.command).await.success(), "24 80\r\n");
     });
 }

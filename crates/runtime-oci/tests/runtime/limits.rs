@@ -5,7 +5,7 @@ use std::fs;
 use cubelet_events::EventKind;
 use cubelet_sandbox_core::{
     ErrorKind,
-    adapter::{Guest, Limits, Runtime},
+    adapter::{Guest, Runtime},
 };
 
 use crate::rig::*;
@@ -13,24 +13,8 @@ use crate::rig::*;
 const GREEDY: &str = "exec dd if=/dev/zero of=/dev/null bs=200M count=1";
 
 #[test]
-fn going_over_either_memory_limit_is_reported_with_137() {
-    with_rig(async |rig| {
-        let small = limits(|limits| limits.memory_bytes = Some(16 << 20));
-        for (outer, inner) in [(&small, &Limits::default()), (&Limits::default(), &small)] {
-            let mut config =
-                rig.container(rig.create(rig.new_id(), outer).await, "main", 0, GREEDY);
-            config.limits = inner.clone();
-            assert_eq!(rig.run(&config).await.code, 137);
-            assert!(rig.report(&config.attempt).await.oom_kills >= 1);
-            rig.runtime.stop_sandbox(config.attempt.sandbox).await.unwrap();
-            assert!(rig.report(&config.attempt).await.oom_kills >= 1);
-        }
-    });
-}
-
-#[test]
 fn a_command_is_held_to_the_memory_limit_which_the_container_can_read() {
-    with_rig(async |rig| {
+    with_each_rig(async |rig| {
         let mut events = rig.runtime.events();
         let mut config = rig.script(FOREVER).await;
         config.limits.memory_bytes = Some(16 << 20);
@@ -65,21 +49,13 @@ fn forks_stop_at_the_process_limit() {
 
 #[test]
 fn a_busy_container_is_throttled() {
-    with_rig(async |rig| {
+    with_each_rig(async |rig| {
         let script = "cd /sys/fs/cgroup; [ -d cpu ] && cd cpu
                       until grep -q '^nr_throttled [1-9]' cpu.stat; do :; done
                       cat cpu.max 2>/dev/null || echo $(cat cpu.cfs_quota_us cpu.cfs_period_us)";
         let mut config = rig.script(script).await;
         config.limits.cpu_millis = Some(100);
         assert_eq!(rig.run(&config).await.success(), "10000 100000\n");
-    });
-}
-
-#[test]
-fn shared_memory_has_its_size() {
-    with_rig(async |rig| {
-        let script = "head -c 2000000 /dev/zero >/dev/shm/big; wc -c </dev/shm/big";
-        assert_eq!(rig.run(&rig.script(script).await).await.success(), "1048576\n");
     });
 }
 

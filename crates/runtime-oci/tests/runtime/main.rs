@@ -1,8 +1,9 @@
 //! The built-in runtime through its traits, with real containers on a throw-away host.
 
 mod commands;
-mod containers;
+mod conformance;
 mod copies;
+mod external;
 mod faults;
 mod files;
 mod isolation;

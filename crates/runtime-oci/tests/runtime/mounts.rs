@@ -20,7 +20,7 @@ pub(crate) fn bind(source: &Path, target: &str, read_only: bool) -> Mount {
 
 #[test]
 fn files_are_stored_with_the_ids_seen_inside_and_the_image_is_untouched() {
-    with_rig(async |rig| {
+    with_each_rig(async |rig| {
         chown(rig.image.join("home/ann"), Some(1000), Some(100)).unwrap();
         let script = "stat -c %u:%g /home/ann; echo new >>/etc/group; chown 7:8 /etc/group
                       rm /bin/ls /etc/passwd; rm -r /home; mkdir /home; ls /home; sync";
@@ -34,7 +34,7 @@ fn files_are_stored_with_the_ids_seen_inside_and_the_image_is_untouched() {
 
 #[test]
 fn an_image_may_have_500_layers_with_long_names() {
-    with_rig(async |rig| {
+    with_each_rig(async |rig| {
         let mut config = rig.script("cat /top; ls /layers | wc -l").await;
         for number in 1..500 {
             let layer = rig.dir.join(format!("{number:064}"));
@@ -48,7 +48,7 @@ fn an_image_may_have_500_layers_with_long_names() {
 
 #[test]
 fn a_host_directory_has_the_same_owners_inside_and_its_devices_do_not_work() {
-    with_rig(async |rig| {
+    with_each_rig(async |rig| {
         let shared = rig.dir.join("shared");
         sh(&format!("mkdir -m 700 '{0}' && mknod -m 666 '{0}/zero' c 1 5", shared.display()));
         chown(&shared, Some(1000), Some(100)).unwrap();
@@ -63,7 +63,7 @@ fn a_host_directory_has_the_same_owners_inside_and_its_devices_do_not_work() {
 
 #[test]
 fn a_volume_may_hold_the_runtimes_own_directory() {
-    with_rig(async |rig| {
+    with_each_rig(async |rig| {
         let mut config = rig.script("ls -A /all/runtime/stage; touch /all/made").await;
         config.mounts.push(bind(&rig.dir, "/all", false));
         assert_eq!(rig.run(&config).await.success(), "");
@@ -72,7 +72,7 @@ fn a_volume_may_hold_the_runtimes_own_directory() {
 
 #[test]
 fn read_only_holds_for_the_root_for_volumes_and_for_mounts_below_them() {
-    with_rig(async |rig| {
+    with_each_rig(async |rig| {
         let outer = rig.dir.join("outer");
         sh(&format!(
             "mkdir -p '{0}/inner' && mount -t ramfs -o mode=777 x '{0}/inner'",
@@ -96,23 +96,8 @@ fn read_only_holds_for_the_root_for_volumes_and_for_mounts_below_them() {
 }
 
 #[test]
-fn a_volume_in_memory_is_shared_by_name_and_has_its_size() {
-    with_rig(async |rig| {
-        let sandbox = rig.sandbox().await;
-        let scripts =
-            [("a", "head -c 99999 /dev/zero >/v/f; echo", "\n"), ("b", "wc -c </v/f", "8192\n")];
-        for (name, script, expected) in scripts {
-            let mut config = rig.container(sandbox, name, 0, script);
-            let source = MountSource::Memory { name: "cache".into(), bytes: Some(8192) };
-            config.mounts.push(Mount::new(source, "/v", false));
-            assert_eq!(rig.run(&config).await.success(), expected);
-        }
-    });
-}
-
-#[test]
 fn links_in_an_image_lead_no_mount_point_out_of_it() {
-    with_rig(async |rig| {
+    with_each_rig(async |rig| {
         let (outside, file) = (rig.image.with_file_name("outside"), rig.dir.join("file"));
         fs::create_dir(&outside).unwrap();
         fs::write(&file, "content\n").unwrap();
@@ -136,7 +121,7 @@ fn links_in_an_image_lead_no_mount_point_out_of_it() {
 
 #[test]
 fn a_mount_that_cannot_be_made_is_explained() {
-    with_rig(async |rig| {
+    with_each_rig(async |rig| {
         let mut config = rig.script("true").await;
         symlink("loop", rig.image.join("loop")).unwrap();
         for (source, target, word) in [

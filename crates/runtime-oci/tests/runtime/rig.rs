@@ -8,18 +8,18 @@ use std::{
     time::Duration,
 };
 
+pub(crate) use cubelet_conformance::output::*;
 use cubelet_events::{Event, EventKind};
-use cubelet_runtime_oci::{BuiltinRuntime, Settings};
+use cubelet_runtime_oci::{BuiltinRuntime, Dialect, ExternalRuntime, Settings};
 use cubelet_sandbox_core::{
     InstanceId, SandboxId,
     adapter::{
-        Attempt, BoxStream, Command, ContainerConfig, ContainerReport, Guest, Limits, Output,
-        Overlay, Process, Runtime, SandboxConfig,
+        Attempt, BoxStream, Command, ContainerConfig, ContainerReport, Guest, Limits, Overlay,
+        Process, Runtime, SandboxConfig,
     },
-    log::{Channel, Entry},
 };
 use cubelet_test_host::{Inventory, isolated, require, scaled, sh};
-use futures_util::{StreamExt, TryStreamExt};
+use futures_util::StreamExt;
 
 pub(crate) const INSTANCE: InstanceId = InstanceId::from_bits(0xc0_ffee);
 pub(crate) const FOREVER: &str = "exec sleep 100000";
@@ -29,30 +29,46 @@ pub(crate) struct Rig {
     /// Its name is long, and has all that is special in a mount's options.
     pub(crate) dir: PathBuf,
     pub(crate) image: PathBuf,
+    /// The runtime class of new sandboxes.
+    pub(crate) class: &'static str,
     sandboxes: RefCell<Vec<SandboxId>>,
 }
 
 /// Runs a test, removes its sandboxes, and checks that nothing is left.
 pub(crate) fn with_rig(test: impl AsyncFnOnce(&mut Rig)) {
+    isolated(|scratch| run_as(BuiltinRuntime::CLASS, scratch, test));
+}
+
+/// Like [`with_rig`], for each class whose containers run on the host's kernel.
+pub(crate) fn with_each_rig(test: impl AsyncFn(&mut Rig)) {
+    require("runc", "runc");
+    require("crun", "crun");
     isolated(|scratch| {
-        let before = Inventory::take();
-        block_on(async {
-            let dir = scratch.join(format!("a:b,c d\\{}", "e".repeat(100)));
-            let image = make_image(scratch);
-            let runtime = start_runtime(&dir, settings()).await;
-            let mut rig = Rig { runtime, dir, image, sandboxes: RefCell::default() };
-            test(&mut rig).await;
-            for sandbox in rig.sandboxes.take() {
-                rig.destroy(sandbox).await;
-            }
-            rig.runtime.shutdown().await.unwrap();
-            assert_eq!(
-                fs::read_dir(rig.dir.join("runtime/sandboxes")).into_iter().flatten().count(),
-                0
-            );
-        });
-        before.assert_nothing_leaked();
+        for class in [BuiltinRuntime::CLASS, "runc", "crun"] {
+            eprintln!("class {class}");
+            run_as(class, &scratch.join(class), &test);
+        }
     });
+}
+
+fn run_as(class: &'static str, scratch: &Path, test: impl AsyncFnOnce(&mut Rig)) {
+    let before = Inventory::take();
+    block_on(async {
+        let dir = scratch.join(format!("a:b,c d\\{}", "e".repeat(100)));
+        let image = make_image(scratch);
+        let runtime = start_runtime(&dir, settings()).await;
+        let mut rig = Rig { runtime, dir, image, class, sandboxes: RefCell::default() };
+        test(&mut rig).await;
+        for sandbox in rig.sandboxes.take() {
+            rig.destroy(sandbox).await;
+        }
+        rig.runtime.shutdown().await.unwrap();
+        assert_eq!(
+            fs::read_dir(rig.dir.join("runtime/sandboxes")).into_iter().flatten().count(),
+            0
+        );
+    });
+    before.assert_nothing_leaked();
 }
 
 pub(crate) fn block_on(test: impl Future<Output = ()>) {
@@ -64,6 +80,8 @@ pub(crate) fn block_on(test: impl Future<Output = ()>) {
 pub(crate) fn settings() -> Settings {
     let mut settings = Settings::default();
     settings.helper = Some(env!("CARGO_BIN_EXE_cubelet-helper").into());
+    settings.external =
+        Dialect::ALL.map(|it| (it.program().into(), ExternalRuntime::new(it))).into();
     settings
 }
 
@@ -109,7 +127,9 @@ impl Rig {
 
     pub(crate) async fn create(&self, id: SandboxId, limits: &Limits) -> SandboxId {
         self.runtime.create_cgroup(id, limits).await.unwrap();
-        self.runtime.create_sandbox(&sandbox_config(id)).await.unwrap();
+        let mut config = sandbox_config(id);
+        config.class = self.class.into();
+        self.runtime.create_sandbox(&config).await.unwrap();
         id
     }
 
@@ -238,55 +258,6 @@ pub(crate) fn limits(set: impl FnOnce(&mut Limits)) -> Limits {
     limits
 }
 
-pub(crate) fn shell(script: &str) -> Command {
-    Command::new(["sh", "-c", script])
-}
-
-#[derive(Debug, Default)]
-pub(crate) struct Ended {
-    pub(crate) code: i32,
-    pub(crate) stdout: String,
-    pub(crate) stderr: String,
-}
-
-impl Ended {
-    #[track_caller]
-    pub(crate) fn success(self) -> String {
-        assert_eq!(self.code, 0, "{self:?}");
-        self.stdout
-    }
-}
-
-/// Ends a process's input, and reads it to its end.
-pub(crate) async fn finish(Process { input, output, .. }: Process) -> Ended {
-    drop(input);
-    read_all(output).await
-}
-
-pub(crate) async fn read_all(mut output: BoxStream<cubelet_sandbox_core::Result<Output>>) -> Ended {
-    let mut ended = Ended::default();
-    loop {
-        match output.try_next().await.unwrap().expect("the exit code comes last") {
-            Output::Data(Channel::Stdout, data) => ended.stdout += &String::from_utf8_lossy(&data),
-            Output::Data(Channel::Stderr, data) => ended.stderr += &String::from_utf8_lossy(&data),
-            Output::Exit(code) => return Ended { code, ..ended },
-            other => panic!("{other:?}"),
-        }
-    }
-}
-
-/// Reads output until `text` has come, and returns all that did.
-pub(crate) async fn read_until(process: &mut Process, text: &str) -> String {
-    let mut seen = String::new();
-    while !seen.contains(text) {
-        match process.output.try_next().await.unwrap() {
-            Some(Output::Data(_, data)) => seen += &String::from_utf8_lossy(&data),
-            other => panic!("{other:?} came before {text:?}, after {seen:?}"),
-        }
-    }
-    seen
-}
-
 pub(crate) async fn await_event(
     events: &mut BoxStream<Event<SandboxId>>,
     sandbox: SandboxId,
@@ -294,13 +265,6 @@ pub(crate) async fn await_event(
 ) {
     let wanted = Event::new(sandbox, kind);
     while events.next().await.unwrap() != wanted {}
-}
-
-pub(crate) fn logged(config: &ContainerConfig, channel: Channel) -> String {
-    let log = fs::read(&config.log_path).unwrap();
-    let entries = log.split(|byte| *byte == b'\n').filter_map(Entry::decode);
-    let data = entries.filter(|entry| entry.channel == channel).flat_map(|entry| entry.data);
-    String::from_utf8(data.collect()).unwrap()
 }
 
 /// The live processes of that name on the throw-away host.

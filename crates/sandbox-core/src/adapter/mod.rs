@@ -5,6 +5,7 @@
 //! it can be dropped, the engine polls it to its end. A method that an adapter leaves out fails
 //! with [`ErrorKind::Unimplemented`].
 
+mod feature;
 mod files;
 mod guest;
 mod images;
@@ -18,6 +19,7 @@ use std::pin::Pin;
 use serde::{Deserialize, Serialize};
 
 pub use self::{
+    feature::Feature,
     files::{ChangeKind, FileCall, FileChange, FileInfo, FileKind, FileOperation, FileReply},
     guest::{Command, Guest, Input, Output, Process, ProcessId, TerminalSize},
     images::{

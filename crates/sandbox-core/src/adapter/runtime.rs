@@ -6,7 +6,8 @@ use async_trait::async_trait;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    BoxStream, Command, Holding, NetworkNamespace, Process, ProcessUsage, RootFs, unsupported,
+    BoxStream, Command, Feature, Holding, NetworkNamespace, Process, ProcessUsage, RootFs,
+    unsupported,
 };
 use crate::{Result, SandboxId, Signal, Timestamp};
 
@@ -22,6 +23,11 @@ pub trait Runtime: Send + Sync + 'static {
     /// Hints about every sandbox that was created or inspected through this value. There is one
     /// subscriber.
     fn events(&self) -> BoxStream<Self::Event>;
+
+    /// What sandboxes of this runtime class cannot have. The engine refuses requests for it.
+    fn lacks(&self, _class: &str) -> Vec<Feature> {
+        Vec::new()
+    }
 
     /// Makes the cgroup that all of a sandbox's containers live below.
     async fn create_cgroup(&self, sandbox: SandboxId, limits: &Limits) -> Result<()>;
@@ -128,6 +134,8 @@ pub struct Limits {
 pub struct SandboxConfig {
     /// The sandbox.
     pub id: SandboxId,
+    /// Its runtime class. One runtime can serve several.
+    pub class: String,
     /// Its host name.
     pub hostname: String,
     /// The size of `/dev/shm`, in bytes.

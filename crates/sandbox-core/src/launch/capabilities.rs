@@ -70,6 +70,11 @@ fn mask<'a>(names: impl IntoIterator<Item = &'a str>) -> u64 {
     numbers.fold(0, |mask, number| mask | 1 << number)
 }
 
+/// The capabilities in a mask, without `CAP_`.
+pub fn capability_names(mask: u64) -> impl Iterator<Item = &'static str> {
+    NAMES.into_iter().enumerate().filter(move |(number, _)| mask >> number & 1 == 1).map(|it| it.1)
+}
+
 fn parse(field: &str, name: &str) -> Result<u64> {
     let upper = name.to_ascii_uppercase();
     match upper.strip_prefix("CAP_").unwrap_or(&upper) {

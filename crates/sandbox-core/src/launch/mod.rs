@@ -9,7 +9,7 @@ use std::{collections::BTreeMap, net::IpAddr, sync::Arc};
 
 pub(crate) use self::downward::{Place, check_field, check_resource};
 pub use self::{
-    capabilities::capabilities,
+    capabilities::{capabilities, capability_names},
     command::expand,
     files::{File, hostname, hosts_file, resolver_file},
 };

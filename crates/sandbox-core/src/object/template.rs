@@ -154,6 +154,7 @@ impl TemplateSpec {
             shm_size: spec.shm_size.clone(),
             expand_variables: spec.expand_variables,
             snapshot_name: spec.snapshot_name.clone(),
+            runtime_class_name: spec.runtime_class_name.clone(),
             termination_grace_period_seconds: Some(0),
             active_deadline_seconds: self.setup_timeout_seconds.or(Some(SETUP_SECONDS)),
             ..SandboxSpec::new(container)

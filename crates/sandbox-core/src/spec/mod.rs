@@ -88,6 +88,9 @@ pub struct SandboxSpec {
     /// snapshot has for its name and image.
     #[serde(skip_serializing_if = "is_default")]
     pub snapshot_name: String,
+    /// What runs it. The default is the machine's.
+    #[serde(skip_serializing_if = "is_default")]
+    pub runtime_class_name: String,
 }
 
 impl SandboxSpec {

@@ -39,6 +39,7 @@ impl SandboxSpec {
             ("spec.restartPolicy", allowed.restart_policy == new.restart_policy),
             ("spec.securityContext", allowed.security_context == new.security_context),
             ("spec.network.mode", allowed.network == new.network),
+            ("spec.runtimeClassName", allowed.runtime_class_name == new.runtime_class_name),
             ("spec", allowed == *new),
         ];
         parts.into_iter().find(|(_, same)| !same).map_or(Ok(()), |(field, _)| {

@@ -54,8 +54,8 @@ pub(super) struct SandboxFlags {
     /// When to ask the registry for the image
     #[arg(long, value_name = "POLICY", default_value = "missing", ignore_case = true)]
     pull: Pull,
-    /// The runtime class
-    #[arg(long, value_name = "CLASS", value_parser = ["builtin"])]
+    /// The runtime class, such as builtin, runc, crun or runsc [default: the daemon's]
+    #[arg(long, value_name = "CLASS")]
     runtime: Option<String>,
 
     /// The most memory, such as 512m or 2Gi [default: the daemon's defaultLimits]
@@ -149,6 +149,7 @@ impl SandboxFlags {
         (spec.network.allow, spec.network.deny) = (self.allow.clone(), self.deny.clone());
         spec.shm_size = self.shm_size.clone();
         spec.auto_remove = self.rm;
+        spec.runtime_class_name = self.runtime.clone().unwrap_or_default();
 
         let mut request = CreateRequest::new(spec);
         // Known before the daemon answers, so that Ctrl-C can find the sandbox.

@@ -73,6 +73,9 @@ impl SandboxSpec {
         if !self.hostname.is_empty() {
             host_name("hostname", &self.hostname, 63)?;
         }
+        if !self.runtime_class_name.is_empty() {
+            host_name("runtimeClassName", &self.runtime_class_name, 253)?;
+        }
         self.check_snapshot_name()?;
         check_variables("commandEnv", &self.command_env)?;
         at_most("hostAliases", self.host_aliases.len(), MAX_ALIASES)?;

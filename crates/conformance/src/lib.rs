@@ -1,0 +1,128 @@
+//! The tests that every runtime class of Cubelet has to pass.
+//!
+//! They know a class only by the traits [`Runtime`], [`Guest`] and [`Images`], and run real
+//! containers, so they need root. [`suite!`] makes a `#[test]` of each case:
+//!
+//! ```no_run
+//! # use std::path::Path;
+//! # use cubelet_conformance::Class;
+//! # async fn open_my_class(_: &Path) -> Class { unimplemented!() }
+//! # fn empty_directory() -> std::path::PathBuf { unimplemented!() }
+//! fn run(case: cubelet_conformance::Case) {
+//!     let dir = empty_directory();
+//!     case.run(&dir, Path::new("/bin/busybox"), async || open_my_class(&dir).await);
+//! }
+//!
+//! cubelet_conformance::suite!(run);
+//! ```
+//!
+//! A case that needs what the class [lacks](Runtime::lacks) says so, and passes. After each, the class
+//! may report no holdings. Cases use the same sandbox IDs and ports, so give each a host of its own, or
+//! run them one at a time.
+
+#![forbid(unsafe_code)]
+
+mod cases;
+mod image;
+pub mod output;
+mod rig;
+
+use std::{fmt, path::Path, sync::Arc, time::Duration};
+
+use cubelet_events::Event;
+use cubelet_sandbox_core::{
+    SandboxId,
+    adapter::{Guest, Images, Runtime},
+};
+use futures_util::FutureExt;
+
+use self::rig::Rig;
+
+/// Makes a `#[test]` of each case, which passes its [`Case`] to this function or closure.
+#[macro_export]
+macro_rules! suite {
+    (@tests ($run:expr) $($module:ident::$name:ident [$($feature:ident),*])*) => {
+        $(
+            #[test]
+            fn $name() {
+                let run: fn($crate::Case) = $run;
+                run($crate::Case::named(stringify!($name)));
+            }
+        )*
+    };
+    ($run:expr) => {
+        $crate::with_cases!(($crate::suite) @tests ($run));
+    };
+}
+
+trait Served: Runtime<Event = Event<SandboxId>> + Guest {}
+
+impl<T: Runtime<Event = Event<SandboxId>> + Guest> Served for T {}
+
+/// The runtime class under test.
+pub struct Class {
+    name: String,
+    runtime: Arc<dyn Served>,
+    images: Arc<dyn Images>,
+}
+
+impl Class {
+    /// Puts a class together. The runtime is told its name with each new sandbox.
+    pub fn new(
+        name: impl Into<String>,
+        runtime: impl Runtime<Event = Event<SandboxId>> + Guest,
+        images: impl Images,
+    ) -> Self {
+        Self { name: name.into(), runtime: Arc::new(runtime), images: Arc::new(images) }
+    }
+}
+
+impl fmt::Debug for Class {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Class").field("name", &self.name).finish_non_exhaustive()
+    }
+}
+
+/// One test of the suite.
+#[derive(Clone, Copy, Debug)]
+#[must_use = "a case tests nothing until it is run"]
+pub struct Case {
+    name: &'static str,
+    time_limit: Duration,
+}
+
+impl Case {
+    #[doc(hidden)]
+    pub fn named(name: &'static str) -> Self {
+        Self { name, time_limit: Duration::from_secs(120) }
+    }
+
+    /// Replaces its time limit of two minutes.
+    pub fn within(self, time_limit: Duration) -> Self {
+        Self { time_limit, ..self }
+    }
+
+    /// Runs it on a Tokio runtime of its own.
+    ///
+    /// Its logs and volumes go below `dir`, and its image is made of `busybox`, which has to be
+    /// static. `start` opens the class, and is called again for the daemon after a restart.
+    ///
+    /// # Panics
+    /// If the class fails it.
+    pub fn run(self, dir: &Path, busybox: &Path, start: impl AsyncFn() -> Class) {
+        let start = || start().boxed_local();
+        let whole = async {
+            let mut rig = Rig::new(&dir.join("conformance"), busybox, &start).await;
+            match cases::needs(self.name).iter().find(|feature| !rig.has(**feature)) {
+                Some(feature) => eprintln!("left out: the class does not support {feature}"),
+                None => cases::run(self.name, &mut rig).await,
+            }
+            rig.finish().await;
+        };
+        let tokio =
+            tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build();
+        let limited = async { tokio::time::timeout(self.time_limit, whole).await };
+        let ended = tokio.expect("cannot start threads").block_on(limited);
+        assert!(ended.is_ok(), "{} did not end in {:?}", self.name, self.time_limit);
+    }
+}

@@ -1,0 +1,217 @@
+//! What a case has to work with.
+
+use std::{
+    cell::RefCell,
+    fs,
+    ops::Deref,
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::Duration,
+};
+
+use cubelet_events::{Event, EventKind};
+use cubelet_sandbox_core::{
+    SandboxId,
+    adapter::{
+        Attempt, BoxStream, Command, ContainerConfig, ContainerReport, Feature, Image, Limits,
+        Process, SandboxConfig,
+    },
+    spec::PullPolicy,
+};
+use futures_util::{StreamExt, future::LocalBoxFuture};
+
+use crate::{
+    Class, image,
+    output::{Ended, finish, shell},
+};
+
+pub(crate) const FOREVER: &str = "exec sleep 100000";
+const POLL: Duration = Duration::from_millis(20);
+
+pub(crate) type Start<'a> = &'a dyn Fn() -> LocalBoxFuture<'a, Class>;
+
+pub(crate) struct Rig<'a> {
+    /// `None` only between two daemons.
+    class: Option<Class>,
+    pub(crate) dir: PathBuf,
+    events: RefCell<Option<BoxStream<Event<SandboxId>>>>,
+    start: Start<'a>,
+    sandboxes: RefCell<Vec<SandboxId>>,
+}
+
+impl Deref for Rig<'_> {
+    type Target = Class;
+
+    fn deref(&self) -> &Class {
+        self.class.as_ref().expect("a daemon is up")
+    }
+}
+
+impl<'a> Rig<'a> {
+    pub(crate) async fn new(dir: &Path, busybox: &Path, start: Start<'a>) -> Self {
+        let (dir, archive) = (dir.to_owned(), dir.join("image.tar"));
+        fs::create_dir_all(&dir).and_then(|()| image::write(busybox, &archive)).unwrap();
+        let class = start().await;
+        class.images.import(&archive, Some(image::NAME)).await.unwrap();
+        let events = Some(class.runtime.events()).into();
+        Self { class: Some(class), dir, events, start, sandboxes: RefCell::default() }
+    }
+
+    /// Removes every sandbox, after which the class may hold nothing.
+    pub(crate) async fn finish(self) {
+        for sandbox in self.sandboxes.take() {
+            self.destroy(sandbox).await;
+        }
+        assert_eq!(self.runtime.holdings().await.unwrap(), []);
+        assert_eq!(self.images.holdings().await.unwrap(), []);
+        self.images.remove(image::NAME).await.unwrap();
+        self.runtime.shutdown().await.unwrap();
+    }
+
+    pub(crate) fn has(&self, feature: Feature) -> bool {
+        !self.runtime.lacks(&self.name).contains(&feature)
+    }
+
+    /// Goes on as the next daemon does, once `meanwhile` is over.
+    pub(crate) async fn restart(&mut self, meanwhile: impl Future<Output = ()>) {
+        self.runtime.shutdown().await.unwrap();
+        (self.class, self.events) = Default::default();
+        meanwhile.await;
+        self.class = Some((self.start)().await);
+        self.events = Some(self.runtime.events()).into();
+    }
+
+    pub(crate) fn new_id(&self) -> SandboxId {
+        let mut sandboxes = self.sandboxes.borrow_mut();
+        let id = SandboxId::from_bits(sandboxes.len() as u64 + 1);
+        sandboxes.push(id);
+        id
+    }
+
+    pub(crate) async fn sandbox(&self) -> SandboxId {
+        self.create(self.new_id(), &Limits::default()).await
+    }
+
+    pub(crate) async fn create(&self, id: SandboxId, limits: &Limits) -> SandboxId {
+        let mut config = SandboxConfig::default();
+        (config.id, config.class) = (id, self.name.clone());
+        (config.hostname, config.shm_bytes) = ("box".into(), 1 << 20);
+        self.runtime.create_cgroup(id, limits).await.unwrap();
+        self.runtime.create_sandbox(&config).await.unwrap();
+        id
+    }
+
+    /// In the engine's order, and each step twice, as an undo may be.
+    pub(crate) async fn destroy(&self, id: SandboxId) {
+        for _ in 0..2 {
+            self.runtime.stop_sandbox(id).await.unwrap();
+            self.images.release(id).await.unwrap();
+            self.runtime.remove_cgroup(id).await.unwrap();
+            self.runtime.remove_sandbox(id).await.unwrap();
+            self.images.purge(id).await.unwrap();
+        }
+    }
+
+    /// An attached container of a new sandbox, which runs a shell script.
+    pub(crate) async fn script(&self, script: &str) -> ContainerConfig {
+        self.container(self.sandbox().await, "main", 0, script).await
+    }
+
+    pub(crate) async fn container(
+        &self,
+        sandbox: SandboxId,
+        name: &str,
+        number: u32,
+        script: &str,
+    ) -> ContainerConfig {
+        let image =
+            self.images.acquire(image::NAME, PullPolicy::Never, Some(sandbox), Arc::new(drop));
+        let attempt = Attempt { sandbox, container: name.into(), number };
+        self.container_on(&image.await.unwrap(), attempt, script).await
+    }
+
+    pub(crate) async fn container_on(
+        &self,
+        image: &Image,
+        attempt: Attempt,
+        script: &str,
+    ) -> ContainerConfig {
+        let Attempt { sandbox, container, number } = &attempt;
+        let mut config = ContainerConfig::default();
+        config.rootfs = self.images.create_rootfs(&attempt, image).await.unwrap();
+        config.command = shell(script);
+        config.command.env.push(("PATH".into(), "/bin:/usr/bin".into()));
+        config.log_path = self.dir.join(format!("{sandbox}-{container}-{number}.log"));
+        (config.attempt, config.attach) = (attempt, true);
+        config
+    }
+
+    pub(crate) async fn start(&self, config: &ContainerConfig) -> Process {
+        self.runtime.start_container(config).await.unwrap().unwrap()
+    }
+
+    /// Starts a container with nobody attached.
+    pub(crate) async fn detach(&self, mut config: ContainerConfig) -> Attempt {
+        config.attach = false;
+        assert!(self.runtime.start_container(&config).await.unwrap().is_none());
+        config.attempt
+    }
+
+    /// A running container that does nothing.
+    pub(crate) async fn idle(&self) -> Attempt {
+        self.detach(self.script(FOREVER).await).await
+    }
+
+    pub(crate) async fn run(&self, config: &ContainerConfig) -> Ended {
+        finish(self.start(config).await).await
+    }
+
+    pub(crate) async fn exec(&self, container: &Attempt, command: &Command) -> Ended {
+        finish(self.runtime.exec(container, command).await.unwrap()).await
+    }
+
+    /// The output of a script that has to succeed.
+    pub(crate) async fn sh(&self, container: &Attempt, script: &str) -> String {
+        self.exec(container, &shell(script)).await.success()
+    }
+
+    /// Waits until the container has this many live processes of `tail`.
+    pub(crate) async fn await_tails(&self, container: &Attempt, count: usize) {
+        let tails = "cat /proc/[0-9]*/stat 2>/dev/null | grep -c '(tail) [^Z]'";
+        self.sh(container, &format!("until [ $({tails}) = {count} ]; do sleep 0.05; done")).await;
+    }
+
+    pub(crate) async fn report(&self, container: &Attempt) -> ContainerReport {
+        let reports = self.runtime.inspect(container.sandbox).await.unwrap().containers;
+        reports.into_iter().find(|report| report.name == container.container).unwrap()
+    }
+
+    /// Looks again only after an event, as the engine does.
+    pub(crate) async fn exit_code(&self, container: &Attempt) -> i32 {
+        loop {
+            if let Some(exit) = self.report(container).await.exit {
+                return exit.code;
+            }
+            self.next_event().await;
+        }
+    }
+
+    pub(crate) async fn await_event(&self, sandbox: SandboxId, kind: EventKind) {
+        let wanted = Event::new(sandbox, kind);
+        while self.next_event().await != wanted {}
+    }
+
+    async fn next_event(&self) -> Event<SandboxId> {
+        let mut events = self.events.take().expect("one waits for events at a time");
+        let event = events.next().await.expect("events do not end");
+        self.events.replace(Some(events));
+        event
+    }
+}
+
+/// The case's own time limit bounds this.
+pub(crate) async fn until(mut condition: impl FnMut() -> bool) {
+    while !condition() {
+        tokio::time::sleep(POLL).await;
+    }
+}

@@ -1,0 +1,163 @@
+//! The parts that do the engine's work, by runtime class.
+
+use std::{fmt, sync::Arc};
+
+use cubelet_sandbox_core::{
+    Context, Error, ErrorKind, Result, SandboxId,
+    adapter::{BoxStream, Feature, Guest, Images, Network, Runtime},
+    spec::SandboxSpec,
+};
+use futures_util::{StreamExt, future::join_all, stream::select_all};
+
+use crate::FaultInjector;
+
+/// What a [`Runtime`] tells the engine.
+pub type RuntimeEvent = cubelet_events::Event<SandboxId>;
+
+pub(crate) type AnyRuntime = dyn Runtime<Event = RuntimeEvent>;
+
+/// A way to run sandboxes, which a spec chooses by name. Classes can share a runtime or a store.
+#[derive(Clone)]
+pub struct RuntimeClass {
+    pub(crate) name: String,
+    pub(crate) runtime: Arc<AnyRuntime>,
+    pub(crate) guest: Arc<dyn Guest>,
+    pub(crate) images: Arc<dyn Images>,
+    allows_host_users: bool,
+}
+
+impl fmt::Debug for RuntimeClass {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("RuntimeClass").field("name", &self.name).finish_non_exhaustive()
+    }
+}
+
+impl RuntimeClass {
+    /// Puts a class together. The runtime is told its name with each new sandbox.
+    pub fn new(
+        name: impl Into<String>,
+        runtime: Arc<impl Runtime<Event = RuntimeEvent> + Guest>,
+        images: Arc<dyn Images>,
+    ) -> Self {
+        let (name, guest) = (name.into(), runtime.clone());
+        Self { name, runtime, guest, images, allows_host_users: false }
+    }
+
+    /// Lets sandboxes run although the class lacks [`Feature::UserNamespace`].
+    #[must_use]
+    pub fn allow_host_users(self, allowed: bool) -> Self {
+        Self { allows_host_users: allowed, ..self }
+    }
+
+    pub(crate) fn require(&self, feature: Feature) -> Result<()> {
+        if !self.runtime.lacks(&self.name).contains(&feature) {
+            return Ok(());
+        }
+        let advice = match feature {
+            Feature::Network => "ask for no network, or choose another class",
+            _ => "choose another class",
+        };
+        let message =
+            format_args!("runtime class {} does not support {feature}; {advice}", self.name);
+        Err(Error::new(ErrorKind::Unimplemented, message))
+    }
+
+    /// Refuses a spec that the class cannot serve, and names the field.
+    pub(crate) fn check(&self, spec: &SandboxSpec) -> Result<()> {
+        if !self.allows_host_users && self.require(Feature::UserNamespace).is_err() {
+            let message = format_args!(
+                "runtime class {} has no user namespace, so root inside would be the host's root; \
+                 to accept that, set allowHostUsers for the class",
+                self.name
+            );
+            return Err(Error::new(ErrorKind::FailedPrecondition, message));
+        }
+        (Feature::needed_by(spec).into_iter())
+            .try_for_each(|(feature, field)| self.require(feature).context(|| field))
+    }
+}
+
+/// The parts that do the engine's work.
+#[derive(Clone)]
+pub struct Adapters {
+    /// Never empty.
+    classes: Vec<RuntimeClass>,
+    pub(crate) network: Arc<dyn Network>,
+    pub(crate) faults: Option<FaultInjector>,
+}
+
+impl Adapters {
+    /// Puts the parts together. `class` runs every sandbox whose spec names none, so it has to be
+    /// the same at each start.
+    pub fn new(class: RuntimeClass, network: impl Network) -> Self {
+        Self { classes: vec![class], network: Arc::new(network), faults: None }
+    }
+
+    /// Adds a class, or replaces the one of its name.
+    #[must_use]
+    pub fn with_class(mut self, class: RuntimeClass) -> Self {
+        match self.classes.iter_mut().find(|known| known.name == class.name) {
+            Some(known) => *known = class,
+            None => self.classes.push(class),
+        }
+        self
+    }
+
+    /// Lets a test fail any step of any workflow. This is no part of the stable API.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn with_faults(self, faults: FaultInjector) -> Self {
+        Self { faults: Some(faults), ..self }
+    }
+
+    pub(crate) fn first_class(&self) -> &RuntimeClass {
+        &self.classes[0]
+    }
+
+    /// The class of a name that a request gives.
+    pub(crate) fn class(&self, name: &str) -> Result<&RuntimeClass> {
+        self.classes.iter().find(|class| name.is_empty() || class.name == name).ok_or_else(|| {
+            let known: Vec<_> = self.classes.iter().map(|class| class.name.as_str()).collect();
+            let known = known.join(", ");
+            Error::invalid(format_args!("there is no runtime class {name:.64}; there are {known}"))
+        })
+    }
+
+    /// The class of something that exists. If that has left the config, nothing is known of it.
+    pub(crate) fn recorded_class(&self, name: &str) -> Result<&RuntimeClass> {
+        self.class(name).map_err(|_| {
+            let message = format_args!("its runtime class {name} has left the config; put it back");
+            Error::new(ErrorKind::Unavailable, message)
+        })
+    }
+
+    /// Each runtime, once.
+    pub(crate) fn runtimes(&self) -> Vec<&Arc<AnyRuntime>> {
+        distinct(self.classes.iter().map(|class| &class.runtime))
+    }
+
+    /// Each store of images, once.
+    pub(crate) fn stores(&self) -> Vec<&Arc<dyn Images>> {
+        distinct(self.classes.iter().map(|class| &class.images))
+    }
+
+    pub(crate) fn events(&self) -> BoxStream<RuntimeEvent> {
+        select_all(self.runtimes().into_iter().map(|runtime| runtime.events())).boxed()
+    }
+
+    /// The first comes last, for the others may rest on it.
+    pub(crate) async fn shut_down_runtimes(&self) -> Result<()> {
+        let others = self.runtimes().into_iter().skip(1).map(|runtime| runtime.shutdown());
+        let others: Result<()> = join_all(others).await.into_iter().collect();
+        self.first_class().runtime.shutdown().await.and(others)
+    }
+}
+
+fn distinct<'a, T: ?Sized>(all: impl Iterator<Item = &'a Arc<T>>) -> Vec<&'a Arc<T>> {
+    all.fold(Vec::new(), |mut seen, each| {
+        if !seen.iter().any(|known| Arc::ptr_eq(known, each)) {
+            seen.push(each);
+        }
+        seen
+    })
+}

@@ -1,0 +1,140 @@
+//! A command in a container that has a kernel of its own.
+//!
+//! The monitor's child stands in for it: it has the runtime start the command, passes signals on, and
+//! exits with its code.
+
+use std::{
+    fs,
+    os::{
+        fd::{AsRawFd, OwnedFd},
+        unix::net::UnixStream,
+    },
+    thread,
+    time::Duration,
+};
+
+use cubelet_sandbox_core::{
+    Result,
+    adapter::{Attempt, Command},
+};
+use nix::{
+    sched::{CloneFlags, setns},
+    sys::{signal::SigSet, signalfd::SignalFd},
+};
+use rustix::process::{self, Pid, WaitOptions};
+
+use super::{
+    agent,
+    bundle::{Bundle, path, reap},
+    plan,
+};
+use crate::{
+    ExternalRuntime, OciProcess,
+    container::{Namespaces, Privileges, Progress, Sandbox, announce_ready, program, stdio},
+    step::Step,
+    sys, wire,
+};
+
+/// The signals that no process can catch, each with the one that a relay is sent in its place.
+const STAND_INS: [(i32, i32); 2] = [(libc::SIGKILL, 63), (libc::SIGSTOP, 62)];
+const KILLED: i32 = 128 + libc::SIGKILL;
+
+/// What to send a relay, so that its command gets `signal`.
+pub(crate) fn encode(signal: i32) -> i32 {
+    STAND_INS.iter().find(|(real, _)| *real == signal).map_or(signal, |(_, stand_in)| *stand_in)
+}
+
+fn decode(signal: i32) -> i32 {
+    STAND_INS.iter().find(|(_, stand_in)| *stand_in == signal).map_or(signal, |(real, _)| *real)
+}
+
+pub(crate) struct Relay<'a> {
+    pub(crate) runtime: &'a ExternalRuntime,
+    pub(crate) run: &'a Attempt,
+    /// Has the container's files.
+    pub(crate) view: &'a Namespaces,
+    pub(crate) command: &'a Command,
+    pub(crate) privileges: &'a Privileges,
+    pub(crate) log_in: bool,
+}
+
+impl Relay<'_> {
+    /// The caller has a new mount namespace. Returns the command's exit code.
+    pub(in crate::container) fn run(&self, sandbox: &Sandbox, monitor: &UnixStream) -> Result<i32> {
+        SigSet::all().thread_set_mask().step(|| "cannot block signals")?;
+        let enter = || {
+            setns(&self.view.mount, CloneFlags::CLONE_NEWNS).step(|| "cannot enter the container")
+        };
+        let keep = [self.view.mount.as_raw_fd()];
+        let plan = plan::make(sandbox, &keep, enter, self.command, self.privileges, self.log_in)?;
+        let streams = stdio::set_up(self.command.terminal, self.command.stdin);
+        let streams = streams.step(|| "cannot set up the standard streams")?;
+        let process = match plan {
+            Ok(process) => process,
+            Err(failure) => {
+                return announce_ready(monitor, streams).map(|()| program::complain(&failure));
+            }
+        };
+        let mut bundle = Bundle::enter(Bundle::open(sandbox, self.run)?, self.runtime, self.run)?;
+        let (client, leader, ended) = start(&bundle, &process, streams.get(1))?;
+        wire::send_message(monitor, &Progress::Inside(leader), &[])?;
+        announce_ready(monitor, streams)?;
+        // The caller never returns to the frames that own these.
+        sys::close_all_but(&[]).step(|| "cannot close files")?;
+        let code = ended.map_or_else(|| follow(&mut bundle, client, leader), Ok).unwrap_or(125);
+        // The runtime loses sight of a command when its container ends.
+        let code = if code != 0 && bundle.logged_errors().is_some() { KILLED } else { code };
+        drop(bundle);
+        sys::exit(code)
+    }
+}
+
+/// Returns the runtime's process, the command's PID inside, and its exit code if it has one already.
+fn start(
+    bundle: &Bundle<'_>,
+    process: &OciProcess,
+    errors: Option<&OwnedFd>,
+) -> Result<(Pid, i32, Option<i32>)> {
+    let names = ["process", "pid"].map(|name| format!("{name}-{}", process::getpid()));
+    let [spec, pid] = names.each_ref().map(|name| path(name).display().to_string());
+    bundle.write(&names[0], &process.to_json())?;
+    // With no console socket, the runtime takes its own standard streams for the terminal.
+    let words = ["exec", "--process", &spec, "--internal-pid-file", &pid, &bundle.id];
+    let started = bundle.spawn(&words, None, false).and_then(|client| {
+        loop {
+            match (reap(client, WaitOptions::NOHANG), bundle.read_pid(&names[1])) {
+                (ended, Some(leader)) => return Ok((client, leader, ended)),
+                (Some(code), None) => return Err(bundle.failure("exec", code, errors)),
+                (None, None) => bundle.check_time("exec")?,
+            }
+            thread::sleep(Duration::from_millis(2));
+        }
+    });
+    let _ = (fs::remove_file(spec), fs::remove_file(pid));
+    started
+}
+
+fn follow(bundle: &mut Bundle<'_>, client: Pid, leader: i32) -> Result<i32> {
+    let signals = SignalFd::new(&SigSet::all()).step(|| "cannot receive signals")?;
+    loop {
+        if let Some(code) = reap(client, WaitOptions::NOHANG) {
+            return Ok(code);
+        }
+        let Ok(Some(info)) = signals.read_signal() else { continue };
+        let signal = info.ssi_signo.cast_signed();
+        // The runtime gets what is typed too, and passes it on. A hang-up comes only here.
+        if info.ssi_code == libc::SI_USER || signal == libc::SIGHUP {
+            let _ = pass_on(bundle, leader, decode(signal));
+        }
+    }
+}
+
+fn pass_on(bundle: &mut Bundle<'_>, leader: i32, signal: i32) -> Result<()> {
+    let name = format!("signal-{}", process::getpid());
+    bundle.restart_time();
+    bundle.write(&name, &agent::signaller(leader, signal)?.to_json())?;
+    let sent =
+        bundle.call("exec", &["exec", "--process", &path(&name).to_string_lossy(), &bundle.id]);
+    let _ = fs::remove_file(path(&name));
+    sent
+}

@@ -1,0 +1,170 @@
+//! OCI runtimes that start containers in the built-in one's place.
+
+use std::{
+    env,
+    io::{self, Read},
+    os::unix::{fs::PermissionsExt, process::CommandExt},
+    path::{Path, PathBuf},
+    process::{Command, Stdio},
+    time::Duration,
+};
+
+use cubelet_sandbox_core::{
+    Error, ErrorKind, Result,
+    adapter::{Check, Feature, Verdict},
+};
+use rustix::process::{Pid, Signal, kill_process_group};
+use serde::{Deserialize, Serialize};
+
+use crate::{step::Step, sys};
+
+/// How long a runtime gets to start a container or a command. The daemon waits a little longer.
+pub(crate) const TIME_LIMIT: Duration = Duration::from_secs(8);
+/// Searched after `PATH`, which lacks them for a user who has sudo.
+pub(crate) const SYSTEM_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+
+/// Whose flags a runtime takes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Dialect {
+    /// Those of runc.
+    Runc,
+    /// Those of crun.
+    Crun,
+    /// Those of gVisor's runsc.
+    Runsc,
+}
+
+impl Dialect {
+    /// Every dialect.
+    pub const ALL: [Self; 3] = [Self::Runc, Self::Crun, Self::Runsc];
+
+    /// The usual name of its program.
+    pub fn program(self) -> &'static str {
+        match self {
+            Self::Runc => "runc",
+            Self::Crun => "crun",
+            Self::Runsc => "runsc",
+        }
+    }
+
+    /// Containers stay in the cgroup that the runtime is started in, and write through to their files.
+    pub(crate) fn flags(self) -> &'static [&'static str] {
+        match self {
+            Self::Runc => &["--rootless=true"],
+            Self::Crun => &["--cgroup-manager=disabled"],
+            Self::Runsc => {
+                &["--ignore-cgroups", "--network=none", "--file-access=shared", "--overlay2=none"]
+            }
+        }
+    }
+
+    /// Whether containers run on a kernel of their own, so that no process of the host can join one.
+    pub(crate) fn has_own_kernel(self) -> bool {
+        self == Self::Runsc
+    }
+
+    pub(crate) fn lacks(self) -> Vec<Feature> {
+        match self.has_own_kernel() {
+            true => vec![Feature::Network, Feature::SeveralContainers, Feature::ProcessLimit],
+            false => Vec::new(),
+        }
+    }
+}
+
+/// A program that starts OCI bundles.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct ExternalRuntime {
+    /// Its path, or a name to look for in `PATH`. It is looked for whenever a sandbox is made.
+    pub program: PathBuf,
+    /// Whose flags it takes.
+    pub dialect: Dialect,
+    /// More flags, which come before the subcommand.
+    pub args: Vec<String>,
+}
+
+impl ExternalRuntime {
+    /// The dialect's usual program.
+    pub fn new(dialect: Dialect) -> Self {
+        Self { program: dialect.program().into(), dialect, args: Vec::new() }
+    }
+
+    /// The same, with the absolute path of its program. Fails if that is not installed.
+    pub fn located(&self) -> Result<Self> {
+        let is_program = |path: &Path| {
+            path.metadata().is_ok_and(|it| it.is_file() && it.permissions().mode() & 0o111 != 0)
+        };
+        let (found, problem) = if self.program.components().count() > 1 {
+            let path = std::path::absolute(&self.program).ok();
+            (path.filter(|path| is_program(path)), "is missing, or is not a program")
+        } else {
+            let own = env::var_os("PATH").unwrap_or_default();
+            let dirs = env::split_paths(&own).chain(env::split_paths(SYSTEM_PATH));
+            let mut paths = dirs.filter(|dir| dir.is_absolute()).map(|dir| dir.join(&self.program));
+            (paths.find(|path| is_program(path)), "is not in PATH")
+        };
+        let program = found.ok_or_else(|| {
+            let program = self.program.display();
+            let message =
+                format_args!("{program} {problem}: install it, or give the class its path");
+            Error::new(ErrorKind::FailedPrecondition, message)
+        })?;
+        Ok(Self { program, ..self.clone() })
+    }
+
+    /// Asks the program for its version. This blocks for up to 8 seconds.
+    pub fn check(&self, class: &str) -> Check {
+        let name = format!("class {class}");
+        match self.located().and_then(|found| Ok((found.version()?, found.program))) {
+            Ok((version, path)) => {
+                Check::new(name, Verdict::Ok, format!("{version}, at {}", path.display()))
+            }
+            Err(error) => Check::new(name, Verdict::Failed, error.message()),
+        }
+    }
+
+    fn version(&self) -> Result<String> {
+        let program = self.program.display();
+        let ask = || -> io::Result<_> {
+            // Even for this, crun makes its state directory.
+            let ((mut reader, writer), state) = (io::pipe()?, tempfile::tempdir()?);
+            let mut child = (Command::new(&self.program).arg("--root").arg(state.path()))
+                .args(&self.args)
+                .arg("--version")
+                .stdin(Stdio::null())
+                .stdout(writer.try_clone()?)
+                .stderr(writer)
+                .process_group(0)
+                .spawn()?;
+            let has_ended = sys::ends_within(Pid::from_child(&child), TIME_LIMIT);
+            let _ = kill_process_group(Pid::from_child(&child), Signal::KILL);
+            let (status, mut said) = (child.wait()?, [0; 1024]);
+            rustix::io::ioctl_fionbio(&reader, true)?;
+            let length = reader.read(&mut said).unwrap_or_default();
+            Ok((
+                has_ended?.then_some(status),
+                String::from_utf8_lossy(&said[..length]).into_owned(),
+            ))
+        };
+        match ask().step(|| format!("cannot run {program}"))? {
+            (None, _) => Err(self.hung("--version")),
+            (Some(status), said) if status.success() => {
+                Ok(cubelet_sandbox_core::printable(said.lines().next().unwrap_or("no version")))
+            }
+            (Some(status), said) => Err(Error::internal(format_args!(
+                "{program} --version ({status}): {}",
+                said.trim()
+            ))),
+        }
+    }
+
+    /// It has been killed, so nothing is in doubt.
+    pub(crate) fn hung(&self, verb: &str) -> Error {
+        let (program, seconds) = (self.program.display(), TIME_LIMIT.as_secs());
+        let message =
+            format_args!("{program} {verb} did not finish in {seconds} s, and was killed");
+        Error::new(ErrorKind::FailedPrecondition, message)
+    }
+}
