@@ -40,8 +40,7 @@ pub(crate) async fn measure(runtime: &Runtime, count: usize) -> Result<Footprint
             name => *shares.entry(name.to_owned()).or_default() += pss(pid)? / count as f64,
         }
     }
-    // gVisor's programs are no processes of the host.
-    if sleeping != count && !runtime.name.ends_with("runsc") {
+    if sleeping != count && !runtime.has_own_kernel() {
         return Err(format!("{}: {sleeping} of {count} idle sandboxes run", runtime.name).into());
     }
     if let Some((daemon, at_rest)) = runtime.daemon.zip(daemon_at_rest) {

@@ -43,7 +43,11 @@ impl Door<'_> {
                 connection.exec(&runtime.exec_target()).await
             }
         }?;
-        sample.deferred = baseline.regain().map_err(|error| format!("{}: {error}", self.name()))?;
+        // gVisor keeps the processes that it made for one command, for the next.
+        if !(matches!(job, Job::Exec) && runtime.has_own_kernel()) {
+            sample.deferred =
+                baseline.regain().map_err(|error| format!("{}: {error}", self.name()))?;
+        }
         residue::rest()?;
         Ok(sample)
     }

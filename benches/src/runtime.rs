@@ -98,6 +98,11 @@ impl Runtime {
         CLASSES.map(|(name, flags)| Self { name, flags, ..self.clone() }).into()
     }
 
+    /// Whether its programs are gVisor's, and so no processes of the host.
+    pub(crate) fn has_own_kernel(&self) -> bool {
+        self.flags.contains(&"runsc")
+    }
+
     fn making(&self, arguments: Arguments, name: &str) -> Line {
         let words = arguments(name);
         self.program.arg(words[0]).args(self.flags).args(&words[1..])
