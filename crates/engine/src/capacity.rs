@@ -43,6 +43,10 @@ impl Capacity {
         );
         Ok(Self { admission, cap, defaults, admitting: Mutex::default() })
     }
+
+    pub(crate) fn allocatable(&self) -> Compute {
+        self.admission.allocatable()
+    }
 }
 
 impl Shared {

@@ -43,7 +43,7 @@ pub use self::workflow::{FaultInjector, Moment, Step};
 pub use self::{
     adapters::{Adapters, RuntimeClass, RuntimeEvent},
     cleanup::{CleanupReport, FilesystemUsage, Removal, SpaceReport, SpaceUse},
-    engine::Engine,
+    engine::{Amounts, Engine, NodeReport, Supplies},
     policy::NodePolicy,
     request::{
         Action, Applied, Change, Claimed, CreateRequest, Created, Destroyed, EventsRequest, Filter,

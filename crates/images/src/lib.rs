@@ -12,6 +12,7 @@ mod holdings;
 mod host;
 mod import;
 mod layers;
+mod logins;
 mod manifest;
 mod pull;
 mod records;

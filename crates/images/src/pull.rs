@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use cubelet_sandbox_core::{
-    Context, Result,
-    adapter::{Progress, PullProgress, PullStage},
+    Context, ErrorKind, Result,
+    adapter::{Progress, PullProgress, PullStage, RegistryLogin},
 };
 use futures_util::future::try_join_all;
 use tokio::sync::Semaphore;
@@ -15,6 +15,7 @@ use crate::{
     digest::Digest,
     flight::{Crew, Flight, Flights},
     layers::{Layer, chain_id},
+    logins,
     manifest::{Configuration, Descriptor},
     reference::Reference,
     registry::{Registries, Repository},
@@ -28,7 +29,8 @@ pub(crate) struct Puller {
     store: Arc<Shared>,
     registries: Registries,
     downloads: Semaphore,
-    images: Flights<Reference, ()>,
+    /// A caller shares no pull that another's login has opened.
+    images: Flights<(Reference, Option<RegistryLogin>), ()>,
     /// By chain ID.
     layers: Flights<Digest, Arc<Layer>>,
 }
@@ -70,12 +72,31 @@ impl Puller {
     pub(crate) async fn pull(
         self: &Arc<Self>,
         reference: &Reference,
+        logins: &[RegistryLogin],
         tell: &Progress,
     ) -> Result<()> {
-        let flight = self.images.join(reference.clone(), || {
-            let (puller, reference) = (self.clone(), reference.clone());
+        let mut refusal = None;
+        for login in logins::matching(logins, reference).into_iter().map(Some).chain([None]) {
+            match self.pull_as(reference, login, tell).await {
+                Err(error) if error.kind() == ErrorKind::PermissionDenied => {
+                    refusal.get_or_insert(error);
+                }
+                outcome => return outcome,
+            }
+        }
+        refusal.map_or(Ok(()), Err)
+    }
+
+    async fn pull_as(
+        self: &Arc<Self>,
+        reference: &Reference,
+        login: Option<&RegistryLogin>,
+        tell: &Progress,
+    ) -> Result<()> {
+        let flight = self.images.join((reference.clone(), login.cloned()), || {
+            let (puller, reference, login) = (self.clone(), reference.clone(), login.cloned());
             Flight::start(|crew| async move {
-                let outcome = puller.pull_image(&reference, &crew).await;
+                let outcome = puller.pull_image(&reference, login.as_ref(), &crew).await;
                 if outcome.is_err() {
                     puller.store.layers.janitor.settled().await;
                 }
@@ -85,8 +106,14 @@ impl Puller {
         flight.wait(&**tell).await
     }
 
-    async fn pull_image(self: &Arc<Self>, reference: &Reference, crew: &Crew) -> Result<()> {
-        let (repository, manifest) = crew.while_wanted(self.registries.resolve(reference)).await?;
+    async fn pull_image(
+        self: &Arc<Self>,
+        reference: &Reference,
+        login: Option<&RegistryLogin>,
+        crew: &Crew,
+    ) -> Result<()> {
+        let (repository, manifest) =
+            crew.while_wanted(self.registries.resolve(reference, login)).await?;
         let names = vec![reference.to_string()];
         let bytes = crew.while_wanted(repository.configuration(&manifest.config)).await?;
         let Configuration { id, run, diff_ids } =

@@ -14,7 +14,7 @@ use cubelet_sandbox_core::{
     Context, Error, ErrorKind, Result, SandboxId, Timestamp,
     adapter::{
         Attempt, ByteStream, DiskUsage, Holding, Image, ImageConfig, ImageInventory, Images,
-        Progress, RootFs, StoredImage,
+        Progress, RegistryLogin, RootFs, StoredImage,
     },
     spec::PullPolicy,
 };
@@ -94,6 +94,17 @@ impl Images for ImageStore {
         holder: Option<SandboxId>,
         progress: Progress,
     ) -> Result<Image> {
+        self.acquire_as(reference, policy, holder, progress, &[]).await
+    }
+
+    async fn acquire_as(
+        &self,
+        reference: &str,
+        policy: PullPolicy,
+        holder: Option<SandboxId>,
+        progress: Progress,
+        logins: &[RegistryLogin],
+    ) -> Result<Image> {
         let catalog = &self.shared.catalog;
         let target = Target::parse(reference)?;
         let name = match &target {
@@ -120,7 +131,7 @@ impl Images for ImageStore {
             ));
         }
         let _awaited = catalog.await_name(full_name);
-        self.puller.pull(name, &progress).await?;
+        self.puller.pull(name, logins, &progress).await?;
         catalog.find(&target, holder)?.ok_or_else(|| {
             let why = format!("image {name} was removed as soon as it was pulled: try again");
             Error::new(ErrorKind::Aborted, why)

@@ -3,10 +3,12 @@
 //! [`RoutedNetwork`] implements [`cubelet_sandbox_core::adapter::Network`] with one routed veth
 //! link per sandbox, a fixed set of nftables rules and a DNS forwarder. It talks to the kernel
 //! directly, and needs neither `ip` nor `nft`. [`checks`] says whether a machine can run it.
+//! [`ClusterNetwork`] attaches the pods of a Kubernetes cluster with CNI plugins instead.
 
 #![forbid(unsafe_code)]
 
 mod checks;
+mod cni;
 mod dns;
 mod firewall;
 mod host;
@@ -27,6 +29,8 @@ mod watch;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use checks::checks;
+pub use cni::{ClusterNetwork, CniSettings};
+pub use dns::host_resolver;
 pub use routed::RoutedNetwork;
 pub use settings::Settings;
 

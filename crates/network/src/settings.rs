@@ -6,7 +6,7 @@ use cubelet_sandbox_core::{Error, Result, spec::Destination};
 use ipnet::Ipv4Net;
 use serde::{Deserialize, Serialize};
 
-use crate::{policy, subnet};
+use crate::{CniSettings, policy, subnet};
 
 /// The settings of a [`crate::RoutedNetwork`].
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -23,6 +23,8 @@ pub struct Settings {
     pub dns: Vec<IpAddr>,
     /// The file that names the host's name servers, search domains and options.
     pub resolv_conf: PathBuf,
+    /// Where the plugins for a cluster's pods are.
+    pub cni: CniSettings,
 }
 
 impl Default for Settings {
@@ -33,6 +35,7 @@ impl Default for Settings {
             allow: Vec::new(),
             dns: Vec::new(),
             resolv_conf: "/etc/resolv.conf".into(),
+            cni: CniSettings::default(),
         }
     }
 }

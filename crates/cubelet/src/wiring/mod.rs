@@ -4,12 +4,14 @@ mod ca_bundle;
 mod classes;
 mod proxy;
 
+use std::path::Path;
+
 use cubelet_engine::{Engine, Root};
 use cubelet_images::ImageStore;
-use cubelet_network::RoutedNetwork;
+use cubelet_network::{ClusterNetwork, RoutedNetwork};
 use cubelet_runtime_oci::BuiltinRuntime;
 use cubelet_sandbox_core::{
-    Error, ErrorKind, Result,
+    Error, ErrorKind, InstanceId, Result,
     adapter::{Check, Runtime},
 };
 
@@ -41,10 +43,10 @@ pub(crate) async fn start_on(root: Root, config: &Config) -> Result<Engine> {
 
     let (path, instance) = (root.path(), root.instance());
     let images = ImageStore::open(&path.join("images"), config.images).await?;
-    let (runtime_dir, network_dir) = (path.join(RUNTIME_DIR), path.join("network"));
+    let runtime_dir = path.join(RUNTIME_DIR);
     let (runtime, network) = tokio::join!(
         BuiltinRuntime::start(&runtime_dir, instance, config.runtime),
-        RoutedNetwork::open(&network_dir, instance, config.network),
+        open_network(path, instance, config.network),
     );
     match (runtime, network) {
         (Ok(runtime), Ok(network)) => {
@@ -61,6 +63,17 @@ pub(crate) async fn start_on(root: Root, config: &Config) -> Result<Engine> {
         }
         (Err(error), _) => Err(error),
     }
+}
+
+/// It knows CNI whether or not a cluster is joined, since an earlier daemon may have left pods.
+async fn open_network(
+    root: &Path,
+    instance: InstanceId,
+    settings: cubelet_network::Settings,
+) -> Result<ClusterNetwork<RoutedNetwork>> {
+    let plugins = settings.cni.clone();
+    let routed = RoutedNetwork::open(&root.join("network"), instance, settings).await?;
+    ClusterNetwork::open(&root.join("cni"), plugins, routed)
 }
 
 /// Tries what the built-in runtime and network need of this machine. It blocks, and needs root.

@@ -4,7 +4,7 @@ use std::{collections::HashSet, fs, path::PathBuf, time::Duration};
 
 use cubelet_gc_policy::{Container, ContainerReason};
 use cubelet_sandbox_core::{
-    Error, ErrorKind, Result, Sandbox, Timestamp,
+    Error, ErrorKind, Result, Sandbox, Source, Timestamp,
     adapter::{Attempt, DiskUsage},
     machine::Input,
     spec::ShutdownPolicy,
@@ -91,7 +91,9 @@ impl Shared {
     ) -> HashSet<usize> {
         let finished = sandboxes.iter().enumerate().filter_map(|(index, (view, _))| {
             let dead = Container::dead(index, index, since_epoch(finished_at(view)?));
-            Some(dead.retained(is_retained(&view.sandbox)))
+            // A pod goes when its cluster says so.
+            let is_pod = view.sandbox.metadata.source == Source::K8s;
+            Some(dead.retained(is_pod || is_retained(&view.sandbox)))
         });
         let policy = self.settings.node.containers.with_limits(None, None);
         let plan = policy.plan(&finished.collect::<Vec<_>>(), since_epoch(now()));

@@ -53,7 +53,7 @@ impl Shared {
     }
 
     /// `freed` counts as available on the filesystem of images, where most of it comes from.
-    pub(super) fn readings(&self, freed: Space) -> Result<Readings> {
+    pub(crate) fn readings(&self, freed: Space) -> Result<Readings> {
         let (ceiling, memory) = (self.settings.node.pressure_ceiling, self.node.memory_bytes);
         let with = |nodefs| Readings::new(memory, available_memory().unwrap_or(memory), nodefs);
         Ok(match self.separate_imagefs() {

@@ -102,18 +102,21 @@ impl Shared {
         }
     }
 
+    pub(super) fn check_declared_spec(&self, spec: &SandboxSpec, field: &str) -> Result<()> {
+        let allowed = Some(&self.settings.allowed_host_paths[..]);
+        self.check_spec(spec)?;
+        spec.volumes.iter().enumerate().try_for_each(|(index, volume)| match &volume.source {
+            VolumeSource::HostPath(host) => host_path::resolve(&host.path, allowed)
+                .map(drop)
+                .context(|| format!("{field}.volumes[{index}].hostPath.path")),
+            _ => Ok(()),
+        })
+    }
+
     /// Refuses what this machine does not allow.
     fn check_declared(&self, object: &Object) -> Result<()> {
         let allowed = Some(&self.settings.allowed_host_paths[..]);
-        let check_spec = |spec: &SandboxSpec, field: &str| {
-            self.check_spec(spec)?;
-            spec.volumes.iter().enumerate().try_for_each(|(index, volume)| match &volume.source {
-                VolumeSource::HostPath(host) => host_path::resolve(&host.path, allowed)
-                    .map(drop)
-                    .context(|| format!("{field}.volumes[{index}].hostPath.path")),
-                _ => Ok(()),
-            })
-        };
+        let check_spec = |spec, field| self.check_declared_spec(spec, field);
         match &object.body {
             Body::Sandbox(spec) => check_spec(spec, "spec"),
             Body::Set(set) if set.spec.template_name.is_empty() => {

@@ -2,6 +2,7 @@
 
 mod branches;
 mod cleanup;
+mod cluster;
 mod declared;
 mod images;
 mod processes;
@@ -30,6 +31,7 @@ use tokio_util::{
     task::TaskTracker,
 };
 
+pub use self::cluster::{Amounts, NodeReport, Supplies};
 use crate::{
     Adapters, EventsRequest, Root, Settings, blocking,
     capacity::Capacity,
@@ -76,7 +78,11 @@ pub(crate) struct Shared {
 impl Shared {
     /// Resolves what a sandbox's spec refers to.
     pub(crate) fn in_scope<T>(&self, sandbox: &Sandbox, resolve: impl FnOnce(Scope<'_>) -> T) -> T {
-        let lookup = |kind, name: &str| self.objects.data(kind, &sandbox.metadata.namespace, name);
+        let supplies = self.supplies(sandbox);
+        let lookup = |kind, name: &str| match supplies.as_ref().ok()? {
+            Some(supplies) => supplies.data(kind, name),
+            None => self.objects.data(kind, &sandbox.metadata.namespace, name),
+        };
         let mut node = self.node.clone();
         node.ip = sandbox.status.ip.and_then(node::address_towards);
         resolve(Scope::new(sandbox, &node, &lookup))
@@ -149,7 +155,9 @@ impl Engine {
 
         let attached = records.iter().filter_map(|record| {
             let Sandbox { metadata, spec, .. } = record.sandbox();
-            Some((metadata.uid, network_request(spec), record.attachment()?.clone()))
+            let mut request = network_request(spec);
+            request.pod = (metadata.source == Source::K8s).then(Default::default);
+            Some((metadata.uid, request, record.attachment()?.clone()))
         });
         let attached: Vec<_> = attached.collect();
         adapters.network.restore(&attached).await.context(|| "cannot restore the network")?;

@@ -36,8 +36,9 @@ impl Workflows {
                 .await;
         }
         let progress = lock(&self.notes).wishes.progress.clone().unwrap_or_else(|| Arc::new(drop));
-        let pull =
-            images.acquire(&container.image, container.image_pull_policy, Some(self.id), progress);
+        let supplies = lock(&self.supplies).clone().unwrap_or_default();
+        let (policy, logins) = (container.image_pull_policy, &supplies.logins);
+        let pull = images.acquire_as(&container.image, policy, Some(self.id), progress, logins);
         self.step(Step::Image, pull).await
     }
 
@@ -125,6 +126,7 @@ impl Workflows {
     ) -> Result<ContainerConfig> {
         let container = sandbox.spec.container(index);
         let security = &container.security_context;
+        self.shared.supplies(sandbox)?;
         let mut config = ContainerConfig::default();
         config.command =
             self.shared.in_scope(sandbox, |scope| scope.command(container, &image.config))?;

@@ -28,6 +28,7 @@ pub(crate) fn network_request(spec: &SandboxSpec) -> NetworkRequest {
 
 impl Workflows {
     pub(super) async fn prepare(&self, sandbox: &Arc<Sandbox>) -> Result<Outcome> {
+        self.shared.supplies(sandbox)?;
         let _turn = self.shared.workflow_turns.acquire().await.map_err(|_| stopped())?;
         // Neither half is dropped when the other fails: an undo must not race with what it undoes.
         let (volumes, attachment) = tokio::join!(
@@ -60,7 +61,8 @@ impl Workflows {
         if spec.network.mode == NetworkMode::None {
             return Ok(None);
         }
-        let request = network_request(spec);
+        let mut request = network_request(spec);
+        request.pod = self.shared.supplies(sandbox)?.map(|supplies| supplies.pod.clone());
         self.step(Step::Network, self.shared.adapters.network.attach(self.id, &namespace, &request))
             .await
             .map(Some)
@@ -73,9 +75,11 @@ impl Workflows {
         attachment: Option<&Attachment>,
     ) -> Result<()> {
         let resolver = attachment.map(|attachment| launch::resolver_file(&attachment.resolver));
+        let supplies = self.shared.supplies(sandbox)?.unwrap_or_default();
+        let ip = attachment.map(|attachment| attachment.ip);
         let files = [
             ("hostname", launch::hostname(sandbox) + "\n"),
-            ("hosts", launch::hosts_file(sandbox, attachment.map(|attachment| attachment.ip))),
+            ("hosts", launch::hosts_file(sandbox, ip, &supplies.domain)),
             ("resolv.conf", resolver.unwrap_or_default()),
         ];
         let directory = self.layout.files.clone();

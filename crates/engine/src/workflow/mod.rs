@@ -21,7 +21,7 @@ use cubelet_sandbox_core::{
 use tracing::{Instrument, Span};
 
 pub(crate) use self::environment::network_request;
-use crate::{RuntimeClass, Timing, engine::Shared, layout::Layout, lock};
+use crate::{RuntimeClass, Supplies, Timing, engine::Shared, layout::Layout, lock};
 
 /// Lists the steps once, so that a test which walks [`Step::ALL`] cannot miss a new one.
 macro_rules! steps {
@@ -99,6 +99,7 @@ struct Notes {
 pub(crate) struct Workflows {
     pub(crate) id: SandboxId,
     pub(crate) layout: Layout,
+    pub(crate) supplies: Mutex<Option<Arc<Supplies>>>,
     source: Source,
     class: String,
     shared: Arc<Shared>,
@@ -120,7 +121,15 @@ impl Workflows {
         let layout = Layout::new(&shared.root, metadata);
         let (id, source) = (metadata.uid, metadata.source);
         let class = sandbox.spec.runtime_class_name.clone();
-        Self { id, layout, source, class, shared, notes: Mutex::new(notes) }
+        Self {
+            id,
+            layout,
+            supplies: Mutex::default(),
+            source,
+            class,
+            shared,
+            notes: Mutex::new(notes),
+        }
     }
 
     pub(crate) fn class(&self) -> Result<&RuntimeClass> {
@@ -153,6 +162,8 @@ impl Workflows {
                 let name = if paused { "freeze" } else { "thaw" };
                 self.timed(name, runtime.set_paused(self.id, paused)).await
             }
+            // Its files stay as they are until it is supplied again.
+            Task::Refresh if self.shared.supplies(&sandbox).is_err() => Ok(()),
             Task::Refresh => self.fill_memory_volumes(&sandbox).await,
             Task::Vacate => self.vacate().await,
             Task::Sweep => self.sweep().await,

@@ -11,7 +11,7 @@ mod session;
 
 use std::{collections::HashMap, fs::File, io::Seek, path::Path, sync::Arc, time::Duration};
 
-use cubelet_sandbox_core::{Context, Error, ErrorKind, Result};
+use cubelet_sandbox_core::{Context, Error, ErrorKind, Result, adapter::RegistryLogin};
 use reqwest::StatusCode;
 use tokio::{
     io::{AsyncWriteExt, BufWriter},
@@ -51,15 +51,22 @@ impl Registries {
         Ok(Self { settings: settings.clone().into(), mirrors, http: OnceCell::new() })
     }
 
-    /// Finds the manifest for this machine: on the mirrors, or else on the registry itself.
-    pub(crate) async fn resolve(&self, reference: &Reference) -> Result<(Repository, Manifest)> {
+    /// Finds the manifest for this machine: on the mirrors, or else on the registry itself, which
+    /// alone is shown `login`.
+    pub(crate) async fn resolve(
+        &self,
+        reference: &Reference,
+        login: Option<&RegistryLogin>,
+    ) -> Result<(Repository, Manifest)> {
         let settings = self.settings.clone();
         let make = || blocking(move || Http::new(settings).map(Arc::new));
         let http = self.http.get_or_try_init(make).await?;
         let session = |endpoint| Session::new(http.clone(), endpoint, &reference.repository);
         let mirrors = self.mirrors.get(&reference.registry).into_iter().flatten().cloned();
         let mut sources: Vec<_> = mirrors.map(session).collect();
-        sources.push(session(Endpoint::registry(&reference.registry, &self.settings)?));
+        sources.push(
+            session(Endpoint::registry(&reference.registry, &self.settings)?).with_login(login),
+        );
 
         let mut passed_over = Vec::new();
         loop {

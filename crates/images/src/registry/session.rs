@@ -2,7 +2,7 @@
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
-use cubelet_sandbox_core::{Error, ErrorKind};
+use cubelet_sandbox_core::{Error, ErrorKind, adapter::RegistryLogin};
 use reqwest::{
     Response, StatusCode, Url,
     header::{ACCEPT, AUTHORIZATION, HeaderValue, RANGE, RETRY_AFTER, WWW_AUTHENTICATE},
@@ -33,6 +33,15 @@ impl Session {
         let (base, login) = (OnceCell::new(), OnceCell::new());
         let repository = repository.to_owned();
         Self { http, endpoint, repository, base, login, authorization: Mutex::default() }
+    }
+
+    /// Puts a caller's login in place of the machine's.
+    pub(super) fn with_login(self, login: Option<&RegistryLogin>) -> Self {
+        let login = login.map(|login| Login {
+            secret: Some(Secret::Basic(login.basic.clone())),
+            origin: "the pod's imagePullSecrets".to_owned(),
+        });
+        Self { login: OnceCell::new_with(login), ..self }
     }
 
     pub(super) fn host(&self) -> &str {

@@ -14,6 +14,23 @@ use crate::{Result, SandboxId, Signal, Timestamp, spec::PullPolicy};
 /// Is told how a pull goes. It must not block.
 pub type Progress = Arc<dyn Fn(PullProgress) + Send + Sync>;
 
+/// A user's name and password for a registry. It has no `Debug`.
+#[derive(Clone, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub struct RegistryLogin {
+    /// A key of a Docker config: a host, in which `*` stands for one label, and perhaps a path.
+    pub scope: String,
+    /// `USER:PASSWORD` in Base64.
+    pub basic: String,
+}
+
+impl RegistryLogin {
+    /// Makes a login.
+    pub fn new(scope: impl Into<String>, basic: impl Into<String>) -> Self {
+        Self { scope: scope.into(), basic: basic.into() }
+    }
+}
+
 /// A store of images.
 #[async_trait]
 pub trait Images: Send + Sync + 'static {
@@ -29,6 +46,22 @@ pub trait Images: Send + Sync + 'static {
         holder: Option<SandboxId>,
         progress: Progress,
     ) -> Result<Image>;
+
+    /// Like [`Images::acquire`], but tries those of `logins` that are for the image before the
+    /// machine's own.
+    async fn acquire_as(
+        &self,
+        reference: &str,
+        policy: PullPolicy,
+        holder: Option<SandboxId>,
+        progress: Progress,
+        logins: &[RegistryLogin],
+    ) -> Result<Image> {
+        match logins {
+            [] => self.acquire(reference, policy, holder, progress).await,
+            _ => unsupported("pull with a pod's imagePullSecrets"),
+        }
+    }
 
     /// Imports the images in an OCI layout or a `docker save` archive: a directory, or a tar file
     /// that may be compressed. `name` replaces the name that is in it.

@@ -24,10 +24,10 @@ pub use self::{
     guest::{Command, Guest, Input, Output, Process, ProcessId, TerminalSize},
     images::{
         Image, ImageConfig, ImageInventory, Images, Overlay, Progress, PullProgress, PullStage,
-        RootFs, StoredImage,
+        RegistryLogin, RootFs, StoredImage,
     },
     kept::{KeptCommand, KeptProcess},
-    network::{Attachment, Network, NetworkNamespace, NetworkRequest, Resolver},
+    network::{Attachment, ClusterPod, Network, NetworkNamespace, NetworkRequest, Resolver},
     runtime::{
         Attempt, ContainerConfig, ContainerReport, Exit, Limits, MemoryVolume, Mount, MountSource,
         Runtime, SandboxConfig, SandboxReport,

@@ -92,6 +92,26 @@ pub struct NetworkRequest {
     pub deny: Vec<Destination>,
     /// See [`crate::spec::NetworkSpec::except`].
     pub except: Vec<Destination>,
+    /// Set for a cluster's pod, which the cluster's network attaches.
+    #[serde(skip)]
+    pub pod: Option<ClusterPod>,
+}
+
+/// What a cluster's network is told of a pod.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct ClusterPod {
+    /// Its namespace.
+    pub namespace: String,
+    /// Its name.
+    pub name: String,
+    /// Its UID in the cluster.
+    pub uid: String,
+    /// The ranges of addresses that the cluster has given the node's pods.
+    pub ranges: Vec<String>,
+    /// How it resolves names.
+    pub resolver: Resolver,
 }
 
 /// What a sandbox got of the network.

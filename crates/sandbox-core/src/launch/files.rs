@@ -30,12 +30,15 @@ pub fn hostname(sandbox: &Sandbox) -> String {
     name.chars().take(63).collect::<String>().trim_end_matches(['-', '.', '_']).to_owned()
 }
 
-/// A sandbox's `/etc/hosts`.
-pub fn hosts_file(sandbox: &Sandbox, ip: Option<IpAddr>) -> String {
+/// A sandbox's `/etc/hosts`. `domain` is that of its host name, and can be empty.
+pub fn hosts_file(sandbox: &Sandbox, ip: Option<IpAddr>, domain: &str) -> String {
+    let names = match hostname(sandbox) {
+        name if domain.is_empty() => name,
+        name => format!("{name}.{domain}\t{name}"),
+    };
     let own = ip.unwrap_or([127, 0, 1, 1].into());
     let mut file = format!(
-        "127.0.0.1\tlocalhost\n::1\tlocalhost ip6-localhost ip6-loopback\n{own}\t{}\n",
-        hostname(sandbox)
+        "127.0.0.1\tlocalhost\n::1\tlocalhost ip6-localhost ip6-loopback\n{own}\t{names}\n"
     );
     for alias in &sandbox.spec.host_aliases {
         file += &format!("{}\t{}\n", alias.ip, alias.hostnames.join("\t"));

@@ -1,0 +1,159 @@
+//! Which plugins attach a pod.
+
+use std::{
+    fs,
+    path::{Path, PathBuf},
+};
+
+use cubelet_sandbox_core::{Context, Error, ErrorKind, Result};
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value, json};
+
+/// The versions whose results list addresses under `ips`.
+const VERSIONS: [&str; 5] = ["0.3.0", "0.3.1", "0.4.0", "1.0.0", "1.1.0"];
+
+/// Where the CNI plugins of a cluster's pods are found.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct CniSettings {
+    /// Its first `.conflist`, `.conf` or `.json` file by name is read for each pod.
+    pub config_dir: PathBuf,
+    /// The directories of the plugins, in the order in which they are searched.
+    pub bin_dirs: Vec<PathBuf>,
+}
+
+impl Default for CniSettings {
+    fn default() -> Self {
+        Self {
+            config_dir: "/etc/cni/net.d".into(),
+            bin_dirs: vec!["/opt/cni/bin".into(), "/usr/lib/cni".into()],
+        }
+    }
+}
+
+/// A network configuration list.
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(super) struct Chain {
+    pub(super) cni_version: String,
+    pub(super) name: String,
+    pub(super) plugins: Vec<Plugin>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(super) struct Plugin {
+    #[serde(rename = "type")]
+    pub(super) program: String,
+    #[serde(default)]
+    capabilities: Map<String, Value>,
+    #[serde(flatten)]
+    pub(super) rest: Map<String, Value>,
+}
+
+impl Plugin {
+    pub(super) fn takes(&self, capability: &str) -> bool {
+        self.capabilities.get(capability).is_some_and(|on| *on == true)
+    }
+}
+
+fn unready(message: impl std::fmt::Display) -> Error {
+    Error::new(ErrorKind::FailedPrecondition, message)
+}
+
+fn parse(text: &[u8]) -> Result<Chain> {
+    let text = text.strip_prefix(b"\xef\xbb\xbf").unwrap_or(text);
+    let mut fields: Map<String, Value> = serde_json::from_slice(text).map_err(unready)?;
+    if !fields.contains_key("plugins") {
+        fields.insert("plugins".to_owned(), json!([fields]));
+    }
+    let chain: Chain = serde_json::from_value(fields.into()).map_err(unready)?;
+    if !VERSIONS.contains(&chain.cni_version.as_str()) {
+        let (own, known) = (&chain.cni_version, VERSIONS.join(", "));
+        return Err(unready(format_args!("cniVersion: {own:?} is not one of {known}")));
+    }
+    match chain.plugins.is_empty() {
+        true => Err(unready("plugins: name at least one")),
+        false => Ok(chain),
+    }
+}
+
+impl CniSettings {
+    /// Says why a pod could not be attached now, on a node that has these pod CIDRs. It blocks.
+    pub fn check(&self, ranges: &[String]) -> Result<()> {
+        self.chain(ranges).map(drop)
+    }
+
+    pub(super) fn chain(&self, ranges: &[String]) -> Result<Chain> {
+        let path = self.first_file().ok_or_else(|| {
+            let dir = self.config_dir.display();
+            unready(format_args!("there is no CNI configuration in {dir}"))
+        })?;
+        let read = || {
+            let chain = parse(&fs::read(&path)?)?;
+            for plugin in &chain.plugins {
+                self.find(&plugin.program)?;
+                if plugin.takes("ipRanges") && ranges.is_empty() {
+                    return Err(unready(
+                        "it takes ipRanges, and the cluster has given this node no pod CIDR",
+                    ));
+                }
+            }
+            Ok(chain)
+        };
+        read().context(|| path.display())
+    }
+
+    fn first_file(&self) -> Option<PathBuf> {
+        let is_config = |path: &PathBuf| {
+            // Podman's package puts its own network here, which leads to no other node.
+            !path.ends_with("87-podman-bridge.conflist")
+                && path
+                    .extension()
+                    .is_some_and(|it| it == "conflist" || it == "conf" || it == "json")
+        };
+        fs::read_dir(&self.config_dir).ok()?.flatten().map(|it| it.path()).filter(is_config).min()
+    }
+
+    pub(super) fn find(&self, program: &str) -> Result<PathBuf> {
+        let is_a_name = Path::new(program).file_name().is_some_and(|name| name == program);
+        let mut candidates = self.bin_dirs.iter().map(|dir| dir.join(program));
+        candidates.find(|path| is_a_name && path.is_file()).ok_or_else(|| {
+            let dirs = &self.bin_dirs;
+            unready(format_args!("there is no CNI plugin {program:?} in {dirs:?}; install it"))
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_first_file_counts_and_what_is_wrong_with_it_is_named() {
+        let dir = tempfile::tempdir().unwrap();
+        let settings =
+            CniSettings { config_dir: dir.path().into(), bin_dirs: vec![dir.path().into()] };
+        let refusal = |file: &str, text: &str| {
+            fs::write(dir.path().join(file), text).unwrap();
+            settings.check(&[]).err().map(|error| error.to_string()).unwrap_or_default()
+        };
+        assert!(refusal("bridge", "").contains("there is no CNI configuration"));
+        let single =
+            "\u{feff}{\"cniVersion\": \"0.4.0\",\r\n\"name\": \"n\", \"type\": \"bridge\"}";
+        assert_eq!(refusal("20.conf", single), "");
+        let list =
+            |plugins| format!(r#"{{"cniVersion":"1.0.0","name":"n","plugins":[{plugins}]}}"#);
+        for (text, word) in [
+            ("{".to_owned(), "line 1"),
+            (single.replace("0.4.0", "0.2.0"), "cniVersion"),
+            (list(""), "at least one"),
+            (list(r#"{"type":"absent"}"#), "no CNI plugin \"absent\""),
+            (list(r#"{"type":"/bin/sh"}"#), "no CNI plugin"),
+            (list(r#"{"type":"bridge","capabilities":{"ipRanges":true}}"#), "no pod CIDR"),
+        ] {
+            let said = refusal("10.conflist", &text);
+            assert!(said.contains("10.conflist") && said.contains(word), "{said}");
+        }
+    }
+}

@@ -1,0 +1,262 @@
+//! A cluster's pods on the network of its CNI plugins.
+
+mod config;
+mod namespace;
+mod plugin;
+
+use std::{
+    collections::HashSet,
+    fs, io,
+    net::IpAddr,
+    path::{Path, PathBuf},
+    sync::Mutex,
+};
+
+use async_trait::async_trait;
+use cubelet_sandbox_core::{
+    Context, Error, ErrorKind, Result, SandboxId,
+    adapter::{
+        Attachment, ClusterPod, Holding, HoldingKind, Network, NetworkNamespace, NetworkRequest,
+        Traffic,
+    },
+    spec::Port,
+};
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use tokio::sync::Semaphore;
+
+pub use self::config::CniSettings;
+use self::{config::Chain, plugin::Call};
+use crate::locked;
+
+const CONCURRENT_CHAINS: usize = 16;
+
+/// All that undoing an attachment takes, whatever becomes of the configuration meanwhile.
+#[derive(Serialize, Deserialize)]
+struct Record {
+    chain: Chain,
+    pod: ClusterPod,
+    ports: Vec<Port>,
+    /// What the last plugin that succeeded has answered.
+    result: Option<Value>,
+}
+
+/// Attaches a cluster's pods with CNI plugins, and leaves every other sandbox to another network.
+pub struct ClusterNetwork<N> {
+    others: N,
+    dir: PathBuf,
+    settings: CniSettings,
+    /// The sandboxes that have a record.
+    pods: Mutex<HashSet<SandboxId>>,
+    turns: Semaphore,
+}
+
+impl<N: Network> ClusterNetwork<N> {
+    /// `dir` is this network's own directory, and is made for the first pod.
+    pub fn open(dir: &Path, settings: CniSettings, others: N) -> Result<Self> {
+        let entries = match fs::read_dir(dir) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => None,
+            entries => Some(entries.context(|| format!("cannot read {}", dir.display()))?),
+        };
+        let pods = (entries.into_iter().flatten().flatten())
+            .filter_map(|entry| entry.path().file_stem()?.to_str()?.parse().ok());
+        Ok(Self {
+            others,
+            dir: dir.to_owned(),
+            settings,
+            pods: Mutex::new(pods.collect()),
+            turns: Semaphore::new(CONCURRENT_CHAINS),
+        })
+    }
+
+    fn is_pod(&self, sandbox: SandboxId) -> bool {
+        locked(&self.pods).contains(&sandbox)
+    }
+
+    fn file(&self, sandbox: SandboxId, extension: &str) -> PathBuf {
+        self.dir.join(format!("{sandbox}.{extension}"))
+    }
+
+    async fn save(&self, sandbox: SandboxId, record: &Record) -> Result<()> {
+        let (draft, path) = (self.file(sandbox, "new"), self.file(sandbox, "json"));
+        let text = serde_json::to_vec(record).map_err(Error::internal)?;
+        let dir = self.dir.clone();
+        blocking(move || {
+            fs::create_dir_all(dir)
+                .and_then(|()| fs::write(&draft, text))
+                .and_then(|()| fs::rename(&draft, &path))
+                .context(|| format!("cannot write {}", path.display()))
+        })
+        .await
+    }
+
+    async fn load(&self, sandbox: SandboxId) -> Result<Option<Record>> {
+        let path = self.file(sandbox, "json");
+        match tokio::fs::read(&path).await {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+            text => {
+                let text = text.context(|| format!("cannot read {}", path.display()))?;
+                let record = serde_json::from_slice(&text).inspect_err(|error| {
+                    tracing::warn!(%sandbox, %error, "its CNI record is damaged; no plugin is told");
+                });
+                Ok(record.ok())
+            }
+        }
+    }
+
+    async fn add(
+        &self,
+        sandbox: SandboxId,
+        namespace: &NetworkNamespace,
+        pod: &ClusterPod,
+        ports: &[Port],
+    ) -> Result<IpAddr> {
+        let (settings, ranges) = (self.settings.clone(), pod.ranges.clone());
+        let chain = blocking(move || settings.chain(&ranges)).await?;
+        let mut record = Record { chain, pod: pod.clone(), ports: ports.to_vec(), result: None };
+        locked(&self.pods).insert(sandbox);
+        self.save(sandbox, &record).await?;
+        let (pin, namespace) = (self.file(sandbox, "netns"), namespace.clone());
+        let path = pin.clone();
+        blocking(move || namespace::pin(&namespace, &path)).await?;
+
+        let _turn = self.turns.acquire().await.map_err(Error::internal)?;
+        for plugin in &record.chain.plugins {
+            let call = Call { settings: &self.settings, sandbox, namespace: &pin, record: &record };
+            record.result = Some(call.run("ADD", plugin).await?);
+        }
+        self.save(sandbox, &record).await?;
+        record.result.as_ref().and_then(address).ok_or_else(|| {
+            let name = &record.chain.name;
+            Error::internal(format_args!("CNI network {name} gave the pod no address"))
+        })
+    }
+
+    async fn delete(&self, sandbox: SandboxId, record: &Record) -> Result<()> {
+        let pin = self.file(sandbox, "netns");
+        // After a reboot there is no namespace, but the address is still on the plugins' books.
+        let namespace = if namespace::is_pinned(&pin) { &pin } else { Path::new("") };
+        let call = Call { settings: &self.settings, sandbox, namespace, record };
+        let _turn = self.turns.acquire().await.map_err(Error::internal)?;
+        for plugin in record.chain.plugins.iter().rev() {
+            call.run("DEL", plugin).await?;
+        }
+        Ok(())
+    }
+
+    async fn remove(&self, sandbox: SandboxId, record: Option<Record>) -> Result<()> {
+        if let Some(record) = record {
+            self.delete(sandbox, &record).await?;
+        }
+        let [pin, draft, record] = ["netns", "new", "json"].map(|it| self.file(sandbox, it));
+        blocking(move || {
+            namespace::unpin(&pin)?;
+            [pin, draft, record].iter().try_for_each(|path| match fs::remove_file(path) {
+                Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+                removed => removed.context(|| format!("cannot remove {}", path.display())),
+            })
+        })
+        .await?;
+        locked(&self.pods).remove(&sandbox);
+        Ok(())
+    }
+}
+
+async fn blocking<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T> + Send + 'static,
+) -> Result<T> {
+    tokio::task::spawn_blocking(work).await.map_err(Error::internal)?
+}
+
+/// The first IPv4 address of a result, or else its first.
+fn address(result: &Value) -> Option<IpAddr> {
+    let addresses = result["ips"]
+        .as_array()?
+        .iter()
+        .filter_map(|ip| ip["address"].as_str()?.split('/').next()?.parse::<IpAddr>().ok());
+    addresses.min_by_key(IpAddr::is_ipv6)
+}
+
+#[async_trait]
+impl<N: Network> Network for ClusterNetwork<N> {
+    async fn restore(&self, attached: &[(SandboxId, NetworkRequest, Attachment)]) -> Result<()> {
+        let (pods, others): (Vec<_>, Vec<_>) =
+            attached.iter().cloned().partition(|(_, request, _)| request.pod.is_some());
+        self.others.restore(&others).await?;
+        let mut left = locked(&self.pods).clone();
+        left.retain(|sandbox| pods.iter().all(|(id, ..)| id != sandbox));
+        for sandbox in left {
+            // A broken plugin must not keep the daemon down. It stays among the holdings.
+            if let Err(error) = self.purge(sandbox).await {
+                tracing::warn!(%sandbox, %error, "cannot undo a pod's network");
+            }
+        }
+        Ok(())
+    }
+
+    async fn attach(
+        &self,
+        sandbox: SandboxId,
+        namespace: &NetworkNamespace,
+        request: &NetworkRequest,
+    ) -> Result<Attachment> {
+        let Some(pod) = &request.pod else {
+            return self.others.attach(sandbox, namespace, request).await;
+        };
+        if self.is_pod(sandbox) {
+            self.purge(sandbox).await?;
+        }
+        let ip = self.add(sandbox, namespace, pod, &request.ports).await?;
+        Ok(Attachment::new(ip, request.ports.clone(), pod.resolver.clone()))
+    }
+
+    async fn detach(&self, sandbox: SandboxId) -> Result<()> {
+        if !self.is_pod(sandbox) {
+            return self.others.detach(sandbox).await;
+        }
+        // CNI frees host ports only together with all the rest.
+        match self.load(sandbox).await?.filter(|record| !record.ports.is_empty()) {
+            Some(record) => self.remove(sandbox, Some(record)).await,
+            None => Ok(()),
+        }
+    }
+
+    async fn purge(&self, sandbox: SandboxId) -> Result<()> {
+        match self.is_pod(sandbox) {
+            true => self.remove(sandbox, self.load(sandbox).await?).await,
+            false => self.others.purge(sandbox).await,
+        }
+    }
+
+    async fn set_rules(&self, sandbox: SandboxId, request: &NetworkRequest) -> Result<()> {
+        if self.is_pod(sandbox) {
+            let why = "a cluster's pod has no egress rules of its own; use a NetworkPolicy";
+            return Err(Error::new(ErrorKind::FailedPrecondition, why));
+        }
+        self.others.set_rules(sandbox, request).await
+    }
+
+    async fn traffic(&self, sandbox: SandboxId) -> Result<Traffic> {
+        if !self.is_pod(sandbox) {
+            return self.others.traffic(sandbox).await;
+        }
+        let pin = self.file(sandbox, "netns");
+        blocking(move || namespace::traffic(&pin, plugin::INTERFACE)).await
+    }
+
+    async fn holdings(&self) -> Result<Vec<Holding>> {
+        let mut holdings = self.others.holdings().await?;
+        holdings.extend(locked(&self.pods).iter().map(|sandbox| {
+            Holding::new(HoldingKind::Lease, format!("CNI attachment {sandbox}"), Some(*sandbox))
+        }));
+        Ok(holdings)
+    }
+
+    async fn discard(&self, holding: &Holding) -> Result<()> {
+        self.others.discard(holding).await
+    }
+
+    async fn shutdown(&self) -> Result<()> {
+        self.others.shutdown().await
+    }
+}

@@ -1,0 +1,89 @@
+//! Runs one plugin.
+
+use std::{env, path::Path, process::Stdio, time::Duration};
+
+use cubelet_sandbox_core::{Context, Error, ErrorKind, Result, SandboxId};
+use serde_json::{Value, json};
+use tokio::{io::AsyncWriteExt, process::Command, time::timeout};
+
+use super::{CniSettings, Record, config::Plugin};
+
+pub(super) const INTERFACE: &str = "eth0";
+const PATIENCE: Duration = Duration::from_secs(60);
+
+pub(super) struct Call<'a> {
+    pub(super) settings: &'a CniSettings,
+    pub(super) sandbox: SandboxId,
+    pub(super) namespace: &'a Path,
+    pub(super) record: &'a Record,
+}
+
+impl Call<'_> {
+    /// Gives the plugin's result, which is null for `DEL`.
+    pub(super) async fn run(&self, verb: &str, plugin: &Plugin) -> Result<Value> {
+        let late = |_| Err(Error::new(ErrorKind::DeadlineExceeded, "it did not answer in 60s"));
+        let answer = timeout(PATIENCE, self.ask(verb, plugin)).await.unwrap_or_else(late);
+        answer.context(|| format!("{verb} of CNI plugin {} failed", plugin.program))
+    }
+
+    async fn ask(&self, verb: &str, plugin: &Plugin) -> Result<Value> {
+        let (sandbox, pod) = (self.sandbox, &self.record.pod);
+        let arguments = format!(
+            "IgnoreUnknown=1;K8S_POD_NAMESPACE={};K8S_POD_NAME={};K8S_POD_UID={};\
+             K8S_POD_INFRA_CONTAINER_ID={sandbox}",
+            pod.namespace, pod.name, pod.uid
+        );
+        let mut child = Command::new(self.settings.find(&plugin.program)?)
+            .env("CNI_COMMAND", verb)
+            .env("CNI_CONTAINERID", sandbox.to_string())
+            .env("CNI_NETNS", self.namespace)
+            .env("CNI_IFNAME", INTERFACE)
+            .env("CNI_ARGS", arguments)
+            .env("CNI_PATH", env::join_paths(&self.settings.bin_dirs).map_err(Error::invalid)?)
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped())
+            .kill_on_drop(true)
+            .spawn()?;
+        if let Some(mut stdin) = child.stdin.take() {
+            // One that exits without reading says why.
+            let _ = stdin.write_all(self.input(plugin).to_string().as_bytes()).await;
+        }
+        let output = child.wait_with_output().await?;
+        let answer: Value = serde_json::from_slice(&output.stdout).unwrap_or_default();
+        if output.status.success() {
+            return Ok(answer);
+        }
+        let why = match (answer["msg"].as_str(), answer["details"].as_str()) {
+            (Some(message), Some(details)) => format!("{message}: {details}"),
+            (Some(message), None) => message.to_owned(),
+            _ => format!("{}: {}", output.status, String::from_utf8_lossy(&output.stderr).trim()),
+        };
+        Err(Error::internal(format_args!("{why:.1024}")))
+    }
+
+    fn input(&self, plugin: &Plugin) -> Value {
+        let Record { chain, pod, ports, result } = self.record;
+        let mut input = Value::from(plugin.rest.clone());
+        input["type"] = json!(plugin.program);
+        input["cniVersion"] = json!(chain.cni_version);
+        input["name"] = json!(chain.name);
+        if let Some(result) = result {
+            input["prevResult"] = result.clone();
+        }
+        let ranges = pod.ranges.iter().map(|range| json!([{ "subnet": range }]));
+        let ports = ports.iter().map(|port| {
+            json!({
+                "hostPort": port.host_port,
+                "containerPort": port.container_port,
+                "protocol": port.protocol.to_string(),
+                "hostIP": port.host_ip.map(|ip| ip.to_string()).unwrap_or_default(),
+            })
+        });
+        let offers: [(_, Value); 2] =
+            [("ipRanges", ranges.collect()), ("portMappings", ports.collect())];
+        input["runtimeConfig"] =
+            offers.into_iter().filter(|(name, _)| plugin.takes(name)).collect();
+        input
+    }
+}
