@@ -7,6 +7,7 @@ mod cleanup;
 mod commands;
 mod faults;
 mod images;
+mod kubernetes;
 mod logs;
 mod monitoring;
 mod network;

@@ -30,6 +30,14 @@ pub(super) fn load(path: &Path) -> Result<Config> {
     #[cfg(feature = "e2b")]
     let paths =
         paths.chain(config.e2b.tls.iter_mut().flat_map(|it| [&mut it.certificate, &mut it.key]));
+    let cni = &mut config.network.cni;
+    let paths = paths.chain([&mut cni.config_dir]).chain(&mut cni.bin_dirs);
+    #[cfg(feature = "kubernetes")]
+    let paths = {
+        let own = &mut config.kubernetes;
+        let tls = [&mut own.tls_cert_file, &mut own.tls_key_file, &mut own.client_ca_file];
+        paths.chain(&mut own.kubeconfig).chain(tls.into_iter().flatten())
+    };
     let allowed = config.engine.allowed_host_paths.iter_mut();
     // An empty one stays so, and is refused: it must not open the file's own directory.
     let paths = paths.chain(allowed.filter(|path| !path.as_os_str().is_empty()));

@@ -43,6 +43,12 @@ pub struct Config {
     #[cfg(not(feature = "e2b"))]
     #[serde(rename = "e2b")]
     _e2b: serde::de::IgnoredAny,
+    /// The daemon's settings as a node of a cluster.
+    #[cfg(feature = "kubernetes")]
+    pub kubernetes: cubelet_kube_node::Settings,
+    #[cfg(not(feature = "kubernetes"))]
+    #[serde(rename = "kubernetes")]
+    _kubernetes: serde::de::IgnoredAny,
     /// The daemon's own log.
     pub log: Log,
     /// The HTTP address of an OTLP collector for the daemon's traces.
@@ -99,6 +105,10 @@ impl Default for Config {
             e2b: Default::default(),
             #[cfg(not(feature = "e2b"))]
             _e2b: Default::default(),
+            #[cfg(feature = "kubernetes")]
+            kubernetes: Default::default(),
+            #[cfg(not(feature = "kubernetes"))]
+            _kubernetes: Default::default(),
             log: Log::default(),
             otlp_endpoint: None,
             proxy: Proxy::default(),

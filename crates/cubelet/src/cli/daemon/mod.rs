@@ -1,5 +1,7 @@
 //! `cubelet serve`, and the daemon that a client starts on demand.
 
+#[cfg(feature = "kubernetes")]
+mod cluster;
 mod http;
 mod logging;
 mod node_flags;
@@ -59,6 +61,9 @@ pub(super) struct Serve {
     on_demand: bool,
     #[command(flatten)]
     http: http::Flags,
+    #[cfg(feature = "kubernetes")]
+    #[command(flatten)]
+    cluster: cluster::Flags,
 }
 
 impl Serve {
@@ -81,6 +86,8 @@ impl Serve {
         config.log.level = self.log_level.unwrap_or(config.log.level);
         config.log.format = self.log_format.unwrap_or(config.log.format);
         self.http.apply(&mut config);
+        #[cfg(feature = "kubernetes")]
+        self.cluster.apply(&mut config);
         config.otlp_endpoint =
             self.otlp_endpoint.or(config.otlp_endpoint).filter(|url| !url.is_empty());
         self.node.apply(&mut config)?;
@@ -136,6 +143,8 @@ struct Daemon {
     engine: Engine,
     server: Server,
     http: Http,
+    #[cfg(feature = "kubernetes")]
+    joining: Option<cubelet_kube_node::Joining>,
     signals: Signals,
     /// Only an on-demand daemon has one.
     takeover: Option<Takeover>,
@@ -151,6 +160,8 @@ impl Daemon {
         let signals = Signals::catch(&[libc::SIGINT, libc::SIGTERM, libc::SIGHUP])?;
         // A daemon that leaves when it is idle is no use to the clients of these ports.
         let ports = if on_demand { Bound::default() } else { Bound::new(config)? };
+        #[cfg(feature = "kubernetes")]
+        let joining = if on_demand { None } else { cluster::prepare(config).await? };
         // First, so that clients wait in its queue while sandboxes are adopted.
         let socket = Socket::bind(&config.socket, group).await?;
         let engine = wiring::start_on(root, config).await?;
@@ -164,9 +175,16 @@ impl Daemon {
             }
         };
         match rest.await {
-            Ok((server, http, takeover)) => {
-                Ok(Self { socket, engine, server, http, signals, takeover })
-            }
+            Ok((server, http, takeover)) => Ok(Self {
+                socket,
+                engine,
+                server,
+                http,
+                #[cfg(feature = "kubernetes")]
+                joining,
+                signals,
+                takeover,
+            }),
             Err(error) => {
                 let _ = engine.shutdown().await;
                 Err(error)
@@ -175,7 +193,9 @@ impl Daemon {
     }
 
     async fn run(self, config: &Config) -> Result<()> {
-        let Self { socket, engine, server, http, mut signals, takeover } = self;
+        let Self { socket, engine, server, http, mut signals, takeover, .. } = self;
+        #[cfg(feature = "kubernetes")]
+        let node = self.joining.map(|joining| cluster::join(joining, &engine, config));
         let (root, path) = (config.root.display(), config.socket.display());
         let (version, on_demand) = (env!("CARGO_PKG_VERSION"), takeover.is_some());
         tracing::info!(version, %root, socket = %path, on_demand, "serving");
@@ -207,6 +227,10 @@ impl Daemon {
         tracing::info!(reason, "stopping; sandboxes go on");
         drop(socket);
         let stopped = async {
+            #[cfg(feature = "kubernetes")]
+            if let Some(node) = node {
+                node.shutdown().await;
+            }
             tokio::join!(server.shutdown(), http.shutdown());
             engine.shutdown().await
         };

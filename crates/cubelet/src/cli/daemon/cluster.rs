@@ -1,0 +1,66 @@
+//! The daemon as a node of a Kubernetes cluster.
+
+use std::{net::IpAddr, path::PathBuf};
+
+use clap::Args;
+use cubelet_engine::Engine;
+use cubelet_kube_node::{Joining, KubeNode, PodNetwork};
+use cubelet_sandbox_core::{Result, adapter::Resolver};
+
+use crate::Config;
+
+#[derive(Debug, Args)]
+#[command(next_help_heading = "Kubernetes")]
+#[group(id = "kubernetes")]
+pub(super) struct Flags {
+    /// Join the cluster of this kubeconfig as a node
+    #[arg(long, value_name = "FILE")]
+    kubeconfig: Option<PathBuf>,
+    /// The node's name [default: the host name]
+    #[arg(long, value_name = "NAME", alias = "hostname-override")]
+    node_name: Option<String>,
+    /// The address at which the cluster reaches it [default: the one that leads to the API server]
+    #[arg(long, value_name = "IP")]
+    node_ip: Option<IpAddr>,
+    /// The cluster's name servers [default: the machine's]
+    #[arg(long, value_name = "IP", value_delimiter = ',')]
+    cluster_dns: Vec<IpAddr>,
+}
+
+impl Flags {
+    pub(super) fn apply(self, config: &mut Config) {
+        let own = &mut config.kubernetes;
+        own.kubeconfig = self.kubeconfig.or(own.kubeconfig.take());
+        own.node_name = self.node_name.or(own.node_name.take());
+        own.node_ip = self.node_ip.or(own.node_ip);
+        if !self.cluster_dns.is_empty() {
+            own.cluster_dns = self.cluster_dns;
+        }
+    }
+}
+
+struct Plugins(cubelet_network::Settings);
+
+impl PodNetwork for Plugins {
+    fn check(&self, ranges: &[String]) -> Result<()> {
+        self.0.cni.check(ranges)
+    }
+
+    fn host_resolver(&self) -> Resolver {
+        let mut resolver = cubelet_network::host_resolver(&self.0.resolv_conf);
+        if !self.0.dns.is_empty() {
+            resolver.servers.clone_from(&self.0.dns);
+        }
+        resolver
+    }
+}
+
+/// `None` unless the config names a cluster.
+pub(super) async fn prepare(config: &Config) -> Result<Option<Joining>> {
+    let Some(kubeconfig) = &config.kubernetes.kubeconfig else { return Ok(None) };
+    Joining::prepare(kubeconfig, config.kubernetes.clone()).await.map(Some)
+}
+
+pub(super) fn join(joining: Joining, engine: &Engine, config: &Config) -> KubeNode {
+    joining.join(engine, Plugins(config.network.clone()))
+}

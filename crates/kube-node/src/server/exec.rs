@@ -1,0 +1,213 @@
+//! `kubectl exec`, and so `kubectl cp`.
+
+use std::{collections::HashMap, io, sync::Arc, time::Duration};
+
+use cubelet_engine::{Engine, SandboxRef};
+use cubelet_sandbox_core::{
+    Error, Result,
+    adapter::{BoxStream, Command, Input, Output, Process, ProcessId, TerminalSize},
+    log::Channel,
+};
+use futures_util::StreamExt;
+use serde::Deserialize;
+use serde_json::{Value, json};
+use tokio::time::timeout;
+
+use super::{
+    PATIENCE, Query,
+    spdy::{Frame, Reader, StreamId, Writer},
+};
+
+pub(super) const PROTOCOL: &str = "v4.channel.k8s.io";
+/// How long a command waits to hear the size of its terminal, which is sent at once if at all.
+const SIZE_PATIENCE: Duration = Duration::from_millis(250);
+const MAX_SIZE_BYTES: usize = 1024;
+
+/// The caller's streams, by their types.
+type Streams = HashMap<&'static str, StreamId>;
+
+pub(super) struct Session {
+    engine: Engine,
+    target: SandboxRef,
+    container: String,
+    command: Command,
+    /// The types of the streams that the caller will open.
+    expected: Vec<&'static str>,
+}
+
+/// The JSON objects of the stream `resize`, which frames can cut anywhere.
+#[derive(Default)]
+struct Sizes(Vec<u8>);
+
+impl Sizes {
+    /// The last size that `bytes` complete.
+    fn read(&mut self, bytes: &[u8]) -> Option<TerminalSize> {
+        #[derive(Deserialize)]
+        #[serde(rename_all = "PascalCase")]
+        struct Size {
+            width: u16,
+            height: u16,
+        }
+
+        self.0.extend(bytes);
+        let mut sizes = serde_json::Deserializer::from_slice(&self.0).into_iter::<Size>();
+        let last = sizes.by_ref().map_while(|size| size.ok()).last();
+        let used = sizes.byte_offset();
+        self.0.drain(..if self.0.len() - used > MAX_SIZE_BYTES { self.0.len() } else { used });
+        last.map(|size| TerminalSize { rows: size.height, columns: size.width })
+    }
+}
+
+impl Session {
+    pub(super) fn new(
+        engine: Engine,
+        target: SandboxRef,
+        container: &str,
+        query: &Query,
+    ) -> Result<Self> {
+        let (mut command, tty) = (Command::new(query.all("command")), query.flag("tty"));
+        command.stdin = query.flag("input");
+        command.terminal = tty.then(TerminalSize::default);
+        command.env.extend(tty.then(|| ("TERM".to_owned(), "xterm".to_owned())));
+        command.validate()?;
+        let streams = [
+            ("error", true),
+            ("stdin", command.stdin),
+            ("stdout", query.flag("output")),
+            ("stderr", query.flag("error") && !tty),
+            ("resize", tty),
+        ];
+        let expected =
+            streams.into_iter().filter(|(_, wanted)| *wanted).map(|(kind, _)| kind).collect();
+        Ok(Self { engine, target, container: container.to_owned(), command, expected })
+    }
+
+    pub(super) async fn run(mut self, mut reader: Reader, writer: Arc<Writer>) -> io::Result<()> {
+        let streams = timeout(PATIENCE, self.accept(&mut reader, &writer)).await??;
+        let mut sizes = Sizes::default();
+        if let Some(resize) = streams.get("resize")
+            && let Ok(frame) = timeout(SIZE_PATIENCE, reader.next()).await
+        {
+            match frame? {
+                Frame::Data { stream, bytes, .. } if stream == *resize => {
+                    self.command.terminal = sizes.read(&bytes).or(self.command.terminal);
+                }
+                other => reader.put_back(other),
+            }
+        }
+        let end = match self.engine.exec(&self.target, &self.container, &self.command).await {
+            Ok(Process { id, input, output, .. }) => tokio::select! {
+                end = pass_output(output, &streams, &writer) => end?,
+                hang_up = self.pass_input(id, input, sizes, &streams, &mut reader, &writer) => return hang_up,
+            },
+            Err(error) => Err(error),
+        };
+        writer.data(streams["error"], status(end).to_string().as_bytes()).await?;
+        for stream in streams.values() {
+            writer.finish(*stream).await?;
+        }
+        reader.linger().await;
+        Ok(())
+    }
+
+    async fn accept(&self, reader: &mut Reader, writer: &Writer) -> io::Result<Streams> {
+        let mut streams = Streams::new();
+        while streams.len() < self.expected.len() {
+            match reader.next().await? {
+                Frame::Open { stream, headers } => {
+                    let kind =
+                        self.expected.iter().find(|kind| **kind == headers.get("streamtype"));
+                    streams.insert(
+                        *kind.ok_or_else(|| io::Error::other("an unexpected stream"))?,
+                        stream,
+                    );
+                    writer.reply(stream).await?;
+                }
+                Frame::Ping(id) => writer.pong(id).await?,
+                Frame::Data { .. } => {}
+            }
+        }
+        Ok(streams)
+    }
+
+    /// Returns only when the caller has gone.
+    async fn pass_input(
+        &self,
+        process: ProcessId,
+        input: Box<dyn Input>,
+        mut sizes: Sizes,
+        streams: &Streams,
+        reader: &mut Reader,
+        writer: &Writer,
+    ) -> io::Result<()> {
+        let mut input = Some(input);
+        loop {
+            match reader.next().await? {
+                Frame::Data { stream, bytes, is_last } if streams.get("stdin") == Some(&stream) => {
+                    if let Some(open) = &mut input
+                        && (open.write(&bytes).await.is_err() || is_last)
+                    {
+                        input = None;
+                    }
+                }
+                Frame::Data { stream, bytes, .. } if streams.get("resize") == Some(&stream) => {
+                    if let Some(size) = sizes.read(&bytes) {
+                        let _ = self.engine.resize(&self.target, process, size).await;
+                    }
+                }
+                Frame::Ping(id) => writer.pong(id).await?,
+                Frame::Data { .. } | Frame::Open { .. } => {}
+            }
+        }
+    }
+}
+
+/// Gives the exit code.
+async fn pass_output(
+    mut output: BoxStream<Result<Output>>,
+    streams: &Streams,
+    writer: &Writer,
+) -> io::Result<Result<i32>> {
+    while let Some(item) = output.next().await {
+        match item {
+            Ok(Output::Data(channel, bytes)) => {
+                let kind = if channel == Channel::Stdout { "stdout" } else { "stderr" };
+                if let Some(stream) = streams.get(kind) {
+                    writer.data(*stream, &bytes).await?;
+                }
+            }
+            Ok(Output::Exit(code)) => return Ok(Ok(code)),
+            Ok(_) => {}
+            Err(error) => return Ok(Err(error)),
+        }
+    }
+    Ok(Err(Error::internal("the command's end is not known")))
+}
+
+fn status(end: Result<i32>) -> Value {
+    match end {
+        Ok(0) => json!({ "status": "Success" }),
+        Ok(code) => json!({
+            "status": "Failure",
+            "reason": "NonZeroExitCode",
+            "message": format!("the command exited with code {code}"),
+            "details": { "causes": [{ "reason": "ExitCode", "message": code.to_string() }] },
+        }),
+        Err(error) => json!({ "status": "Failure", "message": error.message() }),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn sizes_can_be_cut_anywhere() {
+        let text = b"{\"Width\":1,\"Height\":2}\n{\"Width\":100,\"Height\":40}\n";
+        for cut in 0..text.len() {
+            let mut sizes = Sizes::default();
+            let (first, second) = (sizes.read(&text[..cut]), sizes.read(&text[cut..]));
+            assert_eq!(second.or(first), Some(TerminalSize { rows: 40, columns: 100 }), "{cut}");
+        }
+    }
+}

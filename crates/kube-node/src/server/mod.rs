@@ -1,0 +1,207 @@
+//! The node's port, at which the API server asks for logs, commands and forwarded ports.
+
+mod access;
+mod exec;
+mod logs;
+mod port_forward;
+mod spdy;
+mod tls;
+
+use std::{
+    convert::Infallible,
+    net::{IpAddr, SocketAddr},
+    sync::Arc,
+    time::Duration,
+};
+
+use axum::body::Body;
+use cubelet_engine::SandboxRef;
+use cubelet_sandbox_core::{Context, Error, ErrorKind, Result};
+use hyper::{Method, StatusCode, body::Incoming, server::conn::http1, service::service_fn};
+use hyper_util::rt::{TokioIo, TokioTimer};
+use tokio::{
+    net::{TcpListener, TcpStream},
+    sync::{OwnedSemaphorePermit, Semaphore},
+    time::{sleep, timeout},
+};
+use tokio_rustls::TlsAcceptor;
+
+use self::access::{Caller, Gate, Refusal};
+use crate::{Settings, Shared};
+
+const MAX_CONNECTIONS: usize = 1024;
+/// For a handshake, and for the head of each request.
+const PATIENCE: Duration = Duration::from_secs(10);
+
+type Request = hyper::Request<Incoming>;
+type Response = hyper::Response<Body>;
+
+pub(crate) struct Listener {
+    socket: TcpListener,
+    tls: TlsAcceptor,
+    pub(crate) address: SocketAddr,
+}
+
+struct Connection {
+    shared: Arc<Shared>,
+    gate: Arc<Gate>,
+    /// Whom its certificate names.
+    caller: Option<Caller>,
+    _turn: OwnedSemaphorePermit,
+}
+
+/// The parameters of a request.
+struct Query(Vec<(String, String)>);
+
+impl Query {
+    fn all(&self, name: &'static str) -> impl Iterator<Item = &str> {
+        self.0.iter().filter(move |(key, _)| key == name).map(|(_, value)| value.as_str())
+    }
+
+    fn flag(&self, name: &'static str) -> bool {
+        self.all(name).any(|value| matches!(value, "1" | "true"))
+    }
+
+    fn parsed<T: std::str::FromStr>(&self, name: &'static str) -> Result<Option<T>> {
+        let bad = |value| Error::invalid(format_args!("{name}: {value:.64} is not valid"));
+        self.all(name).next().map(|value| value.parse().map_err(|_| bad(value))).transpose()
+    }
+}
+
+fn plain(status: StatusCode, text: impl Into<String>) -> Response {
+    let mut response = Response::new(Body::from(text.into()));
+    *response.status_mut() = status;
+    response
+}
+
+impl Listener {
+    pub(crate) async fn bind(
+        name: &str,
+        ip: IpAddr,
+        settings: &Settings,
+        authorities: &[Vec<u8>],
+    ) -> Result<Self> {
+        let tls = tls::acceptor(name, ip, settings, authorities)?;
+        let wanted = SocketAddr::new(ip, settings.port);
+        let doing = || format!("cannot listen on {wanted} (kubernetes.nodeIp and kubernetes.port)");
+        let socket = TcpListener::bind(wanted).await.context(doing)?;
+        Ok(Self { address: socket.local_addr().context(doing)?, socket, tls })
+    }
+
+    pub(crate) async fn serve(self, shared: Arc<Shared>) {
+        let (turns, gate) =
+            (Arc::new(Semaphore::new(MAX_CONNECTIONS)), Arc::new(Gate::new(&shared)));
+        while let Ok(turn) = turns.clone().acquire_owned().await {
+            match self.socket.accept().await {
+                Ok((stream, _)) => {
+                    let connection = Connection {
+                        shared: shared.clone(),
+                        gate: gate.clone(),
+                        caller: None,
+                        _turn: turn,
+                    };
+                    shared.spawn(connection.serve(self.tls.clone(), stream));
+                }
+                // Out of descriptors, most likely.
+                Err(_) => sleep(Duration::from_millis(100)).await,
+            }
+        }
+    }
+}
+
+impl Connection {
+    async fn serve(mut self, tls: TlsAcceptor, stream: TcpStream) {
+        let _ = stream.set_nodelay(true);
+        let Ok(Ok(stream)) = timeout(PATIENCE, tls.accept(stream)).await else { return };
+        let certificate = stream.get_ref().1.peer_certificates().and_then(<[_]>::first);
+        self.caller = certificate.and_then(tls::subject);
+        let connection = Arc::new(self);
+        let service = service_fn(move |request| {
+            let connection = connection.clone();
+            async move { Ok::<_, Infallible>(connection.answer(request).await) }
+        });
+        let mut http = http1::Builder::new();
+        http.timer(TokioTimer::new()).header_read_timeout(PATIENCE);
+        let _ = http.serve_connection(TokioIo::new(stream), service).with_upgrades().await;
+    }
+
+    async fn answer(self: Arc<Self>, request: Request) -> Response {
+        let path = request.uri().path().to_owned();
+        let route: Vec<_> = path.split('/').skip(1).collect();
+        // A command changes things even when it is asked for with GET.
+        let reads = request.method() == Method::GET
+            && matches!(route[..], ["healthz" | "metrics" | "containerLogs", ..]);
+        let subresource = if route == ["metrics"] { "metrics" } else { "proxy" };
+        let verb = if reads { "get" } else { "create" };
+        match self.gate.admit(self.caller.as_ref(), request.headers(), verb, subresource).await {
+            Ok(()) => {}
+            Err(Refusal(status, why)) => return plain(status, why),
+        }
+        self.route(&route, request).await.unwrap_or_else(|error| {
+            let status = match error.kind() {
+                ErrorKind::NotFound => StatusCode::NOT_FOUND,
+                ErrorKind::InvalidArgument | ErrorKind::FailedPrecondition => {
+                    StatusCode::BAD_REQUEST
+                }
+                ErrorKind::Unimplemented => StatusCode::NOT_IMPLEMENTED,
+                _ => StatusCode::INTERNAL_SERVER_ERROR,
+            };
+            plain(status, error.message())
+        })
+    }
+
+    async fn route(self: Arc<Self>, route: &[&str], request: Request) -> Result<Response> {
+        let engine = self.shared.engine.clone();
+        let query = request.uri().query().unwrap_or_default().as_bytes();
+        let query = Query(form_urlencoded::parse(query).into_owned().collect());
+        match *route {
+            ["healthz"] => Ok(plain(StatusCode::OK, "ok")),
+            ["metrics"] => Ok(plain(StatusCode::OK, engine.metrics())),
+            ["containerLogs", namespace, pod, container] => {
+                logs::read(&engine, &self.sandbox(namespace, pod)?, container, &query).await
+            }
+            ["exec", namespace, pod, container] => {
+                let session =
+                    exec::Session::new(engine, self.sandbox(namespace, pod)?, container, &query)?;
+                self.upgrade(request, exec::PROTOCOL, |reader, writer| session.run(reader, writer))
+            }
+            ["portForward", namespace, pod] => {
+                let target = self.sandbox(namespace, pod)?;
+                self.upgrade(request, port_forward::PROTOCOL, |reader, writer| {
+                    port_forward::run(engine, target, reader, writer)
+                })
+            }
+            ["attach", ..] => Err(Error::new(
+                ErrorKind::Unimplemented,
+                "a Cubelet node cannot attach; use kubectl exec or kubectl logs -f",
+            )),
+            _ => Err(Error::new(ErrorKind::NotFound, "a Cubelet node does not serve this path")),
+        }
+    }
+
+    fn sandbox(&self, namespace: &str, pod: &str) -> Result<SandboxRef> {
+        self.shared.pods.sandbox(namespace, pod).map(SandboxRef::from).ok_or_else(|| {
+            let why = format_args!("pod {namespace:.64}/{pod:.253} has no sandbox on this node");
+            Error::new(ErrorKind::FailedPrecondition, why)
+        })
+    }
+
+    /// Switches to SPDY, and runs `session` on it.
+    fn upgrade<Session: Future<Output = std::io::Result<()>> + Send>(
+        self: Arc<Self>,
+        request: Request,
+        protocol: &'static str,
+        session: impl FnOnce(spdy::Reader, Arc<spdy::Writer>) -> Session + Send + 'static,
+    ) -> Result<Response> {
+        let response = spdy::accept(request.headers(), protocol)?;
+        self.shared.clone().spawn(async move {
+            let _counted = self;
+            let Ok(upgraded) = hyper::upgrade::on(request).await else { return };
+            let (reader, writer) = spdy::split(TokioIo::new(upgraded));
+            if let Err(error) = session(reader, writer).await {
+                tracing::debug!(%error, protocol, "a stream broke off");
+            }
+        });
+        Ok(response)
+    }
+}

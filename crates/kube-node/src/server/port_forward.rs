@@ -1,0 +1,101 @@
+//! `kubectl port-forward`. Each connection is a stream for errors, and then one for data.
+
+use std::{collections::HashMap, io, sync::Arc};
+
+use bytes::Bytes;
+use cubelet_engine::{Engine, SandboxRef};
+use cubelet_sandbox_core::{Error, Result};
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    net::TcpStream,
+    sync::mpsc,
+    task::JoinSet,
+};
+
+use super::spdy::{Frame, Reader, StreamId, Writer};
+
+pub(super) const PROTOCOL: &str = "portforward.k8s.io";
+/// For one caller.
+const MAX_CONNECTIONS: usize = 256;
+
+pub(super) async fn run(
+    engine: Engine,
+    target: SandboxRef,
+    mut reader: Reader,
+    writer: Arc<Writer>,
+) -> io::Result<()> {
+    let (mut error_streams, mut connections) = (HashMap::new(), JoinSet::new());
+    let mut inputs = HashMap::<StreamId, mpsc::Sender<Bytes>>::new();
+    loop {
+        match reader.next().await? {
+            Frame::Ping(id) => writer.pong(id).await?,
+            Frame::Data { stream, bytes, is_last } => {
+                if let Some(input) = inputs.get(&stream)
+                    && (input.send(bytes).await.is_err() || is_last)
+                {
+                    inputs.remove(&stream);
+                }
+            }
+            Frame::Open { stream, headers } => {
+                while connections.try_join_next().is_some() {}
+                inputs.retain(|_, input| !input.is_closed());
+                if error_streams.len() + connections.len() >= MAX_CONNECTIONS {
+                    writer.refuse(stream).await?;
+                    continue;
+                }
+                writer.reply(stream).await?;
+                let request = headers.get("requestid").to_owned();
+                if headers.get("streamtype") == "error" {
+                    error_streams.insert(request, stream);
+                    continue;
+                }
+                let errors = error_streams.remove(&request);
+                let errors = errors.ok_or_else(|| io::Error::other("a stream has no partner"))?;
+                let port = headers.get("port").parse().map_err(io::Error::other)?;
+                let (input, received) = mpsc::channel(4);
+                inputs.insert(stream, input);
+                let (engine, target, writer) = (engine.clone(), target.clone(), writer.clone());
+                connections.spawn(async move {
+                    match engine.connect(&target, port).await {
+                        // A reset is the connection's own affair; an error would end all of them.
+                        Ok(socket) => drop(carry(socket, received, stream, &writer).await),
+                        Err(error) => writer.data(errors, error.message().as_bytes()).await?,
+                    }
+                    writer.finish(stream).await?;
+                    writer.finish(errors).await
+                });
+            }
+        }
+    }
+}
+
+/// Returns once the pod has closed its side.
+async fn carry(
+    mut socket: TcpStream,
+    mut received: mpsc::Receiver<Bytes>,
+    stream: StreamId,
+    writer: &Writer,
+) -> Result<()> {
+    let (mut from_pod, mut to_pod) = socket.split();
+    let inward = async {
+        while let Some(bytes) = received.recv().await
+            && to_pod.write_all(&bytes).await.is_ok()
+        {}
+        received.close();
+        let _ = to_pod.shutdown().await;
+        std::future::pending().await
+    };
+    let outward = async {
+        let mut buffer = vec![0; 32 << 10];
+        loop {
+            match from_pod.read(&mut buffer).await? {
+                0 => return Ok::<_, Error>(()),
+                count => writer.data(stream, &buffer[..count]).await?,
+            }
+        }
+    };
+    tokio::select! {
+        closed = outward => closed,
+        never = inward => never,
+    }
+}

@@ -1,0 +1,152 @@
+//! What a node's owner can choose.
+
+use std::{collections::BTreeMap, net::IpAddr, path::PathBuf};
+
+use cubelet_sandbox_core::{Error, Metadata, Result};
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+/// The settings of a node.
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "camelCase", default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct Settings {
+    /// The kubeconfig of the cluster that `cubelet serve` joins.
+    pub kubeconfig: Option<PathBuf>,
+    /// The Node's name. The default is the host name, in lower case.
+    pub node_name: Option<String>,
+    /// The address at which the cluster reaches the node. The default is the one that leads to the
+    /// API server.
+    pub node_ip: Option<IpAddr>,
+    /// The port of logs and commands.
+    pub port: u16,
+    /// More labels for the Node.
+    pub labels: BTreeMap<String, String>,
+    /// The taints that the Node is registered with, as `KEY[=VALUE]:EFFECT`.
+    pub taints: Vec<String>,
+    /// How many pods the scheduler may bind to it.
+    pub max_pods: usize,
+    /// The cluster's name servers. With none, pods use the machine's.
+    pub cluster_dns: Vec<IpAddr>,
+    /// The domain of the cluster's Services.
+    pub cluster_domain: String,
+    /// A pod's token is replaced at this age, if four fifths of its life have not passed before.
+    pub max_token_age_seconds: u64,
+    /// The PEM certificate chain of the node's port. The default is one that it signs itself.
+    pub tls_cert_file: Option<PathBuf>,
+    /// The PEM key of `tls_cert_file`.
+    pub tls_key_file: Option<PathBuf>,
+    /// The PEM authorities of callers' certificates. The default is the kubeconfig's.
+    pub client_ca_file: Option<PathBuf>,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            kubeconfig: None,
+            node_name: None,
+            node_ip: None,
+            port: 10250,
+            labels: BTreeMap::new(),
+            taints: vec!["cubelet.dev/sandbox=true:NoSchedule".to_owned()],
+            max_pods: 250,
+            cluster_dns: Vec::new(),
+            cluster_domain: "cluster.local".to_owned(),
+            max_token_age_seconds: 24 * 60 * 60,
+            tls_cert_file: None,
+            tls_key_file: None,
+            client_ca_file: None,
+        }
+    }
+}
+
+fn require(holds: bool, key: &str, problem: impl std::fmt::Display) -> Result<()> {
+    if holds { Ok(()) } else { Err(Error::invalid(format_args!("kubernetes.{key}: {problem}"))) }
+}
+
+fn is_domain(text: &str) -> bool {
+    let is_label = |label: &str| {
+        let plain = label.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-'));
+        plain && !label.is_empty() && label.trim_matches('-') == label
+    };
+    text.len() <= 253 && text.split('.').all(is_label)
+}
+
+fn check_labels(key: &str, labels: BTreeMap<String, String>) -> Result<()> {
+    let mut node = Metadata::default();
+    (node.name, node.namespace, node.labels) = ("node".to_owned(), "default".to_owned(), labels);
+    node.validate().map_err(|error| {
+        Error::invalid(error.message().replacen("metadata.labels", &format!("kubernetes.{key}"), 1))
+    })
+}
+
+/// Key, value and effect.
+fn split_taint(taint: &str) -> (&str, &str, &str) {
+    let (pair, effect) = taint.split_once(':').unwrap_or((taint, ""));
+    let (key, value) = pair.split_once('=').unwrap_or((pair, ""));
+    (key, value, effect)
+}
+
+impl Settings {
+    pub(crate) fn validate(&self) -> Result<()> {
+        check_labels("labels", self.labels.clone())?;
+        for taint in &self.taints {
+            let (key, value, effect) = split_taint(taint);
+            let known = matches!(effect, "NoSchedule" | "PreferNoSchedule" | "NoExecute");
+            let advice = "end in :NoSchedule, :PreferNoSchedule or :NoExecute";
+            require(known, "taints", format_args!("{taint:?} does not {advice}"))?;
+            check_labels("taints", [(key.to_owned(), value.to_owned())].into())?;
+        }
+        let domain = &self.cluster_domain;
+        require(is_domain(domain), "clusterDomain", format_args!("{domain:?} is not a domain"))?;
+        let is_one_address = self.node_ip.is_none_or(|ip| !ip.is_unspecified());
+        require(is_one_address, "nodeIp", "give one of the machine's addresses")?;
+        require(self.cluster_dns.len() <= 3, "clusterDns", "a resolver takes at most 3 servers")?;
+        require(self.max_pods > 0, "maxPods", "give 1 or more")?;
+        require(self.max_token_age_seconds > 0, "maxTokenAgeSeconds", "give 1 or more")?;
+        let paired = self.tls_cert_file.is_some() == self.tls_key_file.is_some();
+        require(paired, "tlsCertFile", "give it together with tlsKeyFile")
+    }
+
+    pub(crate) fn name(&self) -> Result<String> {
+        let name = match &self.node_name {
+            Some(name) => name.clone(),
+            None => nix::unistd::gethostname().unwrap_or_default().to_string_lossy().to_lowercase(),
+        };
+        let rule = "use at most 63 of a-z, 0-9, '-' and '.'";
+        let valid = is_domain(&name) && name.len() <= 63;
+        require(valid, "nodeName", format_args!("{name:?} is not a valid name: {rule}"))?;
+        Ok(name)
+    }
+
+    pub(crate) fn taint_objects(&self) -> Value {
+        let taints = self.taints.iter().map(|taint| split_taint(taint));
+        taints
+            .map(|(key, value, effect)| json!({ "key": key, "value": value, "effect": effect }))
+            .collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_bad_setting_is_named() {
+        assert_eq!(Settings::default().validate(), Ok(()));
+        for (key, value) in [
+            ("taints", json!(["a=b"])),
+            ("taints", json!(["a b:NoSchedule"])),
+            ("labels", json!({ "a": "b c" })),
+            ("clusterDomain", json!("a\nnameserver")),
+            ("nodeIp", json!("0.0.0.0")),
+            ("nodeName", json!("../x")),
+            ("maxPods", json!(0)),
+            ("tlsCertFile", json!("c.pem")),
+        ] {
+            let settings: Settings = serde_json::from_value(json!({ key: value })).unwrap();
+            let error = settings.validate().and_then(|()| settings.name()).unwrap_err();
+            assert!(error.message().starts_with(&format!("kubernetes.{key}")), "{error}");
+        }
+    }
+}

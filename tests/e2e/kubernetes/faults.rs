@@ -1,0 +1,163 @@
+//! An API server that is down, a daemon that is killed, and a node that is away or short of memory.
+
+use nix::sys::signal::Signal;
+
+use super::*;
+use crate::support::{pid_of, signal};
+
+#[test]
+fn pods_outlast_faults() {
+    on_cluster(&[("node-1", "")], |cluster| {
+        cluster.cubelet("node-1", "run -d --name own host sleep 7001").finish().ok();
+        cluster.start(&pod("steady", "exec sleep 7002", json!({})));
+        let processes = || ["sleep 7001", "sleep 7002"].map(pid_of);
+        eventually("both run", || !processes().contains(&None));
+        let before = processes();
+
+        an_idle_node_writes_only_its_lease(cluster);
+        a_name_that_is_taken_stays_with_its_sandbox(cluster);
+        a_failed_attachment_is_undone_and_tried_again(cluster);
+        status_catches_up_after_an_outage(cluster);
+        what_happened_while_the_daemon_was_away_is_settled(cluster);
+        an_expired_watch_is_listed_again(cluster);
+
+        assert_eq!(processes(), before);
+        assert_eq!(cluster.get("pod steady")["status"]["containerStatuses"][0]["restartCount"], 0);
+        cluster.cubelet("node-1", "rm --force own").finish().ok();
+        a_pod_that_is_removed_on_the_machine_ends(cluster);
+        collection_pressure_and_a_broken_network_are_reported(cluster);
+    });
+}
+
+/// The resource of each write by a node, in order.
+fn writes(cluster: &Cluster) -> Vec<String> {
+    let log = cluster.read("audit.log");
+    let entries = log.lines().filter_map(|line| serde_json::from_str::<Value>(line).ok());
+    entries.map(|entry| entry["objectRef"]["resource"].as_str().unwrap().to_owned()).collect()
+}
+
+fn an_idle_node_writes_only_its_lease(cluster: &Cluster) {
+    cluster.until_described("pod/steady", "started container main");
+    let until_renewed = || {
+        let count = writes(cluster).len();
+        eventually("the Lease is renewed", || {
+            writes(cluster)[count..].contains(&"leases".to_owned())
+        });
+        writes(cluster).len()
+    };
+    let (start, end) = (until_renewed(), until_renewed());
+    assert_eq!(writes(cluster)[start..end], ["leases"]);
+}
+
+fn a_name_that_is_taken_stays_with_its_sandbox(cluster: &Cluster) {
+    cluster.apply(&pod("own", STAY, json!({})));
+    cluster.until_described("pod/own", "sandbox own already exists");
+    cluster.ok("delete pod own");
+}
+
+fn a_failed_attachment_is_undone_and_tried_again(cluster: &Cluster) {
+    let mut chain: Value =
+        serde_json::from_str(&cluster.read("node-1/cni/10-cubelet.conflist")).unwrap();
+    chain["plugins"][1] = json!({ "type": "tuning", "sysctl": { "net.absent": "1" } });
+    let broken = cluster.dir.join("node-1/cni/05-broken.conflist");
+    fs::write(&broken, chain.to_string()).unwrap();
+    cluster.apply(&pod("patient", STAY, json!({})));
+    cluster.until_described("pod/patient", "ADD of CNI plugin tuning failed");
+    fs::remove_file(broken).unwrap();
+    cluster.wait("pod/patient", "condition=Ready");
+    assert_eq!(sh("find /run/cni/node-1 -name '10.*'").lines().count(), 2, "an address has leaked");
+    cluster.ok("delete pod patient");
+}
+
+fn end(command_line: &str) {
+    eventually("it runs", || pid_of(command_line).is_some());
+    signal(pid_of(command_line).unwrap(), Signal::SIGKILL);
+}
+
+fn status_catches_up_after_an_outage(cluster: &Cluster) {
+    cluster.start(&pod("phoenix", "exec sleep 7003", json!({})));
+    cluster.script("stop apiserver");
+    let first = pid_of("sleep 7003");
+    end("sleep 7003");
+    eventually("it is restarted", || pid_of("sleep 7003").is_some_and(|pid| Some(pid) != first));
+    cluster.script("start apiserver");
+    cluster.until("phoenix", "containerStatuses[0].restartCount", "1");
+    cluster.wait("pod/phoenix", "condition=Ready");
+}
+
+fn what_happened_while_the_daemon_was_away_is_settled(cluster: &Cluster) {
+    // The scheduler takes its time to come back from an outage.
+    cluster.start(&pod(
+        "once",
+        "exec sleep 7004",
+        json!({ "nodeName": "node-1", "restartPolicy": "Never" }),
+    ));
+    cluster.start(&pod("leaving", STAY, json!({ "nodeName": "node-1" })));
+    cluster.script("stop node-1");
+    end("sleep 7004");
+    cluster.ok("delete pod phoenix --force");
+    cluster.ok("delete pod leaving --wait=false");
+    cluster.apply(&pod("late", STAY, json!({ "nodeName": "node-1" })));
+    // As the node controller does to the pods of a node that it has not heard from.
+    let unready = json!({ "status": { "conditions": [{ "type": "Ready", "status": "False" }] } });
+    cluster.ok(&format!("patch pod steady --subresource status -p {unready}"));
+
+    // With no word from the cluster, it removes nothing.
+    cluster.script("stop apiserver");
+    cluster.script("start node-1");
+    eventually("the daemon is up", || cluster.cubelet("node-1", "ls").finish().code == Some(0));
+    assert_eq!(cluster.sandboxes("node-1"), ["leaving", "once", "own", "phoenix", "steady"]);
+    let token = "exec steady -- test -s /var/run/secrets/kubernetes.io/serviceaccount/token";
+    cluster.cubelet("node-1", token).finish().ok();
+    cluster.script("start apiserver");
+
+    cluster.wait("pod/late pod/steady", "condition=Ready");
+    cluster.until("once", "containerStatuses[0].state.terminated.exitCode", "137");
+    cluster.ok("wait pod/leaving --for delete --timeout 60s");
+    eventually("the deleted are gone", || {
+        cluster.sandboxes("node-1") == ["late", "once", "own", "steady"]
+    });
+    assert_eq!([pid_of("sleep 7003"), pid_of("sleep 7004")], [None, None]);
+}
+
+fn an_expired_watch_is_listed_again(cluster: &Cluster) {
+    let daemon = cluster.read("node-1.pid").trim().parse().unwrap();
+    let lists = || {
+        let log = cluster.read("node-1.log");
+        log.lines().filter(|line| line.contains("listing again") && line.contains("/pods")).count()
+    };
+    let before = lists();
+    // A new API server has no history from before its start, and the node's watch hears nothing.
+    signal(daemon, Signal::SIGSTOP);
+    for change in ["label pod late seen=maybe", "delete pod late --force"] {
+        cluster.ok(change);
+        cluster.script("stop apiserver");
+        cluster.script("start apiserver");
+    }
+    signal(daemon, Signal::SIGCONT);
+    eventually("the pod that vanished is gone", || {
+        cluster.sandboxes("node-1") == ["once", "own", "steady"]
+    });
+    assert!(lists() > before);
+}
+
+fn a_pod_that_is_removed_on_the_machine_ends(cluster: &Cluster) {
+    cluster.cubelet("node-1", "rm --force steady").finish().ok();
+    cluster.until("steady", "phase", "Failed");
+}
+
+fn collection_pressure_and_a_broken_network_are_reported(cluster: &Cluster) {
+    cluster.cubelet("node-1", "run --name brief host true").finish().ok();
+    cluster.script("stop node-1");
+    let policy =
+        "evictionHard: {memory.available: 99.99%}, deadContainerTTL: 1s, containerGCPeriod: 1s";
+    cluster.configure("node-1", &format!("node: {{{policy}}}"));
+    fs::remove_dir_all(cluster.dir.join("node-1/cni")).unwrap();
+    cluster.script("start node-1");
+    cluster.wait("node/node-1", "condition=MemoryPressure");
+    for text in ["there is no CNI configuration", "NodeHasInsufficientMemory", "default/brief"] {
+        cluster.until_described("node/node-1", text);
+    }
+    // A pod that has ended stays for as long as its object, and is not made again.
+    assert_eq!(cluster.sandboxes("node-1"), ["once"]);
+}

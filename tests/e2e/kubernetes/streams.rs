@@ -1,0 +1,126 @@
+//! The node's port: logs, commands, forwarded ports, and who gets in.
+
+use super::*;
+
+#[test]
+fn the_node_serves_those_whom_the_cluster_allows() {
+    let config = "kubernetes: {tlsCertFile: ../node-1.crt, tlsKeyFile: ../node-1.key}";
+    on_cluster(&[("node-1", config)], |cluster| {
+        logs_are_read_and_followed(cluster);
+        commands_run(cluster);
+        a_port_is_forwarded(cluster);
+        only_the_authorized_get_in(cluster);
+    });
+}
+
+fn logs_are_read_and_followed(cluster: &Cluster) {
+    let script = "[ -e /d/ran ] || { touch /d/ran; echo first; exit 3; }
+        echo one; echo two; trap exit TERM; mkfifo /d/more; cat /d/more & sleep 1000 & wait";
+    cluster.apply(&pod(
+        "talker",
+        script,
+        json!({
+            "volumes": [{ "name": "d" }],
+            "container": { "volumeMounts": [{ "name": "d", "mountPath": "/d" }] },
+        }),
+    ));
+    cluster.until("talker", "containerStatuses[0].restartCount", "1");
+    cluster.until("talker", "containerStatuses[0].lastState.terminated.exitCode", "3");
+    eventually("it has logged", || cluster.ok("logs talker") == "one\ntwo");
+    for (flags, expected) in [
+        ("--previous", "first"),
+        ("--tail 1", "two"),
+        ("--limit-bytes 5", "one\nt"),
+        ("--since 1h", "one\ntwo"),
+        ("--since-time 2200-01-01T00:00:00Z", ""),
+    ] {
+        assert_eq!(cluster.ok(&format!("logs talker {flags}")), expected, "{flags}");
+    }
+    assert!(cluster.ok("logs talker --timestamps").ends_with("Z two"));
+    let mut follower = cluster.kubectl("logs talker -f --tail 1").background();
+    assert_eq!(follower.line(), "two");
+    cluster.exec("talker", "echo three >/d/more").ok();
+    assert_eq!(follower.line(), "three");
+}
+
+fn commands_run(cluster: &Cluster) {
+    let ended = cluster.exec("talker", "echo out; echo err >&2; exit 7");
+    assert_eq!((ended.code, ended.stdout()), (Some(7), "out\n".to_owned()));
+    assert!(ended.stderr.starts_with("err\n"), "{ended:?}");
+    assert_eq!(cluster.kubectl("exec talker -- absent").finish().code, Some(127));
+    let bytes: Vec<u8> = (0..3_000_000u32).map(|it| (it % 251) as u8).collect();
+    // With WebSocket the API server translates. Without, kubectl's own SPDY passes through.
+    for websockets in ["true", "false"] {
+        let mut cat = cluster.kubectl("exec -i talker -- cat");
+        let echoed = cat.env("KUBECTL_REMOTE_COMMAND_WEBSOCKETS", websockets).feed(&bytes);
+        assert!(echoed.code == Some(0) && echoed.bytes == bytes, "{}", echoed.stderr);
+    }
+    cluster.ok("cp ca.crt talker:/d/copy");
+    assert_eq!(cluster.exec("talker", "cat /d/copy").stdout(), cluster.read("ca.crt"));
+
+    let line = format!(
+        "stty rows 40 cols 100; {REPOSITORY}/target/kubernetes/bin/kubectl exec -it talker -- \
+         sh -c 'until stty size | grep \"40 100\"; do sleep 0.1; done'"
+    );
+    let mut terminal = Command::new(require("script", "bsdutils"));
+    terminal.args(["-qec", &line, "/dev/null"]).current_dir(&cluster.dir).env("NO_PROXY", "*");
+    terminal.env("KUBECONFIG", "admin.kubeconfig").env("KUBECACHEDIR", "kubectl-cache");
+    let (code, shown) = terminal.background().wait();
+    assert_eq!((code, shown.trim()), (Some(0), "40 100"));
+}
+
+fn a_port_is_forwarded(cluster: &Cluster) {
+    cluster.exec("talker", "echo inside >/d/index.html; busybox httpd -p 127.0.0.1:80 -h /d").ok();
+    let mut forwarder = cluster.kubectl("port-forward talker 8080:80").background();
+    assert!(forwarder.line().starts_with("Forwarding"));
+    for _ in 0..3 {
+        assert_eq!(sh("curl -sS --noproxy '*' -m 20 127.0.0.1:8080").trim(), "inside");
+    }
+}
+
+fn only_the_authorized_get_in(cluster: &Cluster) {
+    let ask = |credentials: &str, path: &str| {
+        let mut curl = Command::new(require("curl", "curl"));
+        curl.args("-s --noproxy * --cacert ca.crt -o /dev/null -w %{http_code}".split(' '));
+        curl.args(credentials.split_whitespace()).arg(format!("https://192.0.2.11:10250/{path}"));
+        curl.current_dir(&cluster.dir).finish().stdout()
+    };
+    let (logs, exec) =
+        ("containerLogs/default/talker/main", "exec/default/talker/main?command=true");
+    let admin = "--cert admin.crt --key admin.key";
+    sh(&format!(
+        "cd '{}'; openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes 2>&1 \
+         -subj /O=system:masters/CN=admin -addext basicConstraints=CA:FALSE -keyout own.key -out own.crt",
+        cluster.dir.display()
+    ));
+    let account = format!("--oauth2-bearer {}", cluster.ok("create token default"));
+    for (credentials, expected) in [
+        (admin, "200"),
+        ("", "401"),
+        ("--oauth2-bearer made-up", "401"),
+        ("--cert own.crt --key own.key", "000"),
+        ("--cert proxy.crt --key proxy.key", "403"),
+        (&account, "403"),
+    ] {
+        assert_eq!(ask(credentials, logs), expected, "{credentials}");
+    }
+    cluster.ok("create clusterrole reader --verb get --resource nodes/proxy");
+    cluster.ok(
+        "create clusterrolebinding reader --clusterrole reader --serviceaccount default:default",
+    );
+    eventually("the account can read", || ask(&account, logs) == "200");
+    assert_eq!(ask(&account, exec), "403");
+    assert_eq!(ask(admin, &format!("{logs}?tailLines=many")), "400");
+
+    // Not even an administrator of the cluster reaches the machine's other sandboxes.
+    let id =
+        cluster.cubelet("node-1", "run -d --name own --network none host sleep 1000").finish().ok();
+    for name in ["own", &id] {
+        assert_eq!(ask(admin, &format!("containerLogs/default/{name}/")), "400");
+    }
+    cluster.cubelet("node-1", "rm --force own").finish().ok();
+
+    cluster.script("stop apiserver");
+    assert_eq!(ask(admin, logs), "503");
+    cluster.script("start apiserver");
+}
