@@ -39,7 +39,16 @@ pub(super) fn on_sdk_host(test: impl FnOnce(&mut Node)) {
                 node.attempt(&format!("rm --force -n {namespace} {kind}/{name}"));
             }
         }
-        eventually("every snapshot is gone", || node.ok("ls snapshots -A -q").is_empty());
+        let snapshots = || node.json("ls snapshots -A -o json").as_array().unwrap().clone();
+        let is_going = |each: &serde_json::Value| !each["metadata"]["deletionTimestamp"].is_null();
+        eventually("every snapshot is being deleted", || snapshots().iter().all(is_going));
+        // Removing the many files of a template can take longer than a condition may.
+        for snapshot in snapshots() {
+            let [namespace, name] =
+                ["namespace", "name"].map(|it| snapshot["metadata"][it].as_str().unwrap());
+            node.attempt(&format!("rm -n {namespace} snapshot/{name}"));
+        }
+        assert_eq!(node.ok("ls snapshots -A -q"), "");
     });
 }
 

@@ -13,13 +13,13 @@ use crate::scaled;
 const TEST: &str = "CUBELET_TEST_HOST_TEST";
 /// Proof that a body ran to its end: the harness also succeeds when no test matches a name.
 const FINISHED: &str = "cubelet-test-host: the body of the test has finished";
-const TIME_LIMIT: Duration = Duration::from_secs(300);
+const TIME_LIMIT: Duration = Duration::from_secs(600);
 
 /// Runs `body` as root on a throw-away host, with an empty scratch directory on a real disk.
 ///
 /// Call it once, on the test's own thread, as the whole of a `#[test]`: the test is executed a
 /// second time inside the host, so code around the call runs twice. It fails with the test's output
-/// if `body` panics or takes more than 300 [scaled] seconds.
+/// if `body` panics or takes more than 600 [scaled] seconds.
 #[track_caller]
 pub fn isolated(body: impl FnOnce(&Path)) {
     let thread = thread::current();

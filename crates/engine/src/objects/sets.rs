@@ -86,8 +86,13 @@ impl Shared {
             self.metrics.stalled(own);
             self.tell(own, Severity::Warning, &stall.reason, &stall.message);
         }
+        let frees_snapshot =
+            before.spec.template.spec.snapshot_name != set.spec.template.spec.snapshot_name;
         edit.put(Object::new(own.clone(), Body::Set(Box::new(set))));
         edit.save(&self.store);
+        if frees_snapshot {
+            self.objects.snapshots_changed.notify_one();
+        }
         plan.deadline
     }
 

@@ -62,7 +62,7 @@ fn a_test_that_hangs_times_out() {
             }
         });
     }
-    let output = subject().env("CUBELET_TEST_TIME_SCALE", "0.002").output().unwrap();
+    let output = subject().env("CUBELET_TEST_TIME_SCALE", "0.001").output().unwrap();
     assert!(!output.status.success());
     assert_contains(&all_text(&output), "timed out after 600ms");
 }
