@@ -79,6 +79,16 @@ impl Pool {
         Ok(sample.first_output)
     }
 
+    async fn pause_and_resume(&self) -> Result<Duration> {
+        let (target, began) = (EXEC_TARGET.into(), Instant::now());
+        let paused = self.0.pause(&target).await?;
+        let resumed = self.0.resume(&target).await?;
+        match (paused.status.paused, resumed.status.paused) {
+            (true, false) => Ok(began.elapsed()),
+            _ => Err("the sandbox was not paused and then resumed".into()),
+        }
+    }
+
     /// How many different sandboxes a crowd of claims got, and how long the slowest took.
     async fn crowd(&self) -> Result<(usize, Duration)> {
         self.fill(CROWD).await?;
@@ -94,8 +104,8 @@ impl Pool {
 }
 
 pub(crate) struct Pools {
-    /// Cubelet's claims, crun's runs, Cubelet's pauses and podman's.
-    times: [Vec<Duration>; 4],
+    /// Cubelet's claims, crun's runs, Cubelet's pauses by call and by command, and podman's.
+    times: [Vec<Duration>; 5],
     crowd: (usize, Duration),
 }
 
@@ -107,13 +117,14 @@ pub(crate) async fn measure(
     eprintln!("claims and pauses");
     let pool = Pool(Client::connect(CUBELET_SOCKET).await?);
     pool.fill(STOCK).await?;
-    let mut times: [Vec<_>; 4] = Default::default();
+    let mut times: [Vec<_>; 5] = Default::default();
     for round in 0..rounds.warm_up + rounds.counted {
         for turn in order(round, times.len()) {
             let time = match turn {
                 0 => bounded("a claim", pool.first_output()).await?,
                 1 => crun.run(&format!("cold-{round}")).await?.returned,
-                2 => cubelet.pause_and_resume(EXEC_TARGET).await?,
+                2 => bounded("a pause", pool.pause_and_resume()).await?,
+                3 => cubelet.pause_and_resume(EXEC_TARGET).await?,
                 _ => podman.pause_and_resume(EXEC_TARGET).await?,
             };
             times[turn].extend((round >= rounds.warm_up).then_some(time));
@@ -126,12 +137,14 @@ pub(crate) async fn measure(
 impl Pools {
     pub(crate) fn write(&self, f: &mut Formatter<'_>) -> fmt::Result {
         table(f, "Claims and pauses", &["", "Cubelet", "peer", "its time", "ratio", "goal"])?;
-        let [claim, crun, pause, podman] = self.times.clone().map(Times::from_iter);
         let rows = [
-            ("claim to first output, open connection", claim, "bare crun's run", crun, 0.5),
-            ("pause plus resume, as commands", pause, "podman", podman, 0.1),
+            ("claim to first output, open connection", 0, "bare crun's run", 1, 0.5),
+            ("pause plus resume, open connection", 2, "podman's commands", 4, 0.1),
+            ("pause plus resume, as commands", 3, "podman's commands", 4, 0.1),
         ];
         for (what, own, peer, theirs, goal) in rows {
+            let [own, theirs] =
+                [own, theirs].map(|index| Times::from_iter(self.times[index].clone()));
             let ratio = verdict(own.median() / theirs.median(), goal);
             writeln!(
                 f,
