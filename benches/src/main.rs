@@ -76,9 +76,9 @@ async fn measure(options: &Options) -> Result<Report> {
 
     eprintln!("starting the runtimes");
     let image = Image::build(scratch).await?;
+    let ctr = Runtime::ctr(scratch, &image).await?;
     let cubelet = Runtime::cubelet(&options.cubelet, &options.crun, scratch, &image).await?;
     let crun = Runtime::crun(&options.crun, &image).await?;
-    let ctr = Runtime::ctr(scratch, &image).await?;
     let podman = Runtime::podman(&options.crun, scratch, &image).await?;
     let classes = cubelet.classes();
     let runtimes: Vec<_> = [&cubelet, &crun, &ctr, &podman].into_iter().chain(&classes).collect();

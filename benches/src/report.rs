@@ -11,13 +11,17 @@ use crate::{
     memory::Footprint,
     pools::Pools,
     rounds::{Rounds, Series},
-    runtime::{CRUN, CTR, CUBELET, PODMAN},
+    runtime::{CRUN, CTR, CUBELET, ON_CONTAINERD, PODMAN},
     sample::{Sample, Times},
 };
 
 const PEERS: [&str; 3] = [CRUN, CTR, PODMAN];
-/// The largest share of each peer's time that `cubelet run --rm` may take.
-const GOALS: [(&str, &str, f64); 2] = [(PODMAN, "a fifth", 0.2), (CTR, "half", 0.5)];
+/// The largest share of a peer's time that `cubelet run --rm` may take.
+const GOALS: [(&str, &str, &str, f64); 3] = [
+    (CUBELET, PODMAN, "at most a fifth of", 0.2),
+    (CUBELET, CTR, "at most half of", 0.5),
+    (ON_CONTAINERD, CTR, "on containerd, at most", 1.0),
+];
 
 pub(crate) struct Report {
     pub(crate) machine: Vec<String>,
@@ -73,10 +77,10 @@ fn ratio(all: &[Series], name: &str, peer: &str, time: fn(&Sample) -> Duration) 
 
 fn goals(f: &mut Formatter<'_>, runs: &[Series]) -> fmt::Result {
     table(f, "Goals", &["`cubelet run --rm` takes", "to return", "with deferred clean-up too"])?;
-    for (peer, share, limit) in GOALS {
-        let judge = |time| verdict(ratio(runs, CUBELET, peer, time), limit);
+    for (ours, peer, share, limit) in GOALS {
+        let judge = |time| verdict(ratio(runs, ours, peer, time), limit);
         let (returned, clean) = (judge(|s| s.returned), judge(|s| s.returned + s.deferred));
-        writeln!(f, "| at most {share} of {peer}'s time | **{returned}** | {clean} |")?;
+        writeln!(f, "| {share} {peer}'s time | **{returned}** | {clean} |")?;
     }
     Ok(())
 }
@@ -153,9 +157,15 @@ mod tests {
             let [returned, deferred] = [returned, deferred].map(Duration::from_secs);
             Series { name, samples: vec![Sample { returned, deferred, ..Sample::default() }] }
         };
-        let runs = [series(CUBELET, 20, 10), series(CTR, 25, 35), series(PODMAN, 100, 0)];
+        let runs = [
+            series(CUBELET, 20, 10),
+            series(CTR, 25, 35),
+            series(PODMAN, 100, 0),
+            series(ON_CONTAINERD, 25, 5),
+        ];
         let text = fmt::from_fn(|f| goals(f, &runs)).to_string();
         assert!(text.contains("podman's time | **0.200, met** | 0.300, missed |"), "{text}");
         assert!(text.contains("ctr's time | **0.800, missed** | 0.500, met |"), "{text}");
+        assert!(text.contains("on containerd, at most ctr's time | **1.000, met**"), "{text}");
     }
 }

@@ -17,13 +17,15 @@ use crate::{
 };
 
 pub(crate) const CUBELET: &str = "cubelet";
+pub(crate) const ON_CONTAINERD: &str = "cubelet, class containerd";
 pub(crate) const CRUN: &str = "crun";
 pub(crate) const CTR: &str = "ctr";
 pub(crate) const PODMAN: &str = "podman";
 
 pub(crate) const CUBELET_SOCKET: &str = "/run/cubelet/cubelet.sock";
 /// Cubelet's other runtime classes: the name of the row, and the flags of `run`.
-const CLASSES: [(&str, &[&str]); 3] = [
+const CLASSES: [(&str, &[&str]); 4] = [
+    (ON_CONTAINERD, &["--runtime", "containerd"]),
     ("cubelet, class runc", &["--runtime", "runc"]),
     ("cubelet, class crun", &["--runtime", "crun"]),
     ("cubelet, class runsc", &["--runtime", "runsc", "--network", "none"]),
@@ -65,6 +67,7 @@ pub(crate) struct Runtime {
 }
 
 impl Runtime {
+    /// It uses the containerd of [`Self::ctr`], in a namespace of its own.
     pub(crate) async fn cubelet(
         binary: &Path,
         crun: &Path,
@@ -72,14 +75,18 @@ impl Runtime {
         image: &Image,
     ) -> Result<Self> {
         let (program, root) = (Line::new(binary), scratch.join("cubelet"));
-        fs::write(
-            "cubelet.json",
-            json!({ "runtimeClasses": { "crun": { "path": crun } } }).to_string(),
-        )?;
+        let config = json!({
+            "runtimeClasses": { "crun": { "path": crun } },
+            "containerd": { "socket": CONTAINERD_SOCKET },
+        });
+        fs::write("cubelet.json", config.to_string())?;
         let serve = program.args(["serve", "--config", "cubelet.json", "--root"]).arg(&root);
         let daemon = serve.serve(CUBELET_SOCKET, "cubelet.log").await?;
-        let import = program.args(["image", "import", "--name", image::NAME]);
-        import.arg(&image.archive).output().await?;
+        for class in ["builtin", "containerd"] {
+            let import =
+                program.args(["image", "import", "--runtime", class, "--name", image::NAME]);
+            import.arg(&image.archive).output().await?;
+        }
         Ok(Self {
             name: CUBELET,
             daemon: Some(daemon),

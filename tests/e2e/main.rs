@@ -5,6 +5,7 @@ mod bad_input;
 mod classes;
 mod cleanup;
 mod commands;
+mod containerd;
 mod faults;
 mod images;
 mod kubernetes;

@@ -168,6 +168,15 @@ impl Layers {
 
     /// Makes an empty directory. Its name is short, since a mount's options must fit in one page.
     pub(crate) fn create_dir(&self, prefix: &str) -> Result<LayerDir> {
+        self.create(prefix, |path| fs::create_dir(path))
+    }
+
+    /// Makes a link to a directory that another program keeps. Only the link is ever removed.
+    pub(crate) fn create_link(&self, target: &Path) -> Result<LayerDir> {
+        self.create("", |path| std::os::unix::fs::symlink(target, path))
+    }
+
+    fn create(&self, prefix: &str, make: impl Fn(&Path) -> io::Result<()>) -> Result<LayerDir> {
         loop {
             let random = generate::<[u8; 4]>(&SystemRandom::new())
                 .map_err(|_| Error::internal("cannot name a layer: no random numbers"))?;
@@ -176,7 +185,7 @@ impl Layers {
             if !self.janitor.claim(&path) {
                 continue;
             }
-            match fs::create_dir(&path).inspect_err(|_| self.janitor.unclaim(&path)) {
+            match make(&path).inspect_err(|_| self.janitor.unclaim(&path)) {
                 Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {}
                 made => {
                     made.context(|| format!("cannot make a layer in {}", self.dir.display()))?;

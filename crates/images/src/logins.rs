@@ -2,15 +2,33 @@
 
 use std::cmp::Reverse;
 
-use cubelet_sandbox_core::adapter::RegistryLogin;
+use cubelet_sandbox_core::{ErrorKind, Result, adapter::RegistryLogin};
 
 use crate::reference::{Reference, canonical_registry};
 
-/// Those that match, the most specific first.
-pub(crate) fn matching<'a>(
+/// Tries those that match and then none, until one is not refused. The first refusal is the error.
+pub(crate) async fn try_each<'a, T, F: Future<Output = Result<T>>>(
     logins: &'a [RegistryLogin],
     image: &Reference,
-) -> Vec<&'a RegistryLogin> {
+    attempt: impl Fn(Option<&'a RegistryLogin>) -> F,
+) -> Result<T> {
+    let mut refusal = None;
+    for login in matching(logins, image) {
+        match attempt(Some(login)).await {
+            Err(error) if error.kind() == ErrorKind::PermissionDenied => {
+                refusal.get_or_insert(error);
+            }
+            outcome => return outcome,
+        }
+    }
+    attempt(None).await.map_err(|error| match error.kind() {
+        ErrorKind::PermissionDenied => refusal.unwrap_or(error),
+        _ => error,
+    })
+}
+
+/// Those that match, the most specific first.
+fn matching<'a>(logins: &'a [RegistryLogin], image: &Reference) -> Vec<&'a RegistryLogin> {
     let mut found: Vec<_> = logins.iter().filter(|login| covers(&login.scope, image)).collect();
     found.sort_by_key(|login| Reverse(login.scope.len()));
     found

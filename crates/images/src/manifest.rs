@@ -34,7 +34,7 @@ pub(crate) fn parse_json<T: DeserializeOwned>(bytes: &[u8], what: &str) -> Resul
 #[serde(rename_all = "camelCase")]
 pub(crate) struct Descriptor {
     #[serde(default, deserialize_with = "or_default")]
-    media_type: String,
+    pub(crate) media_type: String,
     pub(crate) digest: Digest,
     pub(crate) size: u64,
     pub(crate) platform: Option<Platform>,
@@ -185,6 +185,7 @@ pub(crate) struct Configuration {
     pub(crate) run: ImageConfig,
     /// Lowest first.
     pub(crate) diff_ids: Vec<Digest>,
+    pub(crate) bytes: Vec<u8>,
 }
 
 impl Configuration {
@@ -233,6 +234,6 @@ impl Configuration {
         run.cmd = given.cmd.unwrap_or_default();
         run.working_dir = given.working_dir.unwrap_or_default();
         run.stop_signal = given.stop_signal.and_then(|signal| signal.parse().ok());
-        Ok(Self { id: Digest::of(bytes), run, diff_ids })
+        Ok(Self { id: Digest::of(bytes), run, diff_ids, bytes: bytes.to_vec() })
     }
 }

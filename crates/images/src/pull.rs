@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use cubelet_sandbox_core::{
-    Context, ErrorKind, Result,
+    Context, Result,
     adapter::{Progress, PullProgress, PullStage, RegistryLogin},
 };
 use futures_util::future::try_join_all;
@@ -27,8 +27,8 @@ type LayerFlight = Arc<Flight<Arc<Layer>>>;
 
 pub(crate) struct Puller {
     store: Arc<Shared>,
-    registries: Registries,
-    downloads: Semaphore,
+    pub(crate) registries: Registries,
+    pub(crate) downloads: Semaphore,
     /// A caller shares no pull that another's login has opened.
     images: Flights<(Reference, Option<RegistryLogin>), ()>,
     /// By chain ID.
@@ -75,16 +75,7 @@ impl Puller {
         logins: &[RegistryLogin],
         tell: &Progress,
     ) -> Result<()> {
-        let mut refusal = None;
-        for login in logins::matching(logins, reference).into_iter().map(Some).chain([None]) {
-            match self.pull_as(reference, login, tell).await {
-                Err(error) if error.kind() == ErrorKind::PermissionDenied => {
-                    refusal.get_or_insert(error);
-                }
-                outcome => return outcome,
-            }
-        }
-        refusal.map_or(Ok(()), Err)
+        logins::try_each(logins, reference, |login| self.pull_as(reference, login, tell)).await
     }
 
     async fn pull_as(
@@ -116,7 +107,7 @@ impl Puller {
             crew.while_wanted(self.registries.resolve(reference, login)).await?;
         let names = vec![reference.to_string()];
         let bytes = crew.while_wanted(repository.configuration(&manifest.config)).await?;
-        let Configuration { id, run, diff_ids } =
+        let Configuration { id, run, diff_ids, .. } =
             Configuration::parse(&bytes, manifest.layers.len())?;
 
         let mut wanted = Vec::<Wanted>::new();

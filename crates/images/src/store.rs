@@ -42,8 +42,8 @@ const LOCK_PATIENCE: Duration = Duration::from_secs(2);
 /// Images and root filesystems in one directory. Clones share the same store.
 #[derive(Clone)]
 pub struct ImageStore {
-    shared: Arc<Shared>,
-    puller: Arc<Puller>,
+    pub(crate) shared: Arc<Shared>,
+    pub(crate) puller: Arc<Puller>,
 }
 
 /// What pulls and imports work on.
@@ -72,7 +72,7 @@ impl ImageStore {
         Ok(Self { puller: Puller::new(shared.clone())?.into(), shared })
     }
 
-    async fn on_disk<T: Send + 'static>(
+    pub(crate) async fn on_disk<T: Send + 'static>(
         &self,
         work: impl FnOnce(&Shared) -> Result<T> + Send + 'static,
     ) -> Result<T> {

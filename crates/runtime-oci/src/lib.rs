@@ -14,6 +14,7 @@ mod checks;
 mod client;
 mod container;
 mod external;
+pub mod hosted;
 mod launcher;
 mod monitor;
 mod namespaces;

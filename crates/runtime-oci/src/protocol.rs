@@ -6,13 +6,13 @@ use cubelet_gc_policy::LogPolicy;
 use cubelet_sandbox_core::{
     Error, InstanceId, Signal,
     adapter::{
-        Attempt, Command, ContainerConfig, ContainerReport, FileOperation, FileReply, KeptCommand,
-        KeptProcess, ProcessId, SandboxConfig, TerminalSize,
+        Attempt, Command, ContainerConfig, ContainerReport, Exit, FileOperation, FileReply,
+        KeptCommand, KeptProcess, ProcessId, SandboxConfig, TerminalSize,
     },
 };
 use serde::{Deserialize, Serialize};
 
-use crate::{ExternalRuntime, cgroup::Cgroup, container::Filesystem};
+use crate::{ExternalRuntime, cgroup::Cgroup, container::Filesystem, hosted::Kernel};
 
 /// The first message to the launcher. It answers with a `Result` of the parent [`Cgroup`].
 #[derive(Serialize, Deserialize)]
@@ -55,6 +55,13 @@ pub(crate) enum Request {
     Subscribe,
     /// Answered by [`Reply::Started`]. So are `Exec` and `Copy`.
     Start(Box<ContainerConfig>),
+    /// Like `Start`, for a container that another daemon runs. First comes [`Reply::Done`] with a
+    /// socket to its stand-in, which sends a spec with its mounts, and is sent a PID.
+    Host(Box<ContainerConfig>, Kernel),
+    /// A hosted container has ended. Answered by [`Reply::Done`] with its stand-in's pidfd, if any.
+    Conclude(Attempt, Exit),
+    /// Like `Exec`, but only prints what the command would be.
+    Plan(Attempt, Command),
     Exec(Attempt, Command),
     Copy(Box<CopyRequest>),
     /// Answered by [`Reply::Started`] with a socket, on which the worker sends [`FileMessage`]s.

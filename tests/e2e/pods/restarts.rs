@@ -6,7 +6,7 @@ use nix::sys::signal::Signal;
 use serde_json::json;
 
 use super::{FIRST, IDLE, assert_holds, object, shell, time, with_daemon};
-use crate::support::{busybox_layout, eventually, parent_of, pid_of, signal};
+use crate::support::{busybox_layout, eventually, pid_of, sh, signal};
 
 /// Prints the number of this run, and keeps it in `$run`.
 fn count(name: &str) -> String {
@@ -124,7 +124,7 @@ fn a_pod_that_lost_its_environment_starts_over_with_its_volumes() {
         eventually("it runs", || pid_of("sleep 1001").is_some());
         node.ready("web");
         node.stop();
-        signal(parent_of(pid_of("sleep 1001").unwrap()), Signal::SIGKILL);
+        signal(sh("pgrep -x cubelet-monitor").trim().parse().unwrap(), Signal::SIGKILL);
         node.start();
         node.until("web", &format!("{FIRST}/restartCount"), 1);
         assert_eq!(

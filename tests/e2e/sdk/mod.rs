@@ -6,6 +6,7 @@ mod interpreter;
 mod outside;
 
 use self::harness::{NEWEST, YEAR_OLD, node_test, on_sdk_host, pytest, serve};
+use crate::containerd::{config, start_containerd};
 
 /// Makes a module of two tests, which run a suite with the newest SDK and with the year-old one.
 macro_rules! suites {
@@ -52,6 +53,17 @@ suites! {
     python_ports: pytest "test_ports.py",
     js_traffic: node_test "traffic.test.mjs",
     js_sandboxes: node_test "sandboxes.test.mjs",
+}
+
+#[test]
+fn commands_files_and_pausing_work_on_containerd() {
+    // It has to outlive the sandboxes, which the harness removes last.
+    let mut containerd = None;
+    on_sdk_host(|node| {
+        let containerd = containerd.insert(start_containerd(node));
+        serve(node, &config(containerd, "", ""));
+        pytest(node, NEWEST, "test_containerd.py");
+    });
 }
 
 #[test]

@@ -11,18 +11,25 @@ pub(crate) const FIRST: &str = "/status/containerStatuses/0";
 
 /// Runs a test with a daemon that lets manifests mount `host` in the scratch directory.
 pub(crate) fn with_daemon(test: impl FnOnce(&mut Node)) {
-    on_host(|node| {
-        sh(&format!("mkdir -m 777 {}", node.path("host")));
-        node.configure(&format!("engine: {{allowedHostPaths: [{}]}}", node.path("host")));
-        node.start();
-        test(node);
-        for kind in ["claims", "sets", "templates", "sandboxes", "snapshots", "pvc", "pv"] {
-            let names = node.ok(&format!("ls {kind} -q"));
-            if !names.is_empty() {
-                node.ok(&format!("rm --force {names}"));
-            }
+    on_host(|node| serving_manifests(node, |engine| format!("engine: {{{engine}}}"), test));
+}
+
+/// Like [`with_daemon`]. `config` makes the daemon's config from what `engine` has to hold.
+pub(crate) fn serving_manifests(
+    node: &mut Node,
+    config: impl FnOnce(&str) -> String,
+    test: impl FnOnce(&mut Node),
+) {
+    sh(&format!("mkdir -m 777 {}", node.path("host")));
+    node.configure(&config(&format!("allowedHostPaths: [{}]", node.path("host"))));
+    node.start();
+    test(node);
+    for kind in ["claims", "sets", "templates", "sandboxes", "snapshots", "pvc", "pv"] {
+        let names = node.ok(&format!("ls {kind} -q"));
+        if !names.is_empty() {
+            node.ok(&format!("rm --force {names}"));
         }
-    });
+    }
 }
 
 /// `base`, with the fields of `more`.

@@ -17,6 +17,7 @@
 //! });
 //! ```
 
+mod containerd;
 mod host;
 mod inventory;
 mod isolated;
@@ -24,6 +25,7 @@ mod prerequisites;
 mod shell;
 mod waiting;
 
+pub use containerd::Containerd;
 pub use host::Host;
 pub use inventory::Inventory;
 pub use isolated::isolated;

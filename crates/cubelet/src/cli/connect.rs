@@ -25,6 +25,10 @@ pub(super) struct Sources {
     /// The directory for all state [env: CUBELET_ROOT] [default: /var/lib/cubelet]
     #[arg(long, value_name = "DIR")]
     root: Option<PathBuf>,
+    /// containerd's socket, which makes the runtime class of that name
+    #[cfg(feature = "containerd")]
+    #[arg(long, value_name = "SOCKET")]
+    containerd: Option<PathBuf>,
 }
 
 fn flag_or_variable(flag: Option<&Path>, variable: &str) -> Result<Option<PathBuf>> {
@@ -50,6 +54,13 @@ impl Sources {
         config.root =
             flag_or_variable(self.root.as_deref(), "CUBELET_ROOT")?.unwrap_or(config.root);
         config.socket = given_socket(globals)?.unwrap_or(config.socket);
+        #[cfg(feature = "containerd")]
+        if let Some(socket) = &self.containerd {
+            let socket =
+                socket.strip_prefix("unix:").map_or(socket.clone(), |it| Path::new("/").join(it));
+            config.containerd.get_or_insert_default().socket =
+                path::absolute(socket).context(|| "--containerd")?;
+        }
         Ok(config)
     }
 }

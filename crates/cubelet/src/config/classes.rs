@@ -17,6 +17,10 @@ pub struct ClassConfig {
     pub kind: Option<Dialect>,
     /// More flags for it.
     pub args: Vec<String>,
+    /// In place of all those: the shim with which containerd starts them.
+    pub shim: Option<String>,
+    /// Lets sandboxes run although the class may have no user namespace.
+    pub allow_host_users: bool,
 }
 
 impl ClassConfig {

@@ -67,6 +67,13 @@ pub struct Config {
     pub runtime: cubelet_runtime_oci::Settings,
     /// Runtime classes besides `builtin`, and changes to `runc`, `crun` and `runsc`.
     pub runtime_classes: BTreeMap<String, ClassConfig>,
+    /// The containerd that serves the class of that name, and those with a shim.
+    #[cfg(feature = "containerd")]
+    pub containerd: Option<cubelet_runtime_containerd::Settings>,
+    /// Lets a program without that feature read the daemon's file.
+    #[cfg(not(feature = "containerd"))]
+    #[serde(rename = "containerd")]
+    _containerd: serde::de::IgnoredAny,
     /// The image store's settings.
     pub images: cubelet_images::Settings,
     /// The network's settings.
@@ -118,6 +125,10 @@ impl Default for Config {
             engine: Default::default(),
             runtime: Default::default(),
             runtime_classes: BTreeMap::new(),
+            #[cfg(feature = "containerd")]
+            containerd: None,
+            #[cfg(not(feature = "containerd"))]
+            _containerd: Default::default(),
             images: Default::default(),
             network: Default::default(),
         }

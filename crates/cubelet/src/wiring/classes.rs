@@ -17,6 +17,15 @@ pub(super) fn external(config: &Config) -> Result<BTreeMap<String, ExternalRunti
     let usual = Dialect::ALL.map(|it| (it.program().to_owned(), ExternalRuntime::new(it)));
     let mut all = BTreeMap::from(usual);
     for (name, class) in &config.runtime_classes {
+        if class.shim.is_some() {
+            let served = match cfg!(feature = "containerd") {
+                true => check_name(name),
+                false => Err(Error::invalid("shim: this build lacks the feature containerd")),
+            };
+            served.context(|| format!("runtimeClasses.{name:.64}"))?;
+            all.remove(name);
+            continue;
+        }
         let runtime = check_name(name).and_then(|()| class.runtime(name));
         all.insert(name.clone(), runtime.context(|| format!("runtimeClasses.{name:.64}"))?);
     }
@@ -37,26 +46,28 @@ fn check_name(name: &str) -> Result<()> {
 
 pub(super) fn adapters(
     external: &[String],
-    runtime: BuiltinRuntime,
+    runtime: Arc<BuiltinRuntime>,
     images: impl Images,
     network: impl Network,
 ) -> Adapters {
-    let (runtime, images) = (Arc::new(runtime), Arc::new(images));
+    let images = Arc::new(images);
     let class = |name: &str| RuntimeClass::new(name, runtime.clone(), images.clone());
     let first = Adapters::new(class(BuiltinRuntime::CLASS), network);
     external.iter().map(|name| class(name)).fold(first, Adapters::with_class)
 }
 
-/// One for each class that the config names, or whose runtime is installed.
-pub(super) fn checks(config: &Config) -> Vec<Check> {
+/// One for each class that the config names, or whose runtime is installed. `others` are
+/// the classes that are checked elsewhere.
+pub(super) fn checks(config: &Config, others: &[String]) -> Vec<Check> {
     let failed = |message: &str| Check::new("runtime classes", Verdict::Failed, message);
     let mut classes = match external(config) {
         Ok(classes) => classes,
         Err(error) => return vec![failed(error.message())],
     };
     let default = &config.engine.default_runtime_class;
-    let is_known =
-        ["", BuiltinRuntime::CLASS].contains(&&**default) || classes.contains_key(default);
+    let is_known = ["", BuiltinRuntime::CLASS].contains(&&**default)
+        || classes.contains_key(default)
+        || others.contains(default);
     let is_named = |name: &String| name == default || config.runtime_classes.contains_key(name);
     classes.retain(|name, runtime| is_named(name) || runtime.located().is_ok());
     let check = |(name, runtime): (&String, &ExternalRuntime)| {

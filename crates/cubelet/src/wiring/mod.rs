@@ -2,9 +2,11 @@
 
 mod ca_bundle;
 mod classes;
+#[cfg(feature = "containerd")]
+mod containerd;
 mod proxy;
 
-use std::path::Path;
+use std::{path::Path, sync::Arc};
 
 use cubelet_engine::{Engine, Root};
 use cubelet_images::ImageStore;
@@ -42,6 +44,8 @@ pub(crate) async fn start_on(root: Root, config: &Config) -> Result<Engine> {
     }
 
     let (path, instance) = (root.path(), root.instance());
+    #[cfg(feature = "containerd")]
+    let containerd = containerd::Classes::open(&config, &root).await?;
     let images = ImageStore::open(&path.join("images"), config.images).await?;
     let runtime_dir = path.join(RUNTIME_DIR);
     let (runtime, network) = tokio::join!(
@@ -50,12 +54,11 @@ pub(crate) async fn start_on(root: Root, config: &Config) -> Result<Engine> {
     );
     match (runtime, network) {
         (Ok(runtime), Ok(network)) => {
-            Engine::start(
-                root,
-                classes::adapters(&external, runtime, images, network),
-                config.engine,
-            )
-            .await
+            let runtime = Arc::new(runtime);
+            let adapters = classes::adapters(&external, runtime.clone(), images, network);
+            #[cfg(feature = "containerd")]
+            let adapters = containerd.add_to(adapters, &runtime).await?;
+            Engine::start(root, adapters, config.engine).await
         }
         (Ok(runtime), Err(error)) => {
             let _ = runtime.shutdown().await;
@@ -80,6 +83,11 @@ async fn open_network(
 pub fn checks(config: &Config) -> Vec<Check> {
     let mut checks = cubelet_runtime_oci::checks(&config.root.join(RUNTIME_DIR), &config.runtime);
     checks.extend(cubelet_network::checks(&config.network));
-    checks.extend(classes::checks(config));
+    #[cfg(feature = "containerd")]
+    let (others, of_others) = containerd::checks(config);
+    #[cfg(not(feature = "containerd"))]
+    let (others, of_others) = (Vec::new(), Vec::<Check>::new());
+    checks.extend(classes::checks(config, &others));
+    checks.extend(of_others);
     checks
 }

@@ -8,7 +8,7 @@ use cubelet_sandbox_core::{Context, Error, Result, adapter::Image};
 use serde::Deserialize;
 use tokio_util::sync::CancellationToken;
 
-use self::source::Source;
+pub(crate) use self::source::Source;
 use crate::{
     catalog::Unpacked,
     digest::Digest,
@@ -24,11 +24,11 @@ use crate::{
 const MAX_IMAGES: usize = 256;
 
 /// An image in the source.
-struct Listed {
-    names: Vec<String>,
-    configuration: Configuration,
+pub(crate) struct Listed {
+    pub(crate) names: Vec<String>,
+    pub(crate) configuration: Configuration,
     /// Each layer's file and, if the source states it, that file's digest.
-    layers: Vec<(String, Option<Digest>)>,
+    pub(crate) layers: Vec<(String, Option<Digest>)>,
 }
 
 /// The full form of a name that an image can be given.
@@ -49,6 +49,19 @@ pub(crate) fn import(
     name: Option<String>,
     cancel: &CancellationToken,
 ) -> Result<Vec<Image>> {
+    let (source, images) = list(store, path, name, cancel)?;
+    let unpacked = images.into_iter().map(|image| unpack_image(&source, image, store, cancel));
+    let unpacked = unpacked.collect::<Result<Vec<_>>>()?;
+    unpacked.into_iter().map(|image| store.catalog.add(image)).collect()
+}
+
+/// Opens a source, and finds its images.
+pub(crate) fn list(
+    store: &Shared,
+    path: &Path,
+    name: Option<String>,
+    cancel: &CancellationToken,
+) -> Result<(Source, Vec<Listed>)> {
     let source = Source::open(path, store, cancel)?;
     // Newer archives of Docker have both lists. Its own names only what it has saved.
     let listed = if source.find("manifest.json")?.is_some() {
@@ -80,10 +93,7 @@ pub(crate) fn import(
         }
         (_, None) => {}
     }
-
-    let unpacked = images.into_iter().map(|image| unpack_image(&source, image, store, cancel));
-    let unpacked = unpacked.collect::<Result<Vec<_>>>()?;
-    unpacked.into_iter().map(|image| store.catalog.add(image)).collect()
+    Ok((source, images))
 }
 
 fn unpack_image(
@@ -92,7 +102,7 @@ fn unpack_image(
     store: &Shared,
     cancel: &CancellationToken,
 ) -> Result<Unpacked> {
-    let Configuration { id, run, diff_ids } = image.configuration;
+    let Configuration { id, run, diff_ids, .. } = image.configuration;
     let mut top: Option<Arc<Layer>> = None;
     for ((path, digest), diff_id) in image.layers.iter().zip(&diff_ids) {
         let (left, setting) = (store.settings.max_layer_size.units(), "maxLayerSize");

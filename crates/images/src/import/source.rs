@@ -32,12 +32,12 @@ const MAX_LINKS: usize = 8;
 /// Without `NONBLOCK`, opening a FIFO would wait for ever.
 const READ: OFlags = OFlags::NONBLOCK.union(OFlags::NOCTTY).union(OFlags::CLOEXEC);
 
-pub(super) enum Member {
+pub(crate) enum Member {
     File { start: u64, size: u64 },
     Link(PathBuf),
 }
 
-pub(super) enum Source {
+pub(crate) enum Source {
     Directory(File),
     Archive { file: File, members: HashMap<PathBuf, Member> },
 }
@@ -82,7 +82,7 @@ impl Source {
             .context(|| format!("cannot read {} in it", excerpt(name)))
     }
 
-    pub(super) fn file(&self, name: &str) -> Result<Take<File>> {
+    pub(crate) fn file(&self, name: &str) -> Result<Take<File>> {
         let missing = || Error::invalid(format_args!("it lacks {}: save it again", excerpt(name)));
         self.find(name)?.ok_or_else(missing)
     }

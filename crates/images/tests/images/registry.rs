@@ -6,7 +6,12 @@ use base64::{
     Engine,
     prelude::{BASE64_STANDARD, BASE64_URL_SAFE_NO_PAD},
 };
-use cubelet_sandbox_core::{ErrorKind::*, Signal, adapter::Images, spec::PullPolicy};
+use cubelet_sandbox_core::{
+    ErrorKind::*,
+    Signal,
+    adapter::{Images, RegistryLogin},
+    spec::PullPolicy,
+};
 use cubelet_test_host::{require, sh};
 use serde_json::json;
 
@@ -164,6 +169,22 @@ fn basic_auth_uses_dockers_config_as_people_save_it() {
         log_in("https://127.0.0.1:5001/v1/", "ann:pass:word\n");
         fs::write("docker.json", format!("\u{feff}{}\r\n", read("docker.json"))).unwrap();
         pull(&store, reference).await.unwrap();
+    });
+}
+
+#[test]
+fn a_callers_logins_are_tried_in_turn_for_an_image_that_another_program_unpacks() {
+    on_host(async || {
+        let image = registry_with_app();
+        start_with_basic_auth(5001);
+        let (store, reference) = (open().await, "127.0.0.1:5001/app");
+        let logins = ["ann:wrong", "ann:pass:word"]
+            .map(|login| RegistryLogin::new("127.0.0.1:5001", BASE64_STANDARD.encode(login)));
+        let refused = store.packed_in_registry(reference, &logins[..1]).await;
+        assert_eq!(refused.err().map(|error| error.kind()), Some(PermissionDenied));
+        let packed = store.packed_in_registry(reference, &logins).await.unwrap();
+        assert_eq!(packed.recipe.id(), image.id);
+        packed.layer(0, &drop).await.unwrap();
     });
 }
 

@@ -1,5 +1,6 @@
 //! Cgroups of both versions: `cubelet-INSTANCE`, with `monitors` and `sandboxes/ID/NAME.NUMBER`.
 
+mod by_path;
 mod limits;
 mod oom;
 mod parent;

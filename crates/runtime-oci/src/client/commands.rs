@@ -200,7 +200,7 @@ impl BuiltinRuntime {
 }
 
 /// What a copy's worker writes, and then its failure if it had one.
-fn outcome(output: BoxStream<Result<Output>>) -> ByteStream {
+pub(super) fn outcome(output: BoxStream<Result<Output>>) -> ByteStream {
     let mut complaint = Vec::new();
     Box::pin(output.try_filter_map(move |item| {
         std::future::ready(match item {

@@ -5,6 +5,7 @@ mod commands;
 mod files;
 mod helper;
 mod holdings;
+pub(crate) mod hosted;
 mod link;
 mod parents;
 mod watch;

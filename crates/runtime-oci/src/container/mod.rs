@@ -35,6 +35,7 @@ use serde::{Deserialize, Serialize};
 use crate::{
     ExternalRuntime,
     cgroup::Cgroup,
+    hosted::Kernel,
     namespaces::Users,
     protocol::Direction,
     seccomp::Filter,
@@ -76,6 +77,8 @@ pub(crate) enum Progress {
     Heir(i32),
     /// The PID of a relay's command, as its container sees it.
     Inside(i32),
+    /// Comes with a socket of a stand-in's, for the caller.
+    Offer,
 }
 
 pub(crate) enum Job<'a> {
@@ -147,6 +150,30 @@ pub(crate) fn spawn_external(
 ) -> Result<(Pid, UnixStream)> {
     spawn_outside(sandbox, None, &[], |monitor| {
         external::start(sandbox, runtime, config, cgroup, monitor)
+    })
+}
+
+/// Like [`spawn_external`], for a container that another daemon runs.
+pub(crate) fn spawn_stand_in(
+    sandbox: &Sandbox,
+    config: &ContainerConfig,
+    kernel: Kernel,
+    cgroup: &Cgroup,
+) -> Result<(Pid, UnixStream)> {
+    spawn_outside(sandbox, None, &[], |monitor| {
+        external::stand_in::stand_in(sandbox, config, kernel, cgroup, monitor)
+    })
+}
+
+/// Forks a child that prints what a command in the container of `view` would be.
+pub(crate) fn spawn_planner(
+    sandbox: &Sandbox,
+    view: &Namespaces,
+    command: &Command,
+    privileges: &Privileges,
+) -> Result<(Pid, UnixStream)> {
+    spawn_outside(sandbox, None, &[view.mount.as_raw_fd()], |monitor| {
+        external::stand_in::print_plan(sandbox, view, command, privileges, monitor)
     })
 }
 

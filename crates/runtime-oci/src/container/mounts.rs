@@ -88,6 +88,12 @@ impl Detached {
     }
 }
 
+impl AsFd for Detached {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
 pub(crate) fn move_mount(mount: impl AsFd, dir: impl AsFd, name: &Path) -> io::Result<()> {
     let flags = MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH | MoveMountFlags::MOVE_MOUNT_T_EMPTY_PATH;
     Ok(mount::move_mount(mount, "", dir, name, flags)?)

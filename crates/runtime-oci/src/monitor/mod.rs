@@ -278,6 +278,7 @@ impl Monitor {
     /// Output comes before the record, and the record before anyone is told.
     fn conclude(&mut self, mut process: Process, code: i32) {
         let name = process.container.0.clone();
+        let exit = process.told_exit.unwrap_or(Exit { code, at: SystemTime::now().into() });
         self.leftover_pipes.extend(process.drain());
         self.leftover_pipes.drain(..self.leftover_pipes.len().saturating_sub(MAX_LEFTOVER_PIPES));
         let archive = process.streams.log.take().map(|log| log.archive);
@@ -296,14 +297,14 @@ impl Monitor {
                     let _ = live.cgroup.kill_all(LAST_KILL);
                 }
             } else if let Some(run) = self.runs.get_mut(&name) {
-                run.report.exit = Some(Exit { code, at: SystemTime::now().into() });
+                run.report.exit = Some(exit);
                 self.dir.record_change(&run.report);
                 ended = run.live.take();
                 let event = Reply::ContainerExited(attempt(self.id, &run.report));
                 self.publish(&event);
             }
         }
-        process.conclude(code);
+        process.conclude(exit.code);
         // Unmounting is slow, so it comes after the news.
         drop(process);
         if let Some(live) = ended {

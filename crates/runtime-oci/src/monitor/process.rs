@@ -8,7 +8,10 @@ use std::{
     rc::Rc,
 };
 
-use cubelet_sandbox_core::{Error, ErrorKind, Result, Signal, adapter::ProcessId};
+use cubelet_sandbox_core::{
+    Error, ErrorKind, Result, Signal,
+    adapter::{Exit, ProcessId},
+};
 use rustix::{event::PollFlags, process::Pid};
 
 use super::{
@@ -58,6 +61,8 @@ pub(super) struct Process {
     pub(super) pid: Pid,
     /// A container's first process, until the child that had a runtime start it is reaped.
     heir: Option<Pid>,
+    /// How the container that it stands in for has ended.
+    pub(super) told_exit: Option<Exit>,
     pub(super) role: Role,
     /// The name and number of its container.
     pub(super) container: (String, u32),
@@ -85,6 +90,7 @@ impl Process {
             id: ProcessId(0),
             pid,
             heir: None,
+            told_exit: None,
             role,
             container,
             namespaces: None,
@@ -214,6 +220,12 @@ impl Process {
                 Received::Message(Progress::Heir(pid)) => self.heir = Pid::from_raw(pid),
                 Received::Message(Progress::Inside(pid)) => {
                     self.kept.iter_mut().for_each(|kept| kept.process.pid = pid.cast_unsigned());
+                }
+                Received::Message(Progress::Offer) => {
+                    if let Some((caller, socket)) = self.caller.as_mut().zip(inbox.take_fds().pop())
+                    {
+                        caller.reply(&Reply::Done, &[socket.as_fd()]);
+                    }
                 }
                 Received::Message(Progress::Failed(error)) => return Err(error),
                 Received::NotYet => return Ok(false),

@@ -6,6 +6,7 @@ use cubelet_sandbox_core::{
     Error, ErrorKind, Result, Signal,
     adapter::{Attempt, Command, ContainerConfig, FileOperation, KeptCommand, Limits, ProcessId},
 };
+use rustix::process::{PidfdFlags, pidfd_open};
 
 use super::{
     Monitor,
@@ -23,6 +24,7 @@ use crate::{
         self, Files, Job, Namespaces,
         external::relay::{self, Relay},
     },
+    hosted::Kernel,
     protocol::{CopyRequest, Direction, Reply, Request},
     sys,
 };
@@ -33,7 +35,22 @@ const MAX_COMMANDS: usize = 256;
 impl Monitor {
     pub(super) fn answer(&mut self, request: Request, mut caller: Connection) {
         let spawned = match request {
-            Request::Start(config) => self.start(&config),
+            Request::Start(config) => self.start(&config, None),
+            Request::Host(config, kernel) => self.start(&config, Some(kernel)),
+            Request::Conclude(container, exit) => {
+                let id = self.first_process(&container).map(|first| first.id);
+                let stand_in = id.and_then(|id| self.process(id)).and_then(|stand_in| {
+                    stand_in.told_exit.get_or_insert(exit);
+                    stand_in.signal(if stand_in.is_running() {
+                        Signal::TERM
+                    } else {
+                        Signal::KILL
+                    });
+                    pidfd_open(stand_in.pid, PidfdFlags::empty()).ok()
+                });
+                return caller.finish(&Reply::Done, stand_in.as_ref().map(AsFd::as_fd).as_slice());
+            }
+            Request::Plan(container, command) => self.plan(&container, command),
             Request::Exec(container, command) => self.exec(&container, command, false),
             Request::Keep(container, command) => self.keep(&container, *command),
             Request::Files { container, user, operation } => {
@@ -214,7 +231,7 @@ impl Monitor {
         ))
     }
 
-    fn start(&mut self, config: &ContainerConfig) -> Result<Process> {
+    fn start(&mut self, config: &ContainerConfig, hosted: Option<Kernel>) -> Result<Process> {
         let Attempt { container: name, number, .. } = &config.attempt;
         self.require_awake()?;
         require_label("container", name)?;
@@ -238,12 +255,18 @@ impl Monitor {
         let cgroup = container_cgroup(parent, &key(&config.attempt));
         let launch = || {
             let (external, unlimited) = (self.sandbox.external.as_ref(), Limits::default());
-            cgroup.create(if external.is_some() { &unlimited } else { &config.limits })?;
+            let is_ours = external.is_none() && hosted.is_none();
+            cgroup.create(if is_ours { &config.limits } else { &unlimited })?;
             let (oom, log) =
                 (OomWatch::new(&cgroup)?, Log::open(&config.log_path, self.log_policy)?);
-            let child = match external {
-                Some(runtime) => container::spawn_external(&self.sandbox, runtime, config, &cgroup),
-                None => container::spawn(&self.sandbox, &Job::Container(config), Some(&cgroup)),
+            let child = match (hosted, external) {
+                (Some(kernel), _) => {
+                    container::spawn_stand_in(&self.sandbox, config, kernel, &cgroup)
+                }
+                (_, Some(runtime)) => {
+                    container::spawn_external(&self.sandbox, runtime, config, &cgroup)
+                }
+                _ => container::spawn(&self.sandbox, &Job::Container(config), Some(&cgroup)),
             };
             Ok((oom, log, child?))
         };
@@ -264,6 +287,9 @@ impl Monitor {
     /// A container that runs, and has room for one more process.
     fn enter(&self, container: &Attempt) -> Result<(&Live, &Rc<Namespaces>)> {
         self.require_awake()?;
+        if self.live(container).is_some_and(|live| live.cgroup.is_frozen()) {
+            return Err(refusal("the container is paused: resume it first"));
+        }
         self.require_room()?;
         let namespaces = self.first_process(container).and_then(|first| first.namespaces.as_ref());
         self.live(container).zip(namespaces).ok_or_else(|| {
@@ -287,6 +313,15 @@ impl Monitor {
         let job = Job::Exec { container: namespaces, command, privileges, log_in };
         let child = container::spawn(&self.sandbox, &job, Some(&live.cgroup))?;
         Ok(Process::new(child, Role::Command, key(container), command.stdin))
+    }
+
+    fn plan(&self, container: &Attempt, command: Command) -> Result<Process> {
+        require_program(&command)?;
+        require_valid(&command)?;
+        let (live, view) = self.enter(container)?;
+        let command = live.complete(command, false);
+        let child = container::spawn_planner(&self.sandbox, view, &command, &live.privileges)?;
+        Ok(Process::new(child, Role::Copy, key(container), false))
     }
 
     fn keep(&self, container: &Attempt, command: KeptCommand) -> Result<Process> {
@@ -334,7 +369,8 @@ impl Monitor {
         }
         let files = shared.as_deref().map_or(Files::Unmounted(filesystem), Files::Mounted);
         let job = Job::Copy { files, direction: *direction, path, user: &filesystem.user };
-        let cgroup = self.live(container).filter(|_| !self.is_paused()).map(|live| &live.cgroup);
+        let cgroup = self.live(container).map(|live| &live.cgroup);
+        let cgroup = cgroup.filter(|own| !self.is_paused() && !own.is_frozen());
         let child = container::spawn(&self.sandbox, &job, cgroup)?;
         let mut process =
             Process::new(child, Role::Copy, key(container), *direction == Direction::In);

@@ -34,6 +34,8 @@ pub enum Feature {
     FileOperations,
     /// [`Guest::start_kept`](super::Guest::start_kept).
     KeptCommands,
+    /// A signal for a command reaches its whole process group.
+    GroupSignals,
 }
 
 impl fmt::Display for Feature {
@@ -52,6 +54,7 @@ impl fmt::Display for Feature {
             Self::Terminals => "terminals",
             Self::FileOperations => "file operations",
             Self::KeptCommands => "kept commands",
+            Self::GroupSignals => "signals to process groups",
         })
     }
 }

@@ -78,6 +78,8 @@ impl Holding {
 pub enum HoldingKind {
     /// A monitor, with the namespaces and mounts that it pins.
     Monitor,
+    /// A container that another daemon keeps for a sandbox.
+    Container,
     /// A sandbox's cgroup, or a container's.
     Cgroup,
     /// A directory.
@@ -100,6 +102,7 @@ impl fmt::Display for HoldingKind {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(match self {
             Self::Monitor => "monitor",
+            Self::Container => "container",
             Self::Cgroup => "cgroup",
             Self::Directory => "directory",
             Self::Mount => "mount",

@@ -7,6 +7,7 @@ pub(crate) mod agent;
 mod bundle;
 mod plan;
 pub(crate) mod relay;
+pub(super) mod stand_in;
 
 use std::{
     fs::File,
@@ -65,7 +66,7 @@ pub(super) fn start(
         agent::install(files, &root)?;
     }
     let bundle = Bundle::enter(place, runtime, &config.attempt)?;
-    add_mounts(&root, cgroup).step(|| "cannot mount the bundle")?;
+    add_mounts(&path(""), &root, cgroup).step(|| "cannot mount the bundle")?;
 
     // The workers for files cannot join a kernel of its own, and get this view of the same mounts.
     let enter = || {
@@ -78,7 +79,8 @@ pub(super) fn start(
     if has_init {
         agent::put_below_init(&mut process, config)?;
     }
-    let spec = describe(sandbox, &process, has_own_kernel).step(|| "cannot read the bundle")?;
+    let spec =
+        describe(&path(""), sandbox, &process, has_own_kernel).step(|| "cannot read the bundle")?;
     bundle.write("config.json", &spec.into_json())?;
 
     let streams = create(&bundle, config, cgroup)?;
@@ -98,7 +100,8 @@ pub(super) fn start(
 }
 
 /// The runtime mounts a `/dev` of its own, so what is in ours gets a second place.
-fn add_mounts(root: &Root, cgroup: &Cgroup) -> std::io::Result<()> {
+fn add_mounts(bundle: &Path, root: &Root, cgroup: &Cgroup) -> std::io::Result<()> {
+    let path = |name| bundle.join(name);
     ["rootfs", "dev", "cgroup"].into_iter().try_for_each(|name| make_dir(CWD, path(name)))?;
     Detached::bind_tree(root.make_real_dir("dev")?)?.attach(CWD, path("dev"))?;
     kernel_files::mount_cgroups(&open_dir(CWD, path(""))?, Path::new("cgroup"), cgroup)?;
@@ -106,12 +109,14 @@ fn add_mounts(root: &Root, cgroup: &Cgroup) -> std::io::Result<()> {
 }
 
 fn describe(
+    bundle: &Path,
     sandbox: &Sandbox,
     process: &OciProcess,
     has_own_kernel: bool,
 ) -> std::io::Result<OciSpec> {
+    let path = |name| bundle.join(name);
     let spec = OciSpec::new(&path("rootfs"), process).map_users(sandbox.users.first_id);
-    let mut spec = bind_each(spec, "dev", Path::new("/dev"))?;
+    let mut spec = bind_each(spec, &path("dev"), Path::new("/dev"))?;
     if has_own_kernel {
         // gVisor would keep an empty /tmp in its own memory, out of sight of copies and snapshots.
         let tmp = path("rootfs/tmp");
@@ -124,7 +129,7 @@ fn describe(
     let cgroups = Path::new("/sys/fs/cgroup");
     Ok(bind_each(
         spec.bind(&path("cgroup"), cgroups, &OPTIONS.map(|(_, word)| word)),
-        "cgroup",
+        &path("cgroup"),
         cgroups,
     )?
     .join("user", &own.join(format!("fd/{}", sandbox.users.namespace.as_raw_fd())))
@@ -135,8 +140,8 @@ fn describe(
 
 /// Lists every mount below a directory of the bundle, for some versions of crun bind none along with
 /// another. Each is given the flags that it has, lest the runtime reset them.
-fn bind_each(spec: OciSpec, name: &str, target: &Path) -> std::io::Result<OciSpec> {
-    let top = path(name).canonicalize()?;
+fn bind_each(spec: OciSpec, dir: &Path, target: &Path) -> std::io::Result<OciSpec> {
+    let top = dir.canonicalize()?;
     let points = cubelet_tree::mounts_in(&top)?;
     points.iter().filter(|point| **point != top).try_fold(spec, |spec, point| {
         let flags = rustix::fs::statvfs(point)?.f_flag;

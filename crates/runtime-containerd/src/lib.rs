@@ -1,0 +1,31 @@
+//! Runs Cubelet's sandboxes on a containerd of version 1.6 or later, through its gRPC socket.
+//!
+//! [`ContainerdImages`] serves the images of one of its namespaces, and [`ContainerdRuntime`] runs
+//! containers as its tasks, with one [`Shim`]. containerd must share this process's machine, with its
+//! mount, PID and cgroup namespaces. `examples/run.rs` puts the parts together.
+
+#![forbid(unsafe_code)]
+
+mod checks;
+mod client;
+mod images;
+mod runtime;
+mod settings;
+mod turns;
+
+#[allow(unreachable_pub, clippy::all, reason = "generated")]
+mod wire {
+    tonic::include_proto!("containerd");
+}
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+pub use checks::check;
+pub use images::ContainerdImages;
+pub use runtime::ContainerdRuntime;
+pub use settings::{Settings, Shim};
+
+/// One request's panic must not take the runtime from all others.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

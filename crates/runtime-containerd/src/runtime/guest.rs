@@ -1,0 +1,110 @@
+//! Commands and files. The monitor serves them, but for what only a shim can reach.
+
+use std::net::{SocketAddr, TcpStream};
+
+use async_trait::async_trait;
+use cubelet_runtime_oci::hosted::Kernel;
+use cubelet_sandbox_core::{
+    Error, ErrorKind, Result, SandboxId, Signal,
+    adapter::{
+        Attempt, BoxStream, ByteStream, Command, FileCall, FileOperation, Guest, Input,
+        KeptCommand, KeptProcess, Output, Process, ProcessId, TerminalSize,
+    },
+};
+
+use super::ContainerdRuntime;
+
+impl ContainerdRuntime {
+    fn run_attached_as(&self, sandbox: SandboxId, process: ProcessId) -> Option<Attempt> {
+        let mut runs = self.tasks.ledger.of(sandbox).into_iter();
+        runs.find(|(_, notes)| notes.attached == Some(process)).map(|(run, _)| run)
+    }
+}
+
+#[async_trait]
+impl Guest for ContainerdRuntime {
+    async fn exec(&self, container: &Attempt, command: &Command) -> Result<Process> {
+        match self.tasks.shim.kernel() {
+            Kernel::Shared => self.base().exec(container, command).await,
+            Kernel::Own => self.commands.start(&self.tasks, container, command).await,
+        }
+    }
+
+    async fn signal(&self, sandbox: SandboxId, process: ProcessId, signal: Signal) -> Result<()> {
+        match (self.run_attached_as(sandbox, process), self.commands.find(sandbox, process)) {
+            (Some(run), _) => self.tasks.signal(&run, signal).await,
+            (_, Some(command)) => command.signal(signal).await,
+            _ => self.base().signal(sandbox, process, signal).await,
+        }
+    }
+
+    async fn resize(
+        &self,
+        sandbox: SandboxId,
+        process: ProcessId,
+        size: TerminalSize,
+    ) -> Result<()> {
+        let first = self.run_attached_as(sandbox, process).map(|run| self.tasks.task(&run));
+        match first.or_else(|| self.commands.find(sandbox, process)) {
+            Some(task) => task.resize(size).await,
+            None => self.base().resize(sandbox, process, size).await,
+        }
+    }
+
+    async fn copy_out(&self, container: &Attempt, path: &str) -> Result<ByteStream> {
+        self.base().copy_out(container, path).await
+    }
+
+    async fn copy_in(&self, container: &Attempt, path: &str, archive: ByteStream) -> Result<()> {
+        self.base().copy_in(container, path, archive).await
+    }
+
+    async fn connect(&self, sandbox: SandboxId, address: SocketAddr) -> Result<TcpStream> {
+        self.base().connect(sandbox, address).await
+    }
+
+    async fn files(
+        &self,
+        container: &Attempt,
+        user: &str,
+        operation: &FileOperation,
+    ) -> Result<Box<dyn FileCall>> {
+        self.base().files(container, user, operation).await
+    }
+
+    async fn start_kept(
+        &self,
+        container: &Attempt,
+        command: &KeptCommand,
+    ) -> Result<(KeptProcess, BoxStream<Result<Output>>)> {
+        if self.tasks.shim.kernel() == Kernel::Own {
+            let why = format!("the shim {} cannot keep commands", self.tasks.shim.name());
+            return Err(Error::new(ErrorKind::Unimplemented, why));
+        }
+        self.base().start_kept(container, command).await
+    }
+
+    async fn list_kept(&self, sandbox: SandboxId) -> Result<Vec<KeptProcess>> {
+        self.base().list_kept(sandbox).await
+    }
+
+    async fn kept_note(&self, sandbox: SandboxId, process: ProcessId) -> Result<String> {
+        self.base().kept_note(sandbox, process).await
+    }
+
+    async fn read_kept(
+        &self,
+        sandbox: SandboxId,
+        process: ProcessId,
+    ) -> Result<BoxStream<Result<Output>>> {
+        self.base().read_kept(sandbox, process).await
+    }
+
+    async fn write_kept(&self, sandbox: SandboxId, process: ProcessId) -> Result<Box<dyn Input>> {
+        self.base().write_kept(sandbox, process).await
+    }
+
+    async fn end_kept_input(&self, sandbox: SandboxId, process: ProcessId) -> Result<()> {
+        self.base().end_kept_input(sandbox, process).await
+    }
+}

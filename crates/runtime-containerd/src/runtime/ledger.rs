@@ -1,0 +1,115 @@
+//! The runs that containerd may have something of: one empty file for each, made before all else.
+//!
+//! So a sandbox that never got as far as containerd can be removed while that is away.
+
+use std::{
+    collections::BTreeMap,
+    fs::{self, DirBuilder},
+    io,
+    os::unix::fs::DirBuilderExt,
+    path::{Path, PathBuf},
+    sync::Mutex,
+};
+
+use cubelet_sandbox_core::{
+    Context, Result, SandboxId,
+    adapter::{Attempt, ProcessId},
+};
+
+use crate::lock;
+
+/// What is known of a run only while this daemon lives.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Notes {
+    /// The name of its first process, if a caller is attached to that.
+    pub(super) attached: Option<ProcessId>,
+    /// How often containerd has said that it ran out of memory.
+    pub(super) oom_kills: u64,
+}
+
+pub(super) struct Ledger {
+    dir: PathBuf,
+    runs: Mutex<BTreeMap<Attempt, Notes>>,
+}
+
+pub(super) fn write_run(run: &Attempt) -> String {
+    format!("{}.{}.{}", run.sandbox, run.container, run.number)
+}
+
+pub(super) fn read_run(text: &str) -> Option<Attempt> {
+    let [sandbox, container, number] = text.split('.').collect::<Vec<_>>()[..] else { return None };
+    let is_label = container.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-');
+    let container = Some(container).filter(|name| is_label && !name.is_empty())?.to_owned();
+    Some(Attempt { sandbox: sandbox.parse().ok()?, container, number: number.parse().ok()? })
+}
+
+impl Ledger {
+    pub(super) fn open(dir: &Path) -> Result<Self> {
+        let read = || -> io::Result<_> {
+            DirBuilder::new().recursive(true).mode(0o700).create(dir)?;
+            fs::read_dir(dir)?.map(|entry| Ok(entry?.file_name())).collect::<io::Result<Vec<_>>>()
+        };
+        let names = read().context(|| format!("cannot open {}", dir.display()))?;
+        let runs =
+            names.iter().filter_map(|name| Some((read_run(name.to_str()?)?, Notes::default())));
+        Ok(Self { dir: dir.to_owned(), runs: Mutex::new(runs.collect()) })
+    }
+
+    pub(super) fn path(&self, run: &Attempt) -> PathBuf {
+        self.dir.join(write_run(run))
+    }
+
+    /// It is not flushed: after a power cut, a sweep finds in containerd what is missing here.
+    pub(super) async fn add(&self, run: &Attempt) -> Result<()> {
+        let path = self.path(run);
+        tokio::fs::write(&path, "").await.context(|| format!("cannot write {}", path.display()))?;
+        self.notice(run.clone());
+        Ok(())
+    }
+
+    /// Remembers a run that was found in containerd.
+    pub(super) fn notice(&self, run: Attempt) {
+        lock(&self.runs).entry(run).or_default();
+    }
+
+    pub(super) async fn remove(&self, run: &Attempt) -> Result<()> {
+        let path = self.path(run);
+        match tokio::fs::remove_file(&path).await {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+            other => other.context(|| format!("cannot remove {}", path.display()))?,
+        }
+        lock(&self.runs).remove(run);
+        Ok(())
+    }
+
+    pub(super) fn all(&self) -> Vec<Attempt> {
+        lock(&self.runs).keys().cloned().collect()
+    }
+
+    pub(super) fn of(&self, sandbox: SandboxId) -> Vec<(Attempt, Notes)> {
+        let runs = lock(&self.runs);
+        let own = runs.range(Attempt { sandbox, ..Attempt::default() }..);
+        own.take_while(|(run, _)| run.sandbox == sandbox)
+            .map(|(run, it)| (run.clone(), *it))
+            .collect()
+    }
+
+    pub(super) fn note(&self, run: &Attempt, change: impl FnOnce(&mut Notes)) {
+        lock(&self.runs).get_mut(run).map(change);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_label_from_containerd_cannot_name_a_path() {
+        let run = Attempt { sandbox: SandboxId::from_bits(7), container: "a-1".into(), number: 3 };
+        assert_eq!(read_run(&write_run(&run)), Some(run));
+        for bad in ["0000000000000007.a/b.3", "0000000000000007..3", "7.a.3", "0000000000000007.a"]
+        {
+            assert_eq!(read_run(bad), None, "{bad}");
+        }
+    }
+}

@@ -1,0 +1,189 @@
+//! Containers as containerd's tasks.
+//!
+//! containerd 1.6 has no sandboxes, and keeps no output. So the built-in runtime makes each sandbox,
+//! with its cgroup, namespaces and monitor, and containerd runs the containers in it.
+
+mod events;
+mod exec;
+mod guest;
+mod ledger;
+mod task;
+mod tasks;
+
+use std::{fmt, path::Path, sync::Arc};
+
+use async_trait::async_trait;
+use cubelet_events::Event;
+use cubelet_runtime_oci::BuiltinRuntime;
+use cubelet_sandbox_core::{
+    Error, InstanceId, Result, SandboxId, Signal,
+    adapter::{
+        Attempt, BoxStream, ContainerConfig, Feature, Holding, Limits, MemoryVolume,
+        NetworkNamespace, Process, ProcessUsage, Runtime, SandboxConfig, SandboxReport,
+    },
+};
+use futures_util::stream;
+use tokio::{
+    sync::{Mutex, mpsc},
+    task::AbortHandle,
+};
+
+use self::{events::Listener, exec::Commands, ledger::Ledger, tasks::Tasks};
+use crate::{
+    Settings, Shim,
+    client::{Client, methods::VERSION},
+};
+
+const QUEUED_EVENTS: usize = 1024;
+
+/// One class on containerd: a [`Runtime`] and a [`Guest`](cubelet_sandbox_core::adapter::Guest).
+///
+/// Sandboxes go on when it is dropped, and when containerd restarts. While containerd is away,
+/// [`Runtime::inspect`] and [`Runtime::stop_sandbox`] fail for a sandbox that has a task.
+pub struct ContainerdRuntime {
+    tasks: Arc<Tasks>,
+    commands: Commands,
+    hints: Arc<Mutex<mpsc::Receiver<Event<SandboxId>>>>,
+    listener: AbortHandle,
+}
+
+impl fmt::Debug for ContainerdRuntime {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ContainerdRuntime").field("shim", &self.tasks.shim).finish_non_exhaustive()
+    }
+}
+
+impl ContainerdRuntime {
+    /// Starts the class `class`, which keeps its records in a directory of that name in `dir`.
+    /// `base` may serve other classes too. containerd need not be up yet.
+    ///
+    /// # Panics
+    ///
+    /// Outside a Tokio runtime.
+    pub fn start(
+        base: Arc<BuiltinRuntime>,
+        dir: &Path,
+        instance: InstanceId,
+        class: &str,
+        settings: &Settings,
+        shim: Shim,
+    ) -> Result<Self> {
+        settings.validate()?;
+        if class.is_empty()
+            || !class.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-')
+        {
+            return Err(Error::invalid(format_args!("{class:?} cannot name a class")));
+        }
+        let ledger = Ledger::open(&dir.join(class).join("runs"))?;
+        let commands = Commands::new(&dir.join(class).join("fifos"))?;
+        let tasks =
+            Arc::new(Tasks::new(base, Client::new(settings), ledger, shim, (instance, class)));
+        let (sender, hints) = mpsc::channel(QUEUED_EVENTS);
+        let listener = tokio::spawn(Listener::new(tasks.clone(), sender).run()).abort_handle();
+        Ok(Self { tasks, commands, hints: Arc::new(hints.into()), listener })
+    }
+
+    fn base(&self) -> &BuiltinRuntime {
+        &self.tasks.base
+    }
+}
+
+impl Drop for ContainerdRuntime {
+    fn drop(&mut self) {
+        self.listener.abort();
+    }
+}
+
+#[async_trait]
+impl Runtime for ContainerdRuntime {
+    type Event = Event<SandboxId>;
+
+    fn events(&self) -> BoxStream<Self::Event> {
+        let own = stream::unfold(self.hints.clone(), |hints| async {
+            let event = hints.lock().await.recv().await?;
+            Some((event, hints))
+        });
+        Box::pin(stream::select(own, self.base().events()))
+    }
+
+    fn lacks(&self, _class: &str) -> Vec<Feature> {
+        self.tasks.shim.lacks()
+    }
+
+    async fn create_cgroup(&self, sandbox: SandboxId, limits: &Limits) -> Result<()> {
+        self.base().create_cgroup(sandbox, limits).await
+    }
+
+    async fn create_sandbox(&self, config: &SandboxConfig) -> Result<NetworkNamespace> {
+        // A sandbox that fails here can be removed without containerd.
+        self.tasks.client.call(VERSION, ()).await?;
+        let mut config = config.clone();
+        config.class.clear();
+        self.base().create_sandbox(&config).await
+    }
+
+    async fn open_memory_volume(
+        &self,
+        sandbox: SandboxId,
+        name: &str,
+        bytes: Option<u64>,
+    ) -> Result<MemoryVolume> {
+        self.base().open_memory_volume(sandbox, name, bytes).await
+    }
+
+    async fn start_container(&self, config: &ContainerConfig) -> Result<Option<Process>> {
+        self.tasks.start(config).await
+    }
+
+    async fn signal_container(&self, container: &Attempt, signal: Signal) -> Result<()> {
+        self.tasks.signal(container, signal).await
+    }
+
+    async fn set_paused(&self, sandbox: SandboxId, paused: bool) -> Result<()> {
+        self.tasks.set_paused(sandbox, paused).await
+    }
+
+    async fn inspect(&self, sandbox: SandboxId) -> Result<SandboxReport> {
+        self.tasks.settle(sandbox).await
+    }
+
+    async fn stop_sandbox(&self, sandbox: SandboxId) -> Result<()> {
+        self.tasks.stop(sandbox).await
+    }
+
+    async fn remove_cgroup(&self, sandbox: SandboxId) -> Result<()> {
+        self.base().remove_host_cgroups(sandbox).await?;
+        self.base().remove_cgroup(sandbox).await
+    }
+
+    async fn remove_sandbox(&self, sandbox: SandboxId) -> Result<()> {
+        self.base().remove_sandbox(sandbox).await
+    }
+
+    async fn limit_node(&self, limits: &Limits) -> Result<()> {
+        self.base().limit_node(limits).await
+    }
+
+    async fn resize_container(&self, container: &Attempt, limits: &Limits) -> Result<()> {
+        self.base().resize_container(container, limits).await
+    }
+
+    async fn remove_container(&self, container: &Attempt) -> Result<()> {
+        self.tasks.settle(container.sandbox).await?;
+        self.base().remove_container(container).await
+    }
+
+    async fn usage(&self, sandbox: SandboxId) -> Result<ProcessUsage> {
+        self.base().usage(sandbox).await
+    }
+
+    async fn holdings(&self) -> Result<Vec<Holding>> {
+        Ok([self.tasks.holdings().await?, self.base().holdings().await?].concat())
+    }
+
+    async fn shutdown(&self) -> Result<()> {
+        self.listener.abort();
+        self.base().remove_host_parents().await?;
+        self.base().shutdown().await
+    }
+}

@@ -1,0 +1,238 @@
+//! Keeps a sandbox's tasks in containerd and its runs in the monitor in step.
+//!
+//! The monitor records a run between containerd's create and its start. So after a crash, a task
+//! that it does not know has never run and is removed, and one that it knows is never run twice.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use cubelet_runtime_oci::{
+    BuiltinRuntime,
+    hosted::{Kernel, clear_stage, unstage},
+};
+use cubelet_sandbox_core::{
+    Error, ErrorKind, InstanceId, Result, SandboxId, Signal,
+    adapter::{
+        Attempt, ContainerConfig, Exit, Holding, HoldingKind, Process, Runtime, SandboxReport,
+    },
+};
+
+use super::{
+    ledger::{Ledger, read_run, write_run},
+    task::{State, Task},
+};
+use crate::{
+    Shim,
+    client::{Client, is_silence, methods::LIST_CONTAINERS},
+    turns::Turns,
+    wire::Filters,
+};
+
+const OWNER_LABEL: &str = "cubelet.dev/owner";
+const RUN_LABEL: &str = "cubelet.dev/run";
+/// The code of a run that the monitor has recorded, and containerd could not start.
+const START_FAILED: i32 = 128;
+
+pub(super) struct Tasks {
+    pub(super) base: Arc<BuiltinRuntime>,
+    pub(super) client: Client,
+    pub(super) ledger: Ledger,
+    pub(super) shim: Shim,
+    /// Tells our containers from those of other instances and classes in the namespace.
+    owner: String,
+    turns: Turns<SandboxId>,
+}
+
+fn is_live(report: &SandboxReport, run: &Attempt) -> bool {
+    let mut running = report.containers.iter().filter(|each| report.alive && each.exit.is_none());
+    running.any(|each| each.name == run.container && each.attempt == run.number)
+}
+
+impl Tasks {
+    pub(super) fn new(
+        base: Arc<BuiltinRuntime>,
+        client: Client,
+        ledger: Ledger,
+        shim: Shim,
+        (instance, class): (InstanceId, &str),
+    ) -> Self {
+        let owner = format!("{instance}.{class}");
+        Self { base, client, ledger, shim, owner, turns: Turns::default() }
+    }
+
+    pub(super) fn task(&self, run: &Attempt) -> Task {
+        Task::new(&self.client, run)
+    }
+
+    pub(super) async fn start(&self, config: &ContainerConfig) -> Result<Option<Process>> {
+        let run = &config.attempt;
+        if read_run(&write_run(run)).is_none() {
+            return Err(Error::invalid(format_args!(
+                "{:?} cannot name a container",
+                run.container
+            )));
+        }
+        let _turn = self.turns.take(run.sandbox).await;
+        if is_live(&self.settle_in_turn(run.sandbox).await?, run) {
+            let why = format!(
+                "run {} of the container {} was started already",
+                run.number, run.container
+            );
+            return Err(Error::new(ErrorKind::AlreadyExists, why));
+        }
+        self.ledger.add(run).await?;
+        let started = self.launch(config).await;
+        if started.is_ok()
+            && let Err(error) = clear_stage(run).await
+        {
+            tracing::warn!(%error, "a container's mounts stay until it ends");
+        }
+        match &started {
+            Ok(attached) => {
+                self.ledger.note(run, |it| it.attached = attached.as_ref().map(|it| it.id))
+            }
+            // The next look at the sandbox finds out what came of it.
+            Err(error) if is_silence(error) => {}
+            Err(_) => drop(self.abort(run).await),
+        }
+        started
+    }
+
+    async fn launch(&self, config: &ContainerConfig) -> Result<Option<Process>> {
+        let (task, command) = (self.task(&config.attempt), &config.command);
+        let staged = self.base.stage(config, self.shim.kernel()).await?;
+        let labels = [(OWNER_LABEL, self.owner.clone()), (RUN_LABEL, write_run(&config.attempt))];
+        let labels = BTreeMap::from(labels.map(|(key, value)| (key.to_owned(), value)));
+        let pid = task.create(&staged, command, &self.shim, labels).await?;
+        let attached = staged.adopt(pid).await?;
+        task.start().await?;
+        if command.stdin && command.terminal.is_none() {
+            task.release_input().await?;
+        }
+        Ok(attached)
+    }
+
+    async fn abort(&self, run: &Attempt) -> Result<()> {
+        let exit = self.kill(run).await?;
+        self.retire(run, Exit { code: START_FAILED, ..exit }).await
+    }
+
+    /// What is so now. It fails if containerd has to be asked, and does not answer.
+    pub(super) async fn settle(&self, sandbox: SandboxId) -> Result<SandboxReport> {
+        let _turn = self.turns.take(sandbox).await;
+        self.settle_in_turn(sandbox).await
+    }
+
+    async fn settle_in_turn(&self, sandbox: SandboxId) -> Result<SandboxReport> {
+        let mut report = self.base.inspect(sandbox).await?;
+        let (runs, mut states) = (self.ledger.of(sandbox), Vec::new());
+        for (run, _) in &runs {
+            let state = match is_live(&report, run) {
+                true => self.task(run).state().await?,
+                false => State::Ended(self.kill(run).await?),
+            };
+            match state {
+                State::Ended(exit) => self.retire(run, exit).await?,
+                State::Created => self.finish_start(run).await?,
+                State::Running | State::Paused => {}
+            }
+            states.push(state);
+        }
+        if states.extract_if(.., |state| matches!(state, State::Ended(_))).count() > 0 {
+            report = self.base.inspect(sandbox).await?;
+        }
+        report.paused |= !states.is_empty() && states.iter().all(|state| *state == State::Paused);
+        // The monitor counts exactly, but sees nothing of another kernel's kills.
+        for (run, notes) in runs.iter().filter(|_| self.shim.kernel() == Kernel::Own) {
+            let same = report.containers.iter_mut().filter(|each| each.name == run.container);
+            for each in same.filter(|each| each.attempt == run.number) {
+                each.oom_kills = each.oom_kills.max(notes.oom_kills);
+            }
+        }
+        Ok(report)
+    }
+
+    /// For a start that was cut off. Its caller has gone, so nobody can end its input.
+    async fn finish_start(&self, run: &Attempt) -> Result<()> {
+        match self.task(run).start().await {
+            Ok(()) => clear_stage(run).await,
+            Err(error) if is_silence(&error) => Err(error),
+            // The earlier request was still under way.
+            Err(_) if self.task(run).state().await? != State::Created => clear_stage(run).await,
+            Err(_) => self.abort(run).await,
+        }
+    }
+
+    pub(super) async fn signal(&self, run: &Attempt, signal: Signal) -> Result<()> {
+        if !self.ledger.of(run.sandbox).iter().any(|(known, _)| known == run) {
+            return Ok(());
+        }
+        self.task(run).signal(signal).await?;
+        if signal == Signal::KILL { self.base.kill_if_frozen(run).await } else { Ok(()) }
+    }
+
+    /// Returns once containerd says that it has ended.
+    async fn kill(&self, run: &Attempt) -> Result<Exit> {
+        let task = self.task(run);
+        if let State::Ended(exit) = task.state().await? {
+            return Ok(exit);
+        }
+        self.signal(run, Signal::KILL).await?;
+        self.client.in_time(task.end()).await
+    }
+
+    /// The monitor's record of the end comes before containerd forgets it.
+    async fn retire(&self, run: &Attempt, exit: Exit) -> Result<()> {
+        self.base.conclude(run, exit).await?;
+        self.task(run).delete().await?;
+        unstage(run).await?;
+        self.ledger.remove(run).await
+    }
+
+    pub(super) async fn stop(&self, sandbox: SandboxId) -> Result<()> {
+        let _turn = self.turns.take(sandbox).await;
+        for (run, _) in self.ledger.of(sandbox) {
+            self.retire(&run, self.kill(&run).await?).await?;
+        }
+        self.base.stop_sandbox(sandbox).await
+    }
+
+    /// The sandbox's own freezer also holds the monitor's workers. It would hold a VM's shim too.
+    pub(super) async fn set_paused(&self, sandbox: SandboxId, paused: bool) -> Result<()> {
+        let _turn = self.turns.take(sandbox).await;
+        let change = async |paused: bool| {
+            if !paused {
+                self.base.set_paused(sandbox, false).await?;
+            }
+            for (run, _) in self.ledger.of(sandbox) {
+                self.task(&run).set_paused(paused).await?;
+            }
+            match paused && self.shim.kernel() == Kernel::Shared {
+                true => self.base.set_paused(sandbox, true).await,
+                false => Ok(()),
+            }
+        };
+        let changed = change(paused).await;
+        if paused && changed.as_ref().is_err_and(|error| !is_silence(error)) {
+            let _ = change(false).await;
+        }
+        changed
+    }
+
+    /// Our containers in containerd's namespace, and the ledger's files.
+    pub(super) async fn holdings(&self) -> Result<Vec<Holding>> {
+        let filters = vec![format!("labels.{OWNER_LABEL:?}=={:?}", self.owner)];
+        let listed = self.client.call(LIST_CONTAINERS, Filters { filters }).await?;
+        let files = self.ledger.all().into_iter().map(|run| (self.ledger.path(&run), run.sandbox));
+        let mut found = Vec::from_iter(files.map(|(path, owner)| {
+            Holding::new(HoldingKind::Lease, path.to_string_lossy(), Some(owner))
+        }));
+        for container in listed.containers {
+            let Some(run) = container.labels.get(RUN_LABEL).and_then(|text| read_run(text)) else {
+                continue;
+            };
+            found.push(Holding::new(HoldingKind::Container, container.id, Some(run.sandbox)));
+            self.ledger.notice(run);
+        }
+        Ok(found)
+    }
+}

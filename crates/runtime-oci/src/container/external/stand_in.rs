@@ -1,0 +1,242 @@
+//! The stand-in for a container that another daemon runs: its *host*, such as containerd.
+//!
+//! This child of the monitor mounts the container's files, and hands them to our daemon with a spec.
+//! Once the host has created the container, it gives the monitor the container's namespaces and
+//! streams. It lives until it is told that the container has ended.
+
+use std::{
+    fs::{self, DirBuilder, File, Permissions},
+    io,
+    os::{
+        fd::{AsFd, AsRawFd, OwnedFd},
+        unix::{
+            fs::{DirBuilderExt, FileTypeExt, OpenOptionsExt, PermissionsExt, chown},
+            net::UnixStream,
+        },
+    },
+    path::Path,
+    time::Duration,
+};
+
+use cubelet_sandbox_core::{
+    Error, ErrorKind, Result,
+    adapter::{Command, ContainerConfig},
+};
+use nix::{
+    sched::{CloneFlags, setns},
+    sys::signal::{SigSet, Signal},
+};
+use rustix::{
+    event::{PollFd, PollFlags, Timespec, poll},
+    fs::{CWD, FileType, Mode, mknodat},
+    process::{self, Pid, Resource},
+};
+
+use super::{add_mounts, agent, describe, plan};
+use crate::{
+    OciSpec,
+    cgroup::Cgroup,
+    container::{
+        Filesystem, Namespaces, Privileges, Progress, Sandbox, announce_ready, enter_new,
+        filesystem,
+        mounts::{DATA_ONLY, Detached, Root, make_dir, open_dir},
+        program, stdio,
+    },
+    hosted::{Kernel, Place},
+    step::Step,
+    sys,
+    wire::{self, Inbox, Received},
+};
+
+/// How long the host gets to pass on the last output. Our daemon waits longer.
+const LAST_OUTPUT: Duration = Duration::from_secs(2);
+/// The largest pipe, and the most that the monitor takes from one after the end.
+const LAST_OUTPUT_BYTES: usize = 1 << 20;
+
+/// The stand-in's whole life. `cgroup` has no limits yet. The caller has a new mount namespace.
+pub(in crate::container) fn stand_in(
+    sandbox: &Sandbox,
+    config: &ContainerConfig,
+    kernel: Kernel,
+    cgroup: &Cgroup,
+    monitor: &UnixStream,
+) -> Result<i32> {
+    SigSet::all().thread_set_mask().step(|| "cannot block signals")?;
+    let (daemon, theirs) = UnixStream::pair().step(|| "cannot make a socket")?;
+    let place = Place::of(&config.attempt);
+    let mut streams = furnish(&place, sandbox.users.first_id)
+        .step(|| format!("cannot make {}", place.dir().display()))?;
+    let spec = prepare(sandbox, config, kernel, cgroup, &place.tree(), monitor)?;
+    let tree = open_dir(CWD, place.tree()).and_then(Detached::bind_tree);
+    let tree = tree.step(|| "cannot copy the container's mounts")?;
+    // Acting as the sandbox's root has cleared this.
+    process::set_parent_process_death_signal(Some(process::Signal::KILL))
+        .step(|| "cannot follow the monitor")?;
+    process::chdir("/").step(|| "cannot leave the stage")?;
+
+    wire::send_message(monitor, &Progress::Offer, &[theirs.as_fd()])?;
+    drop(theirs);
+    wire::send_message(&daemon, &spec.into_json(), &[tree.as_fd()])?;
+    let Received::Message(first) = Inbox::default().receive(&daemon)? else {
+        return Err(Error::new(ErrorKind::Aborted, "the container was not created"));
+    };
+    if kernel == Kernel::Shared {
+        adopt(first, cgroup, monitor)?;
+    }
+    // Only now, for the runtime needs more memory and threads than a small container has.
+    cgroup.create(&config.limits)?;
+
+    let mut kept: Vec<_> = streams.iter().map(OwnedFd::as_raw_fd).collect();
+    let (outputs, mut spare_reader) = (streams.len(), None);
+    if config.command.stdin {
+        // A shim may open its end only at the start. With runc's, this waits until it has.
+        let reader = (kernel == Kernel::Own).then(|| open_reader(&place.stdin())).transpose();
+        spare_reader = reader.step(|| "cannot open standard input")?;
+        let writer = File::options().write(true).open(place.stdin());
+        streams.push(writer.step(|| "cannot open standard input")?.into());
+    }
+    kept.extend(spare_reader.iter().map(OwnedFd::as_raw_fd));
+    let copies = streams.iter().map(OwnedFd::try_clone).collect::<io::Result<_>>();
+    announce_ready(monitor, copies.step(|| "cannot pass on the standard streams")?)?;
+    // The caller never returns to the frames that own the rest.
+    let _ = sys::close_all_but(&kept);
+
+    let _ = SigSet::from(Signal::SIGTERM).wait();
+    // A host that has lost sight of a container says that it has ended.
+    let _ = cgroup.kill_all(LAST_OUTPUT);
+    await_last_output(&streams[..outputs]);
+    sys::exit(0)
+}
+
+/// Makes the place and its FIFOs. Returns the ends of output and errors.
+fn furnish(place: &Place, first_id: u32) -> io::Result<Vec<OwnedFd>> {
+    DirBuilder::new().mode(0o700).create(place.dir())?;
+    // The runtime goes there as the sandbox's root. No other user may reach its set-ID programs.
+    chown(place.dir(), None, Some(first_id))?;
+    fs::set_permissions(place.dir(), Permissions::from_mode(0o710))?;
+    make_dir(CWD, place.tree())?;
+    for fifo in [place.stdin(), place.stdout(), place.stderr()] {
+        mknodat(CWD, fifo, FileType::Fifo, Mode::from_raw_mode(0o600), 0)?;
+    }
+    Ok(vec![open_reader(&place.stdout())?, open_reader(&place.stderr())?])
+}
+
+fn open_reader(fifo: &Path) -> io::Result<OwnedFd> {
+    Ok(File::options().read(true).custom_flags(libc::O_NONBLOCK).open(fifo)?.into())
+}
+
+/// Mounts all that the container needs below `tree`, and describes it.
+fn prepare(
+    sandbox: &Sandbox,
+    config: &ContainerConfig,
+    kernel: Kernel,
+    cgroup: &Cgroup,
+    tree: &Path,
+    monitor: &UnixStream,
+) -> Result<OciSpec> {
+    rustix::process::umask(Mode::empty());
+    let top = Detached::new("tmpfs", &[("mode", "755")], DATA_ONLY);
+    let has_init = config.init || config.stay_up;
+    let agent = has_init.then(agent::open_files).transpose()?;
+    let root = Filesystem::of(config).mount_for_runtime(sandbox, &config.command.working_dir)?;
+    if let Some(files) = agent {
+        agent::install(files, &root)?;
+    }
+    (top.and_then(|top| top.attach(CWD, tree)).and_then(|_| add_mounts(tree, &root, cgroup)))
+        .step(|| "cannot mount the bundle")?;
+
+    let enter = || {
+        let root = open_dir(CWD, tree.join("rootfs")).step(|| "cannot open the root filesystem")?;
+        if kernel == Kernel::Own { enter_new(Root(root), monitor) } else { filesystem::pivot(root) }
+    };
+    let (privileges, keep) = (Privileges::of(config), [monitor.as_raw_fd()]);
+    let plan = plan::make(sandbox, &keep, enter, &config.command, &privileges, false)?;
+    let mut process = plan.map_err(|failure| program::failure_to_error(&failure))?;
+    if has_init {
+        agent::put_below_init(&mut process, config)?;
+    }
+    let spec = describe(tree, sandbox, &process, false).step(|| "cannot read the bundle")?;
+    let path = cgroup.path_for_runtime()?;
+    match kernel {
+        Kernel::Shared => Ok(spec.cgroup(&path, &Default::default())),
+        Kernel::Own => list_mounts(spec.cgroup(&path, &config.limits), config, &root, tree)
+            .step(|| "cannot mount the bundle"),
+    }
+}
+
+/// A VM gets its root filesystem without what is mounted in it, and sees no UTS namespace of ours.
+fn list_mounts(
+    mut spec: OciSpec,
+    config: &ContainerConfig,
+    root: &Root,
+    tree: &Path,
+) -> io::Result<OciSpec> {
+    let overlays = config.rootfs.overlays.iter().skip(1).map(|overlay| &overlay.target);
+    let targets = overlays.chain(config.mounts.iter().map(|mount| &mount.target)).map(Path::new);
+    for (index, target) in targets.filter(|target| !target.starts_with("/dev")).enumerate() {
+        let (mount, name) = (Detached::bind_tree(root.open(target)?)?, format!("mount-{index}"));
+        let point = Root(open_dir(CWD, tree)?).make(Path::new(&name), mount.kind()?)?;
+        mount.attach(point, "")?;
+        spec = spec.bind(&tree.join(name), target, &[]);
+    }
+    Ok(spec.hostname(&nix::unistd::gethostname()?.to_string_lossy()))
+}
+
+/// Makes a first process, which waits for its start, like one that the monitor has started.
+fn adopt(first: i32, cgroup: &Cgroup, monitor: &UnixStream) -> Result<()> {
+    let foreign = || {
+        let why = "the container is not where it was asked to be: its runtime must share Cubelet's \
+                   PID and cgroup namespaces";
+        Error::new(ErrorKind::FailedPrecondition, why)
+    };
+    let pid = Pid::from_raw(first.max(0)).ok_or_else(foreign)?;
+    let open = |name| File::open(format!("/proc/{first}/ns/{name}")).map_err(|_| foreign());
+    let namespaces = [open("mnt")?, open("pid")?, open("cgroup")?];
+    // After they are open, so that they are not those of a later process with its PID.
+    if !cgroup.take_over(pid)? {
+        return Err(foreign());
+    }
+    // What it has inherited from its host is not for a sandbox.
+    let _ = fs::write(format!("/proc/{first}/oom_score_adj"), "0");
+    for resource in [Resource::Nofile, Resource::Core] {
+        let _ = process::prlimit(Some(pid), resource, process::getrlimit(resource));
+    }
+    // So that it can open them again as /dev/stdout, whichever user it is.
+    for stream in (0..3).map(|number| format!("/proc/{first}/fd/{number}")) {
+        if fs::metadata(&stream).is_ok_and(|found| found.file_type().is_fifo()) {
+            let _ = fs::set_permissions(stream, Permissions::from_mode(0o666));
+        }
+    }
+    wire::send_message(monitor, &Progress::Built, &namespaces.each_ref().map(File::as_fd))
+}
+
+/// Makes room for what the host still holds, in case a slow reader keeps the monitor from reading,
+/// and waits until the host has closed its ends.
+fn await_last_output(outputs: &[OwnedFd]) {
+    for fifo in outputs {
+        let _ = rustix::pipe::fcntl_setpipe_size(fifo, LAST_OUTPUT_BYTES);
+    }
+    for fifo in outputs {
+        // A FIFO that never had a writer, as that of errors with a terminal, shows no hang-up.
+        drop(File::options().write(true).open(format!("/proc/self/fd/{}", fifo.as_raw_fd())));
+        let limit = Timespec::try_from(LAST_OUTPUT).ok();
+        let _ = poll(&mut [PollFd::new(fifo, PollFlags::empty())], limit.as_ref());
+    }
+}
+
+/// Writes on standard output, as JSON, what a command in a hosted container is to be.
+pub(in crate::container) fn print_plan(
+    sandbox: &Sandbox,
+    view: &Namespaces,
+    command: &Command,
+    privileges: &Privileges,
+    monitor: &UnixStream,
+) -> Result<i32> {
+    let enter =
+        || setns(&view.mount, CloneFlags::CLONE_NEWNS).step(|| "cannot enter the container");
+    let plan = plan::make(sandbox, &[view.mount.as_raw_fd()], enter, command, privileges, false)?;
+    announce_ready(monitor, stdio::set_up(None, false).step(|| "cannot make pipes")?)?;
+    let mut output = File::from(rustix::io::dup(io::stdout()).step(|| "cannot make pipes")?);
+    let _ = sys::close_all_but(&[output.as_raw_fd()]);
+    sys::exit(i32::from(serde_json::to_writer(&mut output, &plan).is_err()))
+}
