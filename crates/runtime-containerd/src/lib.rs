@@ -2,7 +2,7 @@
 //!
 //! [`ContainerdImages`] serves the images of one of its namespaces, and [`ContainerdRuntime`] runs
 //! containers as its tasks, with one [`Shim`]. containerd must share this process's machine, with its
-//! mount, PID and cgroup namespaces. `examples/run.rs` puts the parts together.
+//! mount, PID and cgroup namespaces. `examples/on_containerd.rs` puts the parts together.
 
 #![forbid(unsafe_code)]
 
