@@ -9,6 +9,7 @@
 mod adapters;
 mod capacity;
 mod cleanup;
+mod crash_point;
 mod engine;
 mod health;
 mod hints;

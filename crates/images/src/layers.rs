@@ -15,6 +15,7 @@ use ring::rand::{SystemRandom, generate};
 use tokio::{runtime::Handle, sync::watch};
 
 use crate::{
+    between_crash_points,
     digest::{Digest, to_hex},
     lock,
 };
@@ -51,7 +52,8 @@ impl Janitor {
         self.claim(&path);
         self.busy.send_modify(|count| *count += 1);
         self.runtime.spawn_blocking(move || {
-            if let Err(error) = cubelet_tree::remove(&path) {
+            if let Err(error) = between_crash_points("remove layer", || cubelet_tree::remove(&path))
+            {
                 tracing::warn!(%error, "an unused directory stays until the next sweep");
             }
             janitor.unclaim(&path);

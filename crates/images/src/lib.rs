@@ -39,6 +39,19 @@ async fn blocking<T: Send + 'static>(
     tokio::task::spawn_blocking(work).await.map_err(Error::internal)?
 }
 
+/// Does `work` between two of the points at which the crash tests stop the daemon.
+fn between_crash_points<T>(what: &str, work: impl FnOnce() -> T) -> T {
+    let pass = |moment| {
+        if cfg!(debug_assertions) {
+            tracing::trace!(target: "crash_point", "{moment} {what}");
+        }
+    };
+    pass("before");
+    let done = work();
+    pass("after");
+    done
+}
+
 /// One request's panic must not take the store from all others.
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)

@@ -10,7 +10,7 @@ use futures_util::future::try_join_all;
 use tokio::sync::Semaphore;
 
 use crate::{
-    blocking,
+    between_crash_points, blocking,
     catalog::Unpacked,
     digest::Digest,
     flight::{Crew, Flight, Flights},
@@ -211,7 +211,8 @@ impl Puller {
         crew.report(0, wanted.progress(PullStage::Unpacking, 0));
         let (store, diff_id) = (self.store.clone(), wanted.diff_id.clone());
         let cancel = crew.cancel.clone();
-        blocking(move || unpack::unpack(&store, file, &diff_id, parent, &cancel))
+        let unpack = move || unpack::unpack(&store, file, &diff_id, parent, &cancel);
+        blocking(|| between_crash_points("unpack", unpack))
             .await
             .context(|| format!("cannot unpack layer {name}"))
     }

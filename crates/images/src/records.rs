@@ -14,7 +14,7 @@ use cubelet_sandbox_core::{
 };
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
-use crate::digest::Digest;
+use crate::{between_crash_points, digest::Digest};
 
 const VERSION: u32 = 1;
 
@@ -94,7 +94,8 @@ impl Records {
             file.persist(&path)?;
             sync(&self.dir)
         };
-        write().context(|| format!("cannot write {}", path.display()))
+        between_crash_points("catalog write", write)
+            .context(|| format!("cannot write {}", path.display()))
     }
 
     /// Keeps a time in the record's inode, which needs neither space nor a flush. A write clears it.
@@ -116,17 +117,19 @@ impl Records {
 
     pub(crate) fn rename(&self, key: &str, new_key: &str) -> Result<()> {
         let path = self.path(key);
-        (fs::rename(&path, self.path(new_key)).and_then(|()| sync(&self.dir)))
+        let rename = || fs::rename(&path, self.path(new_key)).and_then(|()| sync(&self.dir));
+        between_crash_points("catalog write", rename)
             .context(|| format!("cannot rename {}", path.display()))
     }
 
     pub(crate) fn delete(&self, key: &str) -> Result<()> {
         let path = self.path(key);
-        match fs::remove_file(&path) {
+        let delete = || match fs::remove_file(&path) {
             Err(error) if error.kind() != io::ErrorKind::NotFound => Err(error),
             _ => sync(&self.dir),
-        }
-        .context(|| format!("cannot remove {}", path.display()))
+        };
+        between_crash_points("catalog write", delete)
+            .context(|| format!("cannot remove {}", path.display()))
     }
 }
 

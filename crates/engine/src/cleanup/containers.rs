@@ -18,7 +18,7 @@ use super::{
     since_epoch,
 };
 use crate::{
-    blocking,
+    blocking, crash_point,
     engine::Shared,
     now,
     owner::{Handle, View},
@@ -151,7 +151,7 @@ impl Shared {
     pub(super) async fn remove_run(&self, owner: &Handle, run: &Attempt) -> Result<()> {
         let class = owner.workflows.class()?;
         if_supported(class.runtime.remove_container(run).await)?;
-        class.images.remove_rootfs(run).await?;
+        crash_point::during("remove rootfs", class.images.remove_rootfs(run)).await?;
         let logs = logs_of(owner, run).await;
         blocking(move || logs.iter().try_for_each(|log| cubelet_tree::remove(log))).await?;
         // An owner that has ended has forgotten all its runs.

@@ -7,7 +7,7 @@ use cubelet_sandbox_core::{Error, Result, Severity, adapter::DiskUsage};
 use tokio::sync::{Mutex, MutexGuard};
 
 use super::{CleanupReport, Removal, since_epoch};
-use crate::{engine::Shared, now};
+use crate::{crash_point, engine::Shared, now};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Mode {
@@ -150,7 +150,9 @@ impl Round<'_> {
         if self.shared.stopping.is_cancelled() {
             return false;
         }
-        let removed = if self.is_dry() { Ok(()) } else { removal.await };
+        let (_, action, _) = item.kind.words();
+        let removed =
+            if self.is_dry() { Ok(()) } else { crash_point::during(action, removal).await };
         self.conclude(item, removed.map(|()| frees))
     }
 

@@ -20,7 +20,7 @@ use tokio_util::sync::CancellationToken;
 
 use self::database::Database;
 pub(crate) use self::database::exists;
-use crate::{lock, stopped};
+use crate::{crash_point, lock, stopped};
 
 const RETRY_AFTER: Duration = Duration::from_secs(1);
 
@@ -159,7 +159,10 @@ fn write_until_closed(
                 owed.extend(submission.batch.clone());
             }
         }
+        // Two for each submission, so that their number does not depend on the grouping.
+        let points: Vec<_> = group.iter().map(|_| crash_point::around("store write")).collect();
         let result = database.write(&batch).context(|| "cannot write to the store");
+        drop(points);
         match &result {
             Ok(()) => owed.clear(),
             Err(error) if !group.is_empty() => tracing::error!(%error),

@@ -5,6 +5,7 @@ use cubelet_sandbox_core::{
 };
 
 use super::{Workflows, network_request};
+use crate::crash_point;
 
 impl Workflows {
     /// Gives the kernel the limits and rules of `target`.
@@ -39,7 +40,7 @@ impl Workflows {
                 class.runtime.set_paused(self.id, true).await?;
             }
             for run in runs {
-                class.images.capture(run, snapshot).await?;
+                crash_point::during("frozen copy", class.images.capture(run, snapshot)).await?;
             }
             Ok(Outcome::Done)
         };

@@ -21,7 +21,7 @@ use cubelet_sandbox_core::{
 use tracing::{Instrument, Span};
 
 pub(crate) use self::environment::network_request;
-use crate::{RuntimeClass, Supplies, Timing, engine::Shared, layout::Layout, lock};
+use crate::{RuntimeClass, Supplies, Timing, crash_point, engine::Shared, layout::Layout, lock};
 
 /// Lists the steps once, so that a test which walks [`Step::ALL`] cannot miss a new one.
 macro_rules! steps {
@@ -188,10 +188,10 @@ impl Workflows {
         strike(Moment::After).map(|()| done)
     }
 
-    /// Gives `work` a span, and adds its time to the timing and the metric of that name.
+    /// Gives `work` a span and crash points, and adds its time to the timing and the metric of that name.
     pub(crate) async fn timed<T>(&self, name: &str, work: impl Future<Output = T>) -> T {
         let began = Instant::now();
-        let result = work.instrument(step_span(name, self.id)).await;
+        let result = crash_point::during(name, work).instrument(step_span(name, self.id)).await;
         self.shared.metrics.step(name, self.source, began.elapsed());
         let timings = &mut lock(&self.notes).timings;
         match timings.iter_mut().find(|timing| timing.step == name) {

@@ -57,6 +57,8 @@ pub(super) fn install(config: &Config, root: Option<&Path>) -> Result<impl Sized
     // Joined by `and_then`, a layer that is `None` would turn every level off.
     let mut layers = vec![lines.with_filter(filter).boxed()];
     layers.extend(spans.map(Layer::boxed));
+    #[cfg(debug_assertions)]
+    layers.extend(super::crash_points::layer().map(Layer::boxed));
     let subscriber = tracing_subscriber::registry().with(layers);
     tracing::subscriber::set_global_default(subscriber).map_err(Error::internal)?;
     Ok(exporter)

@@ -2,6 +2,8 @@
 
 #[cfg(feature = "kubernetes")]
 mod cluster;
+#[cfg(debug_assertions)]
+mod crash_points;
 mod http;
 mod logging;
 mod node_flags;
