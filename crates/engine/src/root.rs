@@ -20,7 +20,8 @@ pub struct Root {
 
 impl Root {
     /// Opens the directory, and makes it if it is missing. Fails with
-    /// [`ErrorKind::AlreadyExists`] while another engine has it open.
+    /// [`ErrorKind::AlreadyExists`] while another engine has it open, and with
+    /// [`ErrorKind::FailedPrecondition`] if a later version has given it another format.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
         let doing = || format!("cannot open the root directory {}", path.display());
@@ -35,6 +36,8 @@ impl Root {
                 return Err(Error::new(ErrorKind::AlreadyExists, message)).context(doing);
             }
         }
+        // Here, before any adapter can take a later version's files for leftovers.
+        crate::store::check_format(&path.join("store")).context(doing)?;
         let file = path.join("instance");
         let instance =
             read_or_make_instance(&file).context(|| format!("cannot load {}", file.display()))?;

@@ -14,8 +14,8 @@ use redb::{ReadableTable, TableDefinition};
 use super::{Batch, Contents};
 use crate::layout::{make_private_dir, write_durably};
 
-/// The layout of the store and of its records. It has a file of its own, because opening the
-/// database already writes to it.
+/// The layout of the store, of its records, and of all else in the root: see `docs/upgrading.md`.
+/// It has a file of its own, because opening the database already writes to it.
 const FORMAT: u32 = 1;
 const RECORDS: TableDefinition<&str, &[u8]> = TableDefinition::new("records");
 const COUNTERS: TableDefinition<&str, u64> = TableDefinition::new("counters");
@@ -42,11 +42,27 @@ fn convert(error: impl Into<redb::Error>) -> Error {
     }
 }
 
+/// Refuses a store of another format, and writes nothing. Answers whether there is a store.
+pub(crate) fn check_format(directory: &Path) -> Result<bool> {
+    let text = match fs::read_to_string(directory.join("format")) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(false),
+        read => read.context(|| "cannot read the file format")?,
+    };
+    let problem = match text.trim().parse::<u32>() {
+        Ok(FORMAT) => return Ok(true),
+        Ok(other) => {
+            format!("it has format {other} and this Cubelet reads {FORMAT}; upgrade Cubelet")
+        }
+        Err(_) => "the file format holds no number; restore it".to_owned(),
+    };
+    Err(Error::new(ErrorKind::FailedPrecondition, problem))
+}
+
 impl Database {
     pub(super) fn open(directory: &Path) -> Result<(Self, Contents)> {
         make_private_dir(directory)?;
         let mut database = Self { directory: directory.to_owned(), open: None, has_reserve: false };
-        if !database.check_format()? {
+        if !check_format(directory)? {
             database.create().context(|| "cannot make records.redb")?;
             write_durably(&directory.join("format"), format!("{FORMAT}\n").as_bytes())?;
         }
@@ -77,22 +93,6 @@ impl Database {
             drop(records);
             transaction.commit().map_err(convert)
         })
-    }
-
-    /// Answers whether the store has been made.
-    fn check_format(&self) -> Result<bool> {
-        let text = match fs::read_to_string(self.directory.join("format")) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(false),
-            read => read.context(|| "cannot read the file format")?,
-        };
-        let problem = match text.trim().parse::<u32>() {
-            Ok(FORMAT) => return Ok(true),
-            Ok(other) => {
-                format!("it has format {other} and this Cubelet reads {FORMAT}; upgrade Cubelet")
-            }
-            Err(_) => "the file format holds no number; restore it".to_owned(),
-        };
-        Err(Error::new(ErrorKind::FailedPrecondition, problem))
     }
 
     /// The file gets its name only once it is whole, so that a crash cannot leave a damaged one.

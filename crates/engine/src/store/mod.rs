@@ -19,7 +19,7 @@ use tokio::sync::oneshot;
 use tokio_util::sync::CancellationToken;
 
 use self::database::Database;
-pub(crate) use self::database::exists;
+pub(crate) use self::database::{check_format, exists};
 use crate::{crash_point, lock, stopped};
 
 const RETRY_AFTER: Duration = Duration::from_secs(1);
