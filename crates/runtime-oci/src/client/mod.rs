@@ -146,6 +146,17 @@ impl BuiltinRuntime {
         Link::call(&self.sandbox_dir(sandbox), Socket::Monitor, request).await
     }
 
+    /// Only its monitor knows: a run that was lost with an earlier one has no end in its record.
+    async fn is_running(&self, run: &Attempt) -> Result<bool> {
+        match self.ask(run.sandbox, &Request::Inspect).await? {
+            Some((Reply::Report(live), _)) => Ok(live.iter().any(|each| {
+                (&each.name, each.attempt, each.exit) == (&run.container, run.number, None)
+            })),
+            Some((other, _)) => Err(unexpected(&other)),
+            None => Ok(false),
+        }
+    }
+
     /// Starts a monitor; without a cgroup, one for copies. Returns its subscription, and the network
     /// namespace.
     async fn launch_monitor(
@@ -362,7 +373,8 @@ impl Runtime for BuiltinRuntime {
         let Some(latest) = latest.filter(|latest| latest.attempt >= container.number) else {
             return Ok(());
         };
-        if report.alive && latest.attempt == container.number && latest.exit.is_none() {
+        let has_no_end = latest.attempt == container.number && latest.exit.is_none();
+        if has_no_end && self.is_running(container).await? {
             return Err(Error::new(
                 ErrorKind::FailedPrecondition,
                 format_args!("the container {} still runs: stop it first", latest.name),
