@@ -51,8 +51,9 @@ pub(crate) const TTY_GROUP: u32 = 5;
 /// Mounts all three. The caller is in the container's namespaces, but for the user namespace.
 pub(super) fn mount(root: &Root, shm: Detached, cgroup: &Cgroup, first_id: u32) -> Result<()> {
     let dev = mount_dev(root, shm, first_id).step(|| "cannot mount /dev in the container")?;
-    mount_proc(root, &dev).step(|| "cannot mount /proc in the container")?;
-    mount_sys(root, &dev, cgroup).step(|| "cannot mount /sys in the container")
+    let mut covers = Covers { dev, empty: None };
+    mount_proc(root, &mut covers).step(|| "cannot mount /proc in the container")?;
+    mount_sys(root, &mut covers, cgroup).step(|| "cannot mount /sys in the container")
 }
 
 /// For an external runtime, which mounts all three: their places, and a `/dev` with no devices.
@@ -93,7 +94,7 @@ fn mount_dev(root: &Root, shm: Detached, first_id: u32) -> io::Result<OwnedFd> {
     Ok(dev)
 }
 
-fn mount_proc(root: &Root, dev: &OwnedFd) -> io::Result<()> {
+fn mount_proc(root: &Root, covers: &mut Covers) -> io::Result<()> {
     let proc = Detached::new("proc", &[], DATA_ONLY)?.attach(root.make_real_dir("proc")?, "")?;
     for name in READ_ONLY_IN_PROC {
         match Detached::bind(&proc, name) {
@@ -101,13 +102,13 @@ fn mount_proc(root: &Root, dev: &OwnedFd) -> io::Result<()> {
             other => drop(other?.restricted(READ_ONLY)?.attach(&proc, name)?),
         }
     }
-    mask(&proc, MASKED_IN_PROC, dev)
+    covers.mask(&proc, MASKED_IN_PROC)
 }
 
-fn mount_sys(root: &Root, dev: &OwnedFd, cgroup: &Cgroup) -> io::Result<()> {
+fn mount_sys(root: &Root, covers: &mut Covers, cgroup: &Cgroup) -> io::Result<()> {
     let sys = Detached::new("sysfs", &[], DATA_ONLY | READ_ONLY)?
         .attach(root.make_real_dir("sys")?, "")?;
-    mask(&sys, MASKED_IN_SYS, dev)?;
+    covers.mask(&sys, MASKED_IN_SYS)?;
     mount_cgroups(&sys, Path::new("fs/cgroup"), cgroup)
 }
 
@@ -125,18 +126,31 @@ pub(super) fn mount_cgroups(parent: &OwnedFd, place: &Path, cgroup: &Cgroup) -> 
     sys::restrict_mount(view.as_fd(), DATA_ONLY | READ_ONLY, None, true)
 }
 
-/// Hides each of `names` that exists behind `/dev/null` or an empty directory.
-fn mask(dir: &OwnedFd, names: &[&str], dev: &OwnedFd) -> io::Result<()> {
-    for name in names {
-        let cover = match fs::statat(dir, *name, AtFlags::SYMLINK_NOFOLLOW) {
-            Err(rustix::io::Errno::NOENT) => continue,
-            Err(errno) => return Err(errno.into()),
-            Ok(stat) if FileType::from_raw_mode(stat.st_mode) == FileType::Directory => {
-                Detached::new("tmpfs", &[("mode", "555")], DATA_ONLY | READ_ONLY)?
+/// What hides a file, and what hides a directory. Each filesystem costs time and kernel memory, so
+/// a container has one for all directories.
+struct Covers {
+    dev: OwnedFd,
+    empty: Option<OwnedFd>,
+}
+
+impl Covers {
+    /// Hides each of `names` that exists behind `/dev/null` or an empty directory.
+    fn mask(&mut self, dir: &OwnedFd, names: &[&str]) -> io::Result<()> {
+        for name in names {
+            let is_dir = match fs::statat(dir, *name, AtFlags::SYMLINK_NOFOLLOW) {
+                Err(rustix::io::Errno::NOENT) => continue,
+                stat => FileType::from_raw_mode(stat?.st_mode) == FileType::Directory,
+            };
+            let cover = match &self.empty {
+                _ if !is_dir => Detached::bind(&self.dev, "null"),
+                Some(empty) => Detached::bind(empty, "."),
+                None => Detached::new("tmpfs", &[("mode", "555")], DATA_ONLY | READ_ONLY),
+            };
+            let attached = cover?.attach(dir, name)?;
+            if is_dir {
+                self.empty = Some(attached);
             }
-            Ok(_) => Detached::bind(dev, "null")?,
-        };
-        cover.attach(dir, name)?;
+        }
+        Ok(())
     }
-    Ok(())
 }
