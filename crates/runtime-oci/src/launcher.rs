@@ -7,7 +7,7 @@ use std::{
     fs::File,
     io,
     os::{
-        fd::{AsFd, AsRawFd, OwnedFd},
+        fd::{AsFd, AsRawFd},
         unix::net::UnixStream,
     },
     sync::{
@@ -82,8 +82,8 @@ fn run() -> Result<()> {
     loop {
         match inbox.receive(&daemon)? {
             Received::Message(Launch) => {
-                if let Ok([listener, creator]) = <[OwnedFd; 2]>::try_from(inbox.take_fds()) {
-                    launch(listener, &creator.into(), filter);
+                if let Some(creator) = inbox.take_fds().pop() {
+                    launch(&creator.into(), filter);
                 }
             }
             Received::NotYet | Received::Closed => return Ok(()),
@@ -120,12 +120,10 @@ fn detach() -> io::Result<()> {
     Ok(stdio::dup2_stderr(&null)?)
 }
 
-fn launch(listener: OwnedFd, creator: &UnixStream, filter: &'static Filter) {
+fn launch(creator: &UnixStream, filter: &'static Filter) {
     let forked = creator.try_clone().and_then(|connection| {
-        let keep = [listener.as_raw_fd(), connection.as_raw_fd()];
-        sys::fork(CloneFlags::CLONE_NEWNS, None, &keep, || {
-            monitor::run(listener.into(), connection, filter)
-        })
+        let keep = [connection.as_raw_fd()];
+        sys::fork(CloneFlags::empty(), None, &keep, || monitor::run(connection, filter))
     });
     if let Err(error) = forked.step(|| "cannot start the sandbox's monitor") {
         let _ = wire::send_message(creator, &Reply::Failed(error), &[]);

@@ -21,13 +21,19 @@ pub(crate) struct LauncherConfig {
     pub(crate) cgroup_parent: Option<PathBuf>,
 }
 
-/// Every later message to the launcher. It comes with a monitor's listening socket, and with a
-/// connection on which a [`MonitorConfig`] waits.
+/// Every later message to the launcher. It comes with a connection on which a [`Groundwork`] waits.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Launch;
 
-/// The first message to a monitor. It answers [`Reply::Done`] with the network namespace, and the
-/// connection goes on as after [`Request::Subscribe`].
+/// The first message to a monitor: all that it needs to make its namespaces. It answers only if it fails.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Groundwork {
+    /// The host ID of the sandbox's root.
+    pub(crate) first_id: u32,
+}
+
+/// The second, which comes with its listening socket. It answers [`Reply::Done`] with the network
+/// namespace, and the connection goes on as after [`Request::Subscribe`].
 #[derive(Serialize, Deserialize)]
 pub(crate) struct MonitorConfig {
     pub(crate) sandbox: SandboxConfig,
@@ -35,8 +41,6 @@ pub(crate) struct MonitorConfig {
     pub(crate) dir: PathBuf,
     /// An empty directory, over which the monitor keeps its own mounts.
     pub(crate) stage: PathBuf,
-    /// The host ID of the sandbox's root.
-    pub(crate) first_id: u32,
     /// A monitor without a cgroup only serves copies for a stopped sandbox, and ends when idle.
     pub(crate) cgroup: Option<Cgroup>,
     #[serde(default)]

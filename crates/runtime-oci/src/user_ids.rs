@@ -4,7 +4,9 @@
 //! directory. Making a link is atomic, so no lock is needed; a reboot frees all.
 
 use std::{
-    fs, io,
+    fs,
+    hash::{BuildHasher, RandomState},
+    io,
     ops::Range,
     os::unix::fs::symlink,
     path::{Path, PathBuf},
@@ -63,14 +65,30 @@ impl UserIds {
         self.0.len()
     }
 
-    /// Gives the first ID of the sandbox's block, which is claimed unless it has one.
-    pub(crate) fn lease(&self, sandbox: SandboxId, dir: &SandboxDir) -> Result<u32> {
+    /// Every block, beginning with one that `seed` picks.
+    fn starting_at(&self, seed: u64) -> impl Iterator<Item = &u32> {
+        let (before, after) = self.0.split_at((seed % self.0.len() as u64) as usize);
+        after.iter().chain(before)
+    }
+
+    /// The first ID of a block that is free now. It is not claimed.
+    pub(crate) fn suggest(&self) -> Option<u32> {
+        let mut blocks = self.starting_at(RandomState::new().hash_one(())).copied();
+        blocks.find(|first| !claim_on(*first).is_symlink())
+    }
+
+    /// Gives the first ID of the sandbox's block. Unless it has one, `wanted` or another is claimed.
+    pub(crate) fn lease(
+        &self,
+        sandbox: SandboxId,
+        dir: &SandboxDir,
+        wanted: Option<u32>,
+    ) -> Result<u32> {
         if let Some(first) = held(dir).and_then(|claim| claim.file_name()?.to_str()?.parse().ok()) {
             return Ok(first);
         }
-        let (before, after) = self.0.split_at((sandbox.bits() % self.0.len() as u64) as usize);
-        for first in after.iter().chain(before) {
-            let claim = Path::new(CLAIMS).join(first.to_string());
+        for first in wanted.iter().chain(self.starting_at(sandbox.bits())) {
+            let claim = claim_on(*first);
             if !claim.is_symlink() && try_claim(&claim, dir)? {
                 return Ok(*first);
             }
@@ -83,6 +101,10 @@ impl UserIds {
             ),
         ))
     }
+}
+
+fn claim_on(first: u32) -> PathBuf {
+    Path::new(CLAIMS).join(first.to_string())
 }
 
 fn delegated_range(line: &str) -> Option<Range<u64>> {

@@ -192,7 +192,7 @@ impl BuiltinRuntime {
         let mut config = SandboxConfig::default();
         config.id = sandbox;
         // The subscription keeps the new monitor from ending until it has the request.
-        let _subscription = self.launch_monitor(config, None).await?;
+        let _subscription = self.launch_monitor(config, Socket::Copies).await?;
         let (reply, link) =
             Link::call(&dir, Socket::Copies, &request).await?.ok_or_else(not_running)?;
         attach(reply, link, None)

@@ -3,9 +3,11 @@
 use std::{
     hash::{BuildHasher, RandomState},
     io::Read,
-    os::{fd::OwnedFd, unix::process::CommandExt},
+    os::unix::process::CommandExt,
     path::PathBuf,
     process::{self, Child, Command, Stdio},
+    sync::Arc,
+    time::Duration,
 };
 
 use cubelet_sandbox_core::{Error, ErrorKind, InstanceId, Result};
@@ -14,28 +16,33 @@ use tokio::sync::{MappedMutexGuard, Mutex, MutexGuard};
 use super::{
     blocking,
     link::{Link, in_time},
+    spare::Spare,
 };
 use crate::{
     Settings,
     cgroup::{self, Cgroup},
     launcher,
-    protocol::{Launch, LauncherConfig},
+    protocol::LauncherConfig,
     step::Step,
+    user_ids::UserIds,
     wire::Frame,
 };
 
 const LAUNCHER: &str = "the runtime's helper";
+/// From a container's start. By then its creator has been answered, and is not slowed.
+const RESTOCK_AFTER: Duration = Duration::from_millis(3);
 
 pub(super) struct Helper {
     program: PathBuf,
     config: LauncherConfig,
-    running: Mutex<Option<Running>>,
+    running: Arc<Mutex<Option<Running>>>,
 }
 
 struct Running {
     process: Owned,
     link: Link,
     parent: Cgroup,
+    spare: Option<Spare>,
 }
 
 /// A child that ends with this value.
@@ -63,7 +70,7 @@ impl Helper {
             }
         };
         let config = LauncherConfig { instance, cgroup_parent: settings.cgroup_parent.clone() };
-        Ok(Self { program, config, running: Mutex::new(None) })
+        Ok(Self { program, config, running: Arc::default() })
     }
 
     /// The cgroup that new sandboxes go below.
@@ -76,12 +83,28 @@ impl Helper {
         self.running.lock().await.as_ref().map(|running| running.parent.clone())
     }
 
-    /// Has a monitor forked that takes over both sockets. If that fails, they are closed.
-    pub(super) async fn launch(&self, listener: OwnedFd, creator: OwnedFd) -> Result<()> {
-        in_time(LAUNCHER, async {
-            self.running().await?.link.send(&Launch, &[listener, creator]).await
-        })
-        .await
+    /// Has a monitor forked for the block that begins with `first_id`.
+    pub(super) async fn launch(&self, first_id: u32) -> Result<Spare> {
+        in_time(LAUNCHER, async { Spare::order(&self.running().await?.link, first_id).await }).await
+    }
+
+    /// The monitor that was forked ahead, if there is one.
+    pub(super) async fn take_spare(&self) -> Option<Spare> {
+        self.running.lock().await.as_mut()?.spare.take().filter(Spare::is_waiting)
+    }
+
+    /// Has one forked ahead for the next sandbox. That starts no launcher, and may fail unseen.
+    pub(super) fn restock_soon(&self, user_ids: Arc<UserIds>) {
+        let running = Arc::downgrade(&self.running);
+        tokio::spawn(async move {
+            tokio::time::sleep(RESTOCK_AFTER).await;
+            let running = running.upgrade()?;
+            let mut running = running.lock().await;
+            let running = running.as_mut().filter(|running| running.spare.is_none())?;
+            let order = Spare::order(&running.link, user_ids.suggest()?);
+            running.spare = in_time(LAUNCHER, order).await.ok();
+            Some(())
+        });
     }
 
     /// Ends the launcher. A later call starts another.
@@ -119,7 +142,7 @@ impl Helper {
 
         link.send(&self.config, &[]).await?;
         if let Some(Frame::Message(parent)) = link.frame::<Result<Cgroup>>().await? {
-            return Ok(Running { process, link, parent: parent? });
+            return Ok(Running { process, link, parent: parent?, spare: None });
         }
         let said = blocking(move || {
             let mut said = Vec::new();

@@ -8,6 +8,7 @@ mod holdings;
 pub(crate) mod hosted;
 mod link;
 mod parents;
+mod spare;
 mod watch;
 
 use std::{
@@ -36,7 +37,7 @@ use tokio::sync::OwnedMutexGuard;
 
 use self::{
     helper::Helper,
-    link::{Link, MONITOR, PATIENCE, in_time, too_slow, unexpected},
+    link::{Link, MONITOR, PATIENCE, too_slow, unexpected},
     parents::Parents,
     watch::Watches,
 };
@@ -157,35 +158,39 @@ impl BuiltinRuntime {
         }
     }
 
-    /// Starts a monitor; without a cgroup, one for copies. Returns its subscription, and the network
-    /// namespace.
+    /// Starts a monitor that listens on `socket`: the sandbox's own, or one for copies. Returns its
+    /// subscription, and the network namespace.
     async fn launch_monitor(
         &self,
         sandbox: SandboxConfig,
-        cgroup: Option<Cgroup>,
+        socket: Socket,
     ) -> Result<(Link, OwnedFd)> {
         let (id, dir) = (sandbox.id, self.sandbox_dir(sandbox.id));
         let external = self.external_runtime(&sandbox.class)?;
-        let socket = if cgroup.is_some() { Socket::Monitor } else { Socket::Copies };
-        let (first_id, listener) = blocking({
+        let spare = self.helper.take_spare().await;
+        let (cgroup, first_id, listener) = blocking({
             let (dir, user_ids) = (dir.clone(), self.user_ids.clone());
-            move || Ok((user_ids.lease(id, &dir)?, listen(&dir, socket)?))
+            let wanted = spare.as_ref().map(|spare| spare.first_id);
+            move || {
+                let cgroup =
+                    (socket == Socket::Monitor).then(|| require_cgroup(&dir)).transpose()?;
+                Ok((cgroup, user_ids.lease(id, &dir, wanted)?, listen(&dir, socket)?))
+            }
         })
         .await?;
+        let mut spare = spare.filter(|spare| spare.first_id == first_id);
         let (dir, stage) = (dir.path().to_owned(), self.dir.join("stage"));
-        let config =
-            MonitorConfig { sandbox, dir, stage, first_id, cgroup, logs: self.logs, external };
+        let config = MonitorConfig { sandbox, dir, stage, cgroup, logs: self.logs, external };
 
         // A launcher that has just died takes the first request with it.
         for _ in 0..3 {
-            let (mut link, theirs) = Link::pair()?;
-            link.send(&config, &[]).await?;
+            let monitor = match spare.take() {
+                Some(spare) => spare,
+                None => self.helper.launch(first_id).await?,
+            };
             let copy = listener.try_clone().step(|| "cannot pass on a socket")?;
-            self.helper.launch(copy.into(), theirs).await?;
-            if in_time(MONITOR, link.reply()).await?.is_some()
-                && let Some(network) = link.take_fd()
-            {
-                return Ok((link, network));
+            if let Some(assigned) = monitor.assign(&config, copy.into()).await? {
+                return Ok(assigned);
             }
         }
         Err(Error::new(
@@ -233,8 +238,7 @@ impl Runtime for BuiltinRuntime {
             ));
         }
         shut_down(&dir, Socket::Copies).await?;
-        let cgroup = blocking(move || require_cgroup(&dir)).await?;
-        let (subscription, network) = self.launch_monitor(config.clone(), Some(cgroup)).await?;
+        let (subscription, network) = self.launch_monitor(config.clone(), Socket::Monitor).await?;
         self.watches.follow(config.id, subscription);
         Ok(network.into())
     }
@@ -256,6 +260,7 @@ impl Runtime for BuiltinRuntime {
     async fn start_container(&self, config: &ContainerConfig) -> Result<Option<Process>> {
         let (sandbox, request) = (config.attempt.sandbox, Request::Start(Box::new(config.clone())));
         let (reply, link) = self.ask(sandbox, &request).await?.ok_or_else(not_running)?;
+        self.helper.restock_soon(self.user_ids.clone());
         config
             .attach
             .then(|| attached::attach(reply, link, Some(self.sandbox_dir(sandbox))))

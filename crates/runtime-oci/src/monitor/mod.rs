@@ -31,7 +31,7 @@ use std::{
 
 use cubelet_gc_policy::LogPolicy;
 use cubelet_sandbox_core::{
-    Result, SandboxId,
+    Error, Result, SandboxId,
     adapter::{Attempt, ContainerReport, Exit},
 };
 use nix::sys::{
@@ -54,7 +54,7 @@ use self::{
 use crate::{
     cgroup::Cgroup,
     container::{Sandbox, external},
-    protocol::{MonitorConfig, Reply},
+    protocol::{Groundwork, MonitorConfig, Reply},
     records::SandboxDir,
     seccomp::Filter,
     step::Step,
@@ -97,9 +97,8 @@ struct Monitor {
 }
 
 /// The whole life of a monitor. Returns its exit code.
-pub(crate) fn run(listener: UnixListener, creator: UnixStream, filter: &'static Filter) -> i32 {
-    let Ok(Received::Message(config)) = Inbox::default().receive(&creator) else { return 1 };
-    let created = Monitor::new(config, listener, filter).and_then(|monitor| {
+pub(crate) fn run(creator: UnixStream, filter: &'static Filter) -> i32 {
+    let created = await_sandbox(&creator, filter).and_then(|monitor| {
         let network =
             File::open("/proc/self/ns/net").step(|| "cannot open the network namespace")?;
         // If the creator has gone, nobody knows of this sandbox but by its records.
@@ -118,22 +117,45 @@ pub(crate) fn run(listener: UnixListener, creator: UnixStream, filter: &'static 
     }
 }
 
+/// Does all that is the same for any sandbox, and then waits to be given one.
+fn await_sandbox(creator: &UnixStream, filter: &'static Filter) -> Result<Monitor> {
+    let (mut inbox, gone) = (Inbox::default(), || Error::internal("the daemon has gone"));
+    let child_signals = stand_alone().step(|| "cannot set up the monitor")?;
+    let Received::Message(Groundwork { first_id }) = inbox.receive(creator)? else {
+        return Err(gone());
+    };
+    let users = sandbox::enter_namespaces(first_id)?;
+    let Received::Message(config) = inbox.receive(creator)? else { return Err(gone()) };
+    let listener = UnixListener::from(inbox.take_fds().pop().ok_or_else(gone)?);
+    (listener.set_nonblocking(true))
+        .and_then(|()| Ok(rustix::thread::set_name(c"cubelet-monitor")?))
+        .step(|| "cannot set up the monitor")?;
+    let sandbox = sandbox::create(&config, users, filter)?;
+    Ok(Monitor::new(config, sandbox, listener, child_signals))
+}
+
+/// Returns the descriptor that tells of children's ends.
+fn stand_alone() -> io::Result<SignalFd> {
+    rustix::thread::set_name(c"cubelet-spare")?;
+    rustix::process::setsid()?;
+    sys::reset_signals()?;
+    sys::ignore_signal(Signal::SIGPIPE)?;
+    sys::ignore_signal(Signal::SIGXFSZ)?;
+    let children = SigSet::from(Signal::SIGCHLD);
+    children.thread_block()?;
+    Ok(SignalFd::with_flags(&children, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)?)
+}
+
 impl Monitor {
-    fn new(config: MonitorConfig, listener: UnixListener, filter: &'static Filter) -> Result<Self> {
-        let prepare = || -> io::Result<SignalFd> {
-            rustix::process::setsid()?;
-            rustix::thread::set_name(c"cubelet-monitor")?;
-            listener.set_nonblocking(true)?;
-            sys::reset_signals()?;
-            sys::ignore_signal(Signal::SIGPIPE)?;
-            sys::ignore_signal(Signal::SIGXFSZ)?;
-            let children = SigSet::from(Signal::SIGCHLD);
-            children.thread_block()?;
-            Ok(SignalFd::with_flags(&children, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)?)
-        };
-        Ok(Self {
-            child_signals: prepare().step(|| "cannot set up the monitor")?,
-            sandbox: sandbox::create(&config, filter)?,
+    fn new(
+        config: MonitorConfig,
+        sandbox: Sandbox,
+        listener: UnixListener,
+        child_signals: SignalFd,
+    ) -> Self {
+        Self {
+            child_signals,
+            sandbox,
             id: config.sandbox.id,
             dir: SandboxDir::new(config.dir),
             cgroup: config.cgroup,
@@ -148,7 +170,7 @@ impl Monitor {
             leftover_pipes: VecDeque::new(),
             log_policy: config.logs,
             ended_logs: Vec::new(),
-        })
+        }
     }
 
     fn serve(mut self) -> io::Result<()> {

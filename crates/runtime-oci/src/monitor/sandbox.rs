@@ -6,7 +6,7 @@ use cubelet_sandbox_core::{
     Error, ErrorKind, Result,
     adapter::{Mount, MountSource},
 };
-use nix::sched::CloneFlags;
+use nix::sched::{CloneFlags, unshare};
 use rustix::{
     fs::CWD,
     io::Errno,
@@ -28,25 +28,35 @@ use crate::{
     user_ids::BLOCK,
 };
 
-/// Moves the monitor, which has a new mount namespace, into the sandbox's other shared ones.
-pub(super) fn create(config: &MonitorConfig, filter: &'static Filter) -> Result<Sandbox> {
-    mount_change("/", MountPropagationFlags::DOWNSTREAM | MountPropagationFlags::REC)
-        .step(|| "cannot set up a mount namespace")?;
-    // By this a monitor is found when its socket is gone.
-    rustix::process::chdir(&config.dir)
-        .step(|| format!("cannot enter {}", config.dir.display()))?;
+/// Makes a user namespace, and moves the monitor into the shared ones that belong to it.
+pub(super) fn enter_namespaces(first_id: u32) -> Result<Users> {
     let shared = CloneFlags::CLONE_NEWNET | CloneFlags::CLONE_NEWIPC | CloneFlags::CLONE_NEWUTS;
-    let users = Users::create(config.first_id, shared)?;
+    let users = Users::create(first_id, shared)?;
     set_dumpable_behavior(DumpableBehavior::NotDumpable).step(|| "cannot protect the monitor")?;
-
-    let hostname = &config.sandbox.hostname;
-    nix::unistd::sethostname(hostname).step(|| format!("cannot set the host name {hostname:?}"))?;
     sys::raise_loopback().step(|| "cannot bring up loopback")?;
     let groups = format!("{} {}", users.first_id, users.first_id + BLOCK - 1);
     for (name, value) in [("ip_unprivileged_port_start", "0"), ("ping_group_range", &groups)] {
         fs::write(format!("/proc/sys/net/ipv4/{name}"), value)
             .step(|| format!("cannot set net.ipv4.{name}"))?;
     }
+    Ok(users)
+}
+
+/// The mount namespace is made only now, so that it has what the host has mounted meanwhile.
+pub(super) fn create(
+    config: &MonitorConfig,
+    users: Users,
+    filter: &'static Filter,
+) -> Result<Sandbox> {
+    let downstream = MountPropagationFlags::DOWNSTREAM | MountPropagationFlags::REC;
+    (unshare(CloneFlags::CLONE_NEWNS).map_err(io::Error::from))
+        .and_then(|()| Ok(mount_change("/", downstream)?))
+        .step(|| "cannot set up a mount namespace")?;
+    // By this a monitor is found when its socket is gone.
+    rustix::process::chdir(&config.dir)
+        .step(|| format!("cannot enter {}", config.dir.display()))?;
+    let hostname = &config.sandbox.hostname;
+    nix::unistd::sethostname(hostname).step(|| format!("cannot set the host name {hostname:?}"))?;
 
     (Detached::new("tmpfs", &[("mode", "700")], DATA_ONLY))
         .and_then(|stage| stage.attach(CWD, &config.stage))

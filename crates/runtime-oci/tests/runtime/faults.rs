@@ -89,6 +89,7 @@ fn a_killed_launcher_is_replaced_and_takes_no_sandbox_with_it() {
         let older = rig.idle().await;
         let id = rig.new_id();
         rig.runtime.create_cgroup(id, &Limits::default()).await.unwrap();
+        eventually("the last fork", || !pids_of("cubelet-spare").is_empty());
         signal_only("cubelet-launch", "KILL");
         rig.runtime.create_sandbox(&sandbox_config(id)).await.unwrap();
         assert_eq!(rig.run(&rig.container(id, "main", 0, "echo new")).await.success(), "new\n");

@@ -15,3 +15,4 @@ mod machine;
 mod mounts;
 mod resources;
 mod rig;
+mod spares;

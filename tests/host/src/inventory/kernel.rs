@@ -8,16 +8,18 @@ use super::output_of;
 pub(super) fn processes() -> Vec<String> {
     let entries = fs::read_dir("/proc").expect("cannot list /proc").flatten();
     let pids = entries.filter_map(|entry| entry.file_name().to_str()?.parse::<u32>().ok());
-    pids.filter(|pid| *pid != std::process::id())
-        .filter_map(|pid| {
-            let stat = read(&format!("/proc/{pid}/stat"))?;
-            let fields: Vec<_> = stat.rsplit_once(") ")?.1.split(' ').collect();
-            let (state, threads, start) = (*fields.first()?, *fields.get(17)?, fields.get(19)?);
-            // A zombie that has other threads is alive.
-            let is_dead = state == "X" || (state == "Z" && threads == "1");
-            (!is_dead).then(|| format!("process: {pid} (started at tick {start})"))
-        })
-        .collect()
+    let living = pids.filter(|pid| *pid != std::process::id()).filter_map(|pid| {
+        let stat = read(&format!("/proc/{pid}/stat"))?;
+        let (before, after) = stat.rsplit_once(") ")?;
+        let (name, fields) = (before.split_once('(')?.1, Vec::from_iter(after.split(' ')));
+        let (state, threads, start) = (*fields.first()?, *fields.get(17)?, fields.get(19)?);
+        // A zombie that has other threads is alive.
+        let is_dead = state == "X" || (state == "Z" && threads == "1");
+        (!is_dead).then(|| (name.to_owned(), format!("process: {pid} (started at tick {start})")))
+    });
+    let (spares, others): (Vec<_>, Vec<_>) = living.partition(|(name, _)| name == "cubelet-spare");
+    let launchers = others.iter().filter(|(name, _)| name == "cubelet-launch").count();
+    others.into_iter().chain(spares.into_iter().skip(launchers)).map(|(_, item)| item).collect()
 }
 
 /// Adds the command line to an item that is a process.

@@ -13,7 +13,7 @@ use crate::waiting::{holds_within, scaled};
 /// What a throw-away host held at one moment: processes, mounts, cgroups, links, addresses, routes,
 /// routing rules, nftables and legacy iptables rules, and files under `/run`.
 ///
-/// Not counted are zombies, the test's own threads, the IPv6 link-local addresses and routes that
+/// Not counted are zombies, the test's own threads, one spare monitor for each launcher, the IPv6 link-local addresses and routes that
 /// the kernel adds by itself, the bookkeeping of `mount` and `iptables` in `/run`, and directories
 /// and lock files (`lock`, `*.lock`) in `/run/cubelet`.
 #[derive(Debug)]

@@ -30,6 +30,26 @@ fn a_process_is_a_leak_but_a_zombie_or_a_thread_is_not() {
 }
 
 #[test]
+fn a_spare_monitor_is_a_leak_unless_a_launcher_has_it() {
+    isolated(|scratch| {
+        let start = |name| {
+            let _ = std::os::unix::fs::symlink("/bin/sleep", scratch.join(name));
+            Command::new(scratch.join(name)).arg("1234").spawn().unwrap()
+        };
+        let end = |mut child: std::process::Child| child.kill().and(child.wait()).unwrap();
+        let launcher = start("cubelet-launch");
+        let before = Inventory::take();
+        let [first, second] = ["cubelet-spare"; 2].map(start);
+        eventually("one leak", || before.leaks().len() == 1);
+        end(second);
+        before.assert_nothing_leaked();
+        end(launcher);
+        assert_contains(&before.leaks().concat(), "cubelet-spare 1234");
+        end(first);
+    });
+}
+
+#[test]
 fn a_mount_is_a_leak_even_on_top_of_its_equal() {
     isolated(|_| {
         assert_caught("mount -t tmpfs x /mnt", "mount: /mnt (tmpfs)", "umount /mnt");
