@@ -36,14 +36,15 @@ pub(crate) fn host_mac(sandbox: SandboxId) -> Mac {
     [0x06, a, b, c, d, e]
 }
 
-/// Opens a routing socket in a namespace, from a thread that then ends.
-fn socket_in(namespace: BorrowedFd<'_>) -> io::Result<Socket> {
+/// Opens a routing socket in a namespace, from a thread that then ends. `work` runs meanwhile.
+fn socket_in<T>(namespace: BorrowedFd<'_>, work: impl FnOnce() -> T) -> io::Result<(Socket, T)> {
     thread::scope(|scope| {
         let visitor = thread::Builder::new().spawn_scoped(scope, || {
             setns(namespace, CloneFlags::CLONE_NEWNET)?;
             Socket::route()
         })?;
-        visitor.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+        let done = work();
+        Ok((visitor.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?, done))
     })
 }
 
@@ -68,11 +69,12 @@ impl Veth {
     /// Makes the pair. It carries packets by the time this returns.
     pub(crate) fn create(&self, names: &Names, namespace: &NetworkNamespace) -> Result<()> {
         let name = names.link(self.address);
-        let mut inside =
-            socket_in(namespace.as_fd()).context(|| "cannot enter the network namespace")?;
         let mut host = Socket::route().context(|| "cannot open a routing socket")?;
         let ends = ((name.as_str(), host_mac(self.sandbox)), (INSIDE, self.inside_mac()));
-        match link::add_veth(&mut host, ends.0, ends.1, namespace.as_fd(), self.mtu) {
+        let add = || link::add_veth(&mut host, ends.0, ends.1, namespace.as_fd(), self.mtu);
+        let (mut inside, added) =
+            socket_in(namespace.as_fd(), add).context(|| "cannot enter the network namespace")?;
+        match added {
             Err(error) if error.raw_os_error() == Some(libc::EOPNOTSUPP) => Err(Error::new(
                 ErrorKind::FailedPrecondition,
                 "this kernel has no veth links: load the module veth, or use --network none",
