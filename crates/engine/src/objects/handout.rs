@@ -4,7 +4,7 @@
 //! sandboxes' records follow without being waited for, and a restart makes up for any that did not.
 
 use std::{
-    sync::Arc,
+    sync::{Arc, atomic::Ordering},
     time::{Duration, Instant},
 };
 
@@ -194,6 +194,10 @@ impl Handout {
             let (members, choice) = shared.reserve(&object.metadata, |members| {
                 match self.claim.choose(self.own.creation_timestamp, &set, members, now()) {
                     Ok(Choice::Take(taken, missing)) => {
+                        let ready = members.iter().filter(|each| each.status.is_ready()).count();
+                        let left = ready.saturating_sub(taken.len());
+                        let has_stock = 2 * left >= set.spec.replicas.max(1) as usize;
+                        shared.objects.is_refill_patient.store(has_stock, Ordering::Relaxed);
                         (taken.clone(), Ok(Choice::Take(taken, missing)))
                     }
                     other => (Vec::new(), other),

@@ -8,7 +8,13 @@ mod snapshots;
 mod table;
 mod templates;
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::Duration,
+};
 
 use cubelet_sandbox_core::{
     Error, ErrorKind, Event, Metadata, Origin, Result, Severity, Timestamp,
@@ -26,6 +32,9 @@ const MAX_OBJECTS: usize = 10_000;
 const MAX_CLAIMS: usize = 100_000;
 /// Members that change in a storm are looked at together.
 const BREATH: Duration = Duration::from_millis(5);
+/// A refill shares the store and the CPUs with the claims that follow, and with their first commands.
+/// So it lets them go first, while the set has stock.
+const CLAIMS_FIRST: Duration = Duration::from_millis(15);
 
 pub(crate) struct Objects {
     table: Table,
@@ -37,6 +46,8 @@ pub(crate) struct Objects {
     reserved: Reserved,
     /// Ticks once the sets have been looked at.
     restocked: watch::Sender<()>,
+    /// A claim has just left its set at least half full.
+    is_refill_patient: AtomicBool,
     /// A set or a template has changed, or one of their sandboxes.
     pub(crate) sets_changed: Notify,
     /// A snapshot has changed, or something that rests on one.
@@ -52,9 +63,17 @@ impl Objects {
             reclaimer: Mutex::default(),
             reserved: Reserved::default(),
             restocked: watch::Sender::default(),
+            is_refill_patient: AtomicBool::new(false),
             sets_changed: Notify::new(),
             snapshots_changed: Notify::new(),
         })
+    }
+
+    async fn breathe(&self) {
+        tokio::time::sleep(BREATH).await;
+        if self.is_refill_patient.swap(false, Ordering::Relaxed) {
+            tokio::time::sleep(CLAIMS_FIRST).await;
+        }
     }
 
     pub(crate) fn get(&self, key: &ObjectKey) -> Option<Arc<Object>> {
@@ -157,7 +176,7 @@ impl Shared {
             self.objects.restocked.send_replace(());
             tokio::select! {
                 () = self.stopping.cancelled() => return,
-                () = self.objects.sets_changed.notified() => tokio::time::sleep(BREATH).await,
+                () = self.objects.sets_changed.notified() => self.objects.breathe().await,
                 () = crate::sleep_towards(deadlines.into_iter().min()) => {}
             }
         }
