@@ -110,7 +110,7 @@ impl Drop for RawMode {
     }
 }
 
-/// What `-i` and `-t` ask for.
+// What `-i` and `-t` ask for.
 #[derive(Clone, Copy, Debug, clap::Args)]
 pub(super) struct Streams {
     /// Pass standard input on
@@ -170,8 +170,12 @@ impl Relay {
                 // The rest is read and dropped, so that the process is free to end.
                 Output::Data(..) if failure.is_some() || abandoned => {}
                 Output::Data(channel, data) => {
+                    let done = output::write_at_once(channel, &data);
+                    if done == data.len() {
+                        continue;
+                    }
                     // On another thread, so that signals are heard while a pipe is full.
-                    let write = task::spawn_blocking(move || output::write(channel, &data));
+                    let write = task::spawn_blocking(move || output::write(channel, &data[done..]));
                     tokio::select! {
                         written = write => failure = written.map_err(Error::internal)?.err(),
                         () = self.stalled() => abandoned = true,

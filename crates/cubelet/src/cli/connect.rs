@@ -16,7 +16,7 @@ const DEFAULT_CONFIG: &str = "/etc/cubelet/config.yaml";
 /// A daemon that was just started can be stopped or taken over before it is reached.
 const MAX_STARTS: usize = 3;
 
-/// Where the settings come from: flags, then the environment, then the file.
+// Where the settings come from: flags, then the environment, then the file.
 #[derive(Debug, Default, Args)]
 pub(super) struct Sources {
     /// The config file [env: CUBELET_CONFIG] [default: /etc/cubelet/config.yaml]

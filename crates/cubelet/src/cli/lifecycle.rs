@@ -121,7 +121,7 @@ fn exit_code(sandbox: &Sandbox) -> Option<i32> {
     code(&inits).filter(|code| *code != 0).or_else(|| code(&sandbox.status.container_statuses))
 }
 
-/// How long a delete lets sandboxes take.
+// How long a delete lets sandboxes take.
 #[derive(Debug, Args)]
 pub(super) struct Grace {
     /// The time between the stop signal and SIGKILL [default: the sandbox's]

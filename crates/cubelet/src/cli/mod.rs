@@ -77,7 +77,9 @@ impl Globals {
     }
 }
 
+// Only the flags of the command that is named are built, which starts each sooner.
 #[derive(Debug, Subcommand)]
+#[command(defer = true)]
 enum Command {
     /// Run a program in a new sandbox
     Run(Box<run::Run>),
@@ -223,6 +225,19 @@ mod tests {
     #[test]
     fn the_flags_are_consistent() {
         Cli::command().debug_assert();
+    }
+
+    /// A doc comment on a struct of flags would take the place of its command's summary.
+    #[test]
+    fn building_a_commands_flags_leaves_its_summary() {
+        let summaries = |cli: &clap::Command| {
+            let commands = cli.get_subcommands().filter(|each| each.get_name() != "help");
+            Vec::from_iter(commands.map(|each| each.get_about().map(ToString::to_string)))
+        };
+        let mut cli = Cli::command();
+        let before = summaries(&cli);
+        cli.build();
+        assert_eq!(summaries(&cli), before);
     }
 
     #[test]

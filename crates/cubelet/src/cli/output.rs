@@ -13,6 +13,7 @@ use nix::{
     errno::Errno,
     poll::{PollFd, PollFlags, PollTimeout, poll},
 };
+use rustix::io::{ReadWriteFlags, pwritev2};
 use serde::Serialize;
 use serde_json::Value;
 
@@ -64,6 +65,16 @@ pub(super) fn write(channel: Channel, data: &[u8]) -> Result<(), Failure> {
         Errno::EPIPE | Errno::ECONNRESET => Failure::ClosedPipe,
         _ => Error::from(io::Error::from(errno)).context("cannot write the output").into(),
     })
+}
+
+/// Writes what needs no wait, and returns how much that was. Failures are left for [`write`] to find.
+pub(super) fn write_at_once(channel: Channel, data: &[u8]) -> usize {
+    let to = match channel {
+        Channel::Stdout => rustix::stdio::stdout(),
+        Channel::Stderr => rustix::stdio::stderr(),
+    };
+    let (data, at_its_position) = ([io::IoSlice::new(data)], u64::MAX);
+    pwritev2(to, &data, at_its_position, ReadWriteFlags::NOWAIT).unwrap_or(0)
 }
 
 /// Prints one line of foreign text.

@@ -39,6 +39,8 @@ use crate::{Config, LogFormat, LogLevel, wiring};
 
 /// How long an empty on-demand daemon stays after its last connection.
 const IDLE: Duration = Duration::from_secs(3);
+/// The table of descriptors is made this large at the start.
+const EXPECTED_FILES: u64 = 16_384;
 
 #[derive(Debug, Args)]
 pub(super) struct Serve {
@@ -137,7 +139,11 @@ fn group_id(group: &str) -> Result<u32> {
 /// Each sandbox takes a few descriptors, and the usual soft limit is 1,024.
 fn raise_file_limit() -> std::io::Result<()> {
     let (_, hard) = getrlimit(Resource::RLIMIT_NOFILE)?;
-    Ok(setrlimit(Resource::RLIMIT_NOFILE, hard, hard)?)
+    setrlimit(Resource::RLIMIT_NOFILE, hard, hard)?;
+    // Once there are threads, each growth of the table of descriptors stalls them for milliseconds.
+    let highest = hard.min(EXPECTED_FILES).saturating_sub(1) as i32;
+    let _ = rustix::io::fcntl_dupfd_cloexec(std::io::stderr(), highest);
+    Ok(())
 }
 
 struct Daemon {
