@@ -96,7 +96,7 @@ impl Line {
                 if let Some(status) = daemon.try_wait()? {
                     return Err(status.to_string().into());
                 }
-                time::sleep(Duration::from_millis(10)).await;
+                time::sleep(Duration::from_millis(1)).await;
             }
             Ok(daemon.id().ok_or("it has exited")?)
         })

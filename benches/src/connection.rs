@@ -1,8 +1,11 @@
 //! Cubelet over a gRPC connection that is already open.
 
+use std::time::{Duration, Instant};
+
 use cubelet_api::Client;
-use cubelet_engine::{CreateRequest, SandboxRef};
+use cubelet_engine::{CreateRequest, ListRequest, SandboxRef};
 use cubelet_sandbox_core::{
+    SandboxId, State,
     adapter::{Command, Output, Process},
     spec::{Container, RestartPolicy, SandboxSpec},
 };
@@ -12,15 +15,49 @@ use crate::{
     Result,
     command::bounded,
     image,
-    runtime::CUBELET_SOCKET,
+    runtime::SLEEP,
     sample::{ECHO, Sample, Stopwatch},
 };
 
 pub(crate) struct Connection(Client);
 
 impl Connection {
-    pub(crate) async fn open() -> Result<Self> {
-        Ok(Self(Client::connect(CUBELET_SOCKET).await?))
+    pub(crate) async fn open(socket: &str) -> Result<Self> {
+        Ok(Self(Client::connect(socket).await?))
+    }
+
+    /// Returns once its program runs.
+    pub(crate) async fn start_idle(&self) -> Result<SandboxId> {
+        let request = CreateRequest::new(SandboxSpec::new(Container::new(image::NAME, SLEEP)));
+        let sandbox =
+            bounded("Create", async { Ok(self.0.create(request).await?.sandbox) }).await?;
+        match (sandbox.state(), sandbox.status.ip) {
+            (State::Running, Some(_)) => Ok(sandbox.metadata.uid),
+            _ => Err("a new sandbox does not run, or has no network".into()),
+        }
+    }
+
+    pub(crate) async fn destroy(&self, id: SandboxId) -> Result<()> {
+        let destroy = async { Ok(self.0.destroy(&id.into(), Some(Duration::ZERO)).await?) };
+        bounded("Destroy", destroy).await.map(drop)
+    }
+
+    pub(crate) async fn get(&self, name: &str) -> Result<Duration> {
+        let (target, began) = (SandboxRef::new("default", name), Instant::now());
+        bounded("Get", async { Ok(self.0.get(&target).await?) }).await?;
+        Ok(began.elapsed())
+    }
+
+    pub(crate) async fn count_running(&self) -> Result<usize> {
+        let (mut request, mut running) = (ListRequest::default(), 0);
+        loop {
+            let page = self.0.list(&request).await?;
+            running += page.sandboxes.iter().filter(|each| each.state() == State::Running).count();
+            if page.next_page_token.is_empty() {
+                return Ok(running);
+            }
+            request.page_token = page.next_page_token;
+        }
     }
 
     pub(crate) async fn run(&self) -> Result<Sample> {

@@ -1,7 +1,7 @@
 //! The E2B API, through its Python SDK and on the wire, beside `podman exec`.
 
 use std::{
-    fmt::{self, Display, Formatter},
+    fmt::{self, Formatter},
     fs,
     path::Path,
     time::Duration,
@@ -12,6 +12,9 @@ use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use crate::{
     Result,
     command::{Line, bounded},
+    goal::Goal,
+    markdown::{cell, table},
+    report::Findings,
     residue,
     rounds::{EXEC_TARGET, Rounds, order},
     runtime::Runtime,
@@ -80,19 +83,18 @@ pub(crate) async fn measure(binary: &Path, podman: &Runtime, rounds: &Rounds) ->
     Ok(E2b(times.map(Times::from_iter)))
 }
 
-impl Display for E2b {
-    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        writeln!(f, "\n### E2B\n\n| | time | ÷ podman exec |\n| --- | --- | --- |")?;
+impl Findings for E2b {
+    fn goals(&self) -> Vec<Goal> {
+        let [.., shell, _, podman] = &self.0;
+        let what = "an E2B command on the wire, in a login shell";
+        vec![Goal::of_times(what, shell, ("`podman exec`", podman), GOAL)]
+    }
+
+    fn details(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        table(f, "E2B", &["", "time", "÷ podman exec"])?;
         let [.., podman] = &self.0;
-        ROWS.iter().zip(&self.0).try_for_each(|((call, title), times)| {
-            let (median, tail) = (times.median(), times.tail());
-            let ratio = median / podman.median();
-            let verdict = match *call {
-                "wire" | "shell" if ratio <= GOAL => format!(", goal of {GOAL} met"),
-                "wire" | "shell" => format!(", goal of {GOAL} missed"),
-                _ => String::new(),
-            };
-            writeln!(f, "| {title} | {median:.1} ({tail:.1}) | {ratio:.3}{verdict} |")
+        ROWS.iter().zip(&self.0).try_for_each(|((_, title), times)| {
+            writeln!(f, "| {title} | {} | {:.3} |", cell(times), times.median() / podman.median())
         })
     }
 }

@@ -2,23 +2,34 @@
 
 use std::time::Instant;
 
-use crate::{Result, residue, runtime::Runtime, sample::Times};
+use crate::{
+    Result,
+    goal::{Bound, Goal},
+    report::Findings,
+    residue,
+    runtime::Runtime,
+    sample::Times,
+};
 
-pub(crate) const MEGABYTES: u32 = 200;
-pub(crate) const LINE_BYTES: usize = 100;
+const MEGABYTES: u32 = 200;
+const LINE_BYTES: usize = 100;
 /// The most samples, since each takes seconds.
 const MOST_ROUNDS: usize = 5;
 const LAST_LINE: &str = "the end";
 
-/// One runtime's speed.
-pub(crate) struct Throughput {
-    pub(crate) name: &'static str,
-    pub(crate) megabytes_per_second: f64,
+/// Megabytes a second: Cubelet's, and podman's.
+pub(crate) struct Throughput([f64; 2]);
+
+impl Findings for Throughput {
+    fn goals(&self) -> Vec<Goal> {
+        let (what, peer) = (format!("logging lines of {LINE_BYTES} bytes"), ("podman", self.0[1]));
+        vec![Goal::of_amounts(&what, self.0[0], peer, " MB/s", Bound::AtLeast(1.0))]
+    }
 }
 
 /// The time of a container that logs nothing is taken off, so that a slow start costs nothing.
-pub(crate) async fn measure(runtimes: &[&Runtime], rounds: usize) -> Result<Vec<Throughput>> {
-    let mut times = vec![[Vec::new(), Vec::new()]; runtimes.len()];
+pub(crate) async fn measure(runtimes: [&Runtime; 2], rounds: usize) -> Result<Throughput> {
+    let mut times = runtimes.map(|_| [Vec::new(), Vec::new()]);
     for _ in 0..rounds.min(MOST_ROUNDS) {
         for (runtime, times) in runtimes.iter().zip(&mut times) {
             eprintln!("logs: {}", runtime.name);
@@ -41,10 +52,8 @@ pub(crate) async fn measure(runtimes: &[&Runtime], rounds: usize) -> Result<Vec<
             }
         }
     }
-    let speeds = runtimes.iter().zip(times).map(|(runtime, times)| {
+    Ok(Throughput(times.map(|times| {
         let [silent, loud] = times.map(|times| Times::from_iter(times).median());
-        let megabytes_per_second = f64::from(MEGABYTES) * 1e3 / (loud - silent);
-        Throughput { name: runtime.name, megabytes_per_second }
-    });
-    Ok(speeds.collect())
+        f64::from(MEGABYTES) * 1e3 / (loud - silent)
+    })))
 }

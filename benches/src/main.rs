@@ -1,11 +1,17 @@
 //! Measures Cubelet beside crun, ctr and podman. `benches/run` starts it on a throw-away host.
 
+mod burst;
+mod chart;
 mod command;
 mod connection;
+mod density;
 mod e2b;
+mod goal;
 mod image;
+mod latency;
 mod logs;
 mod machine;
+mod markdown;
 mod memory;
 mod pools;
 mod report;
@@ -13,25 +19,42 @@ mod residue;
 mod rounds;
 mod runtime;
 mod sample;
+mod sustained;
 
 use std::{
-    env,
-    num::NonZeroUsize,
+    env, fs,
+    num::{NonZeroU64, NonZeroUsize},
     path::{Path, PathBuf},
     process::ExitCode,
+    time::Duration,
 };
 
-use clap::Parser;
+use clap::{Parser, ValueEnum};
 
 use crate::{
     connection::Connection,
     image::Image,
-    report::Report,
-    rounds::{Door, Job, Rounds},
-    runtime::Runtime,
+    latency::Latencies,
+    report::{Findings, Report},
+    rounds::{Door, Job, Pace, Rounds},
+    runtime::{CUBELET_SOCKET, Runtime},
 };
 
 type Result<T, E = Box<dyn std::error::Error>> = std::result::Result<T, E>;
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+enum Part {
+    Latency,
+    /// Cubelet's other runtime classes, in `latency` and `memory`
+    Classes,
+    Memory,
+    Pools,
+    Burst,
+    Sustained,
+    E2b,
+    Logs,
+    Density,
+}
 
 #[derive(Parser)]
 struct Options {
@@ -50,6 +73,18 @@ struct Options {
     /// Sandboxes over which memory is averaged
     #[arg(long, default_value = "20")]
     idle: NonZeroUsize,
+    /// Idle sandboxes in the part `density`
+    #[arg(long, default_value = "1000")]
+    crowd: NonZeroUsize,
+    /// How long the sustained load, and the watch on the idle daemon, last
+    #[arg(long, default_value = "60")]
+    seconds: NonZeroU64,
+    /// The parts to run, rather than all
+    #[arg(long, value_delimiter = ',')]
+    only: Vec<Part>,
+    /// Where to draw the start times, as SVG
+    #[arg(long)]
+    chart: Option<PathBuf>,
 }
 
 #[tokio::main(flavor = "current_thread")]
@@ -80,7 +115,8 @@ async fn measure(options: &Options) -> Result<Report> {
     let cubelet = Runtime::cubelet(&options.cubelet, &options.crun, scratch, &image).await?;
     let crun = Runtime::crun(&options.crun, &image).await?;
     let podman = Runtime::podman(&options.crun, scratch, &image).await?;
-    let classes = cubelet.classes();
+    let wants = |part| options.only.is_empty() || options.only.contains(&part);
+    let classes = if wants(Part::Classes) { cubelet.classes() } else { Vec::new() };
     let runtimes: Vec<_> = [&cubelet, &crun, &ctr, &podman].into_iter().chain(&classes).collect();
     for runtime in &runtimes {
         // What a first run makes for good, such as a bridge, must not pass for residue later.
@@ -88,35 +124,52 @@ async fn measure(options: &Options) -> Result<Report> {
     }
     residue::long_rest()?;
 
-    let connection = Connection::open().await?;
-    let mut doors: Vec<_> = runtimes.iter().copied().map(Door::Command).collect();
-    doors.insert(1, Door::Connection(&cubelet, &connection));
+    let connection = Connection::open(CUBELET_SOCKET).await?;
     let rounds = Rounds { warm_up: options.warm_up.get(), counted: options.rounds.get() };
+    let time = Duration::from_secs(options.seconds.get());
+    let mut parts: Vec<Box<dyn Findings>> = Vec::new();
 
     // Before the rounds, whose freed memory would hide a daemon's growth.
-    let mut footprints = Vec::new();
-    for runtime in &runtimes {
-        eprintln!("memory: {}", runtime.name);
-        footprints.push(memory::measure(runtime, options.idle.get()).await?);
+    if wants(Part::Memory) {
+        parts.push(Box::new(memory::measure(&runtimes, options.idle.get()).await?));
     }
-    let runs = rounds.play(Job::Run, &doors).await?;
     for runtime in &runtimes {
         runtime.start_idle(&runtime.exec_target()).await?;
     }
-    let execs = rounds.play(Job::Exec, &doors).await?;
-    let pools = pools::measure([&cubelet, &crun, &podman], &rounds).await?;
-    residue::long_rest()?;
-    let e2b = e2b::measure(&options.cubelet, &podman, &rounds).await?;
-    let logs = logs::measure(&[&cubelet, &podman], options.rounds.get()).await?;
-    Ok(Report {
-        machine,
-        rounds,
-        idle: options.idle.get(),
-        runs,
-        execs,
-        footprints,
-        pools,
-        e2b,
-        logs,
-    })
+    if wants(Part::Latency) {
+        let mut doors: Vec<_> = runtimes.iter().copied().map(Door::Command).collect();
+        doors.insert(0, Door::Connection(&cubelet, &connection));
+        let rested = Vec::from_iter(doors.iter().map(|door| (*door, Pace::Rested)));
+        let quick = doors[..3].iter().map(|door| (*door, Pace::BackToBack));
+        let runs = rounds.play(Job::Run, &Vec::from_iter(quick.chain(rested.clone()))).await?;
+        parts
+            .insert(0, Box::new(Latencies { runs, execs: rounds.play(Job::Exec, &rested).await? }));
+    }
+    if wants(Part::Pools) {
+        parts.push(Box::new(pools::measure([&cubelet, &crun, &podman], &rounds).await?));
+        residue::long_rest()?;
+    }
+    if wants(Part::Burst) {
+        parts.push(Box::new(burst::measure(&cubelet, &connection, &crun, &rounds).await?));
+    }
+    if wants(Part::Sustained) {
+        parts.push(Box::new(sustained::measure([&cubelet, &podman], time).await?));
+    }
+    if wants(Part::Density) {
+        let crowd = options.crowd.get();
+        parts.push(Box::new(
+            density::measure(&options.cubelet, &image, crowd, &rounds, time).await?,
+        ));
+    }
+    if wants(Part::E2b) {
+        parts.push(Box::new(e2b::measure(&options.cubelet, &podman, &rounds).await?));
+    }
+    if wants(Part::Logs) {
+        parts.push(Box::new(logs::measure([&cubelet, &podman], options.rounds.get()).await?));
+    }
+    if let Some(path) = &options.chart {
+        fs::write(path, chart::draw(parts.iter().flat_map(|part| part.bars()).collect()))
+            .map_err(|error| format!("cannot write {}: {error}", path.display()))?;
+    }
+    Ok(Report { machine, rounds, parts })
 }

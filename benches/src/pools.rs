@@ -1,6 +1,7 @@
 //! Claims on a warm set, and pauses.
 
 use std::{
+    cell::RefCell,
     collections::BTreeSet,
     fmt::{self, Formatter},
     time::{Duration, Instant},
@@ -17,12 +18,14 @@ use serde_json::json;
 
 use crate::{
     Result,
+    chart::Bar,
     command::bounded,
     connection::follow,
+    goal::Goal,
     image,
-    report::{cell, table, verdict},
+    report::Findings,
     residue,
-    rounds::{EXEC_TARGET, Rounds, order},
+    rounds::{EXEC_TARGET, Pace, Rounds, order},
     runtime::{CUBELET_SOCKET, Runtime},
     sample::{ECHO, Stopwatch, Times},
 };
@@ -68,15 +71,21 @@ impl Pool {
         Ok(self.0.destroy(&id.into(), Some(Duration::ZERO)).await.map(drop)?)
     }
 
-    async fn first_output(&self) -> Result<Duration> {
+    /// Its sandbox is put in `claimed`, to be destroyed later.
+    async fn first_output(&self, claimed: &RefCell<Vec<SandboxId>>) -> Result<Duration> {
         let mut stopwatch = Stopwatch::start();
         let id = self.claim().await?;
         let process = self.0.exec(&id.into(), "", &Command::new(ECHO)).await?;
         let code = follow(process, &mut stopwatch).await?;
-        let sample = stopwatch.stop(code)?;
-        self.destroy(id).await?;
-        self.refilled().await?;
-        Ok(sample.first_output)
+        claimed.borrow_mut().push(id);
+        Ok(stopwatch.stop(code)?.first_output)
+    }
+
+    async fn time_claim(&self, pace: Pace) -> Result<Duration> {
+        let claimed = RefCell::default();
+        let time = pace.sample(async || self.first_output(&claimed).await).await?;
+        try_join_all(claimed.into_inner().into_iter().map(|id| self.destroy(id))).await?;
+        self.refilled().await.map(|()| time)
     }
 
     async fn pause_and_resume(&self) -> Result<Duration> {
@@ -104,8 +113,8 @@ impl Pool {
 }
 
 pub(crate) struct Pools {
-    /// Cubelet's claims, crun's runs, Cubelet's pauses by call and by command, and podman's.
-    times: [Vec<Duration>; 5],
+    /// Cubelet's claims and crun's runs at each pace; Cubelet's pauses by call and by command, and podman's.
+    times: [Times; 7],
     crowd: (usize, Duration),
 }
 
@@ -117,46 +126,51 @@ pub(crate) async fn measure(
     eprintln!("claims and pauses");
     let pool = Pool(Client::connect(CUBELET_SOCKET).await?);
     pool.fill(STOCK).await?;
-    let mut times: [Vec<_>; 5] = Default::default();
+    let mut times: [Vec<_>; 7] = Default::default();
     for round in 0..rounds.warm_up + rounds.counted {
         for turn in order(round, times.len()) {
+            let pace = Pace::BOTH[turn % 2];
             let time = match turn {
-                0 => bounded("a claim", pool.first_output()).await?,
-                1 => crun.run(&format!("cold-{round}")).await?.returned,
-                2 => bounded("a pause", pool.pause_and_resume()).await?,
-                3 => cubelet.pause_and_resume(EXEC_TARGET).await?,
+                0 | 1 => bounded("a claim", pool.time_claim(pace)).await?,
+                2 | 3 => pace.sample(async || crun.run("cold").await).await?.returned,
+                4 => bounded("a pause", pool.pause_and_resume()).await?,
+                5 => cubelet.pause_and_resume(EXEC_TARGET).await?,
                 _ => podman.pause_and_resume(EXEC_TARGET).await?,
             };
             times[turn].extend((round >= rounds.warm_up).then_some(time));
             residue::rest()?;
         }
     }
-    Ok(Pools { times, crowd: pool.crowd().await? })
+    Ok(Pools { times: times.map(Times::from_iter), crowd: pool.crowd().await? })
 }
 
-impl Pools {
-    pub(crate) fn write(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        table(f, "Claims and pauses", &["", "Cubelet", "peer", "its time", "ratio", "goal"])?;
-        let rows = [
-            ("claim to first output, open connection", 0, "bare crun's run", 1, 0.5),
-            ("pause plus resume, open connection", 2, "podman's commands", 4, 0.1),
-            ("pause plus resume, as commands", 3, "podman's commands", 4, 0.1),
-        ];
-        for (what, own, peer, theirs, goal) in rows {
-            let [own, theirs] =
-                [own, theirs].map(|index| Times::from_iter(self.times[index].clone()));
-            let ratio = verdict(own.median() / theirs.median(), goal);
-            writeln!(
-                f,
-                "| {what} | {} | {peer} | {} | **{ratio}** | {goal} |",
-                cell(own),
-                cell(theirs)
-            )?;
-        }
+impl Findings for Pools {
+    fn goals(&self) -> Vec<Goal> {
+        let [claim, next_claim, crun, next_crun, pause, commands, podman] = &self.times;
+        let (what, podman) = ("claim to first output", ("podman's commands", podman));
+        vec![
+            Goal::of_times(what, claim, ("bare crun", crun), 0.4),
+            Goal::of_times(
+                &Pace::BackToBack.title(what),
+                next_claim,
+                ("bare crun", next_crun),
+                0.4,
+            ),
+            Goal::of_times("pause plus resume, open connection", pause, podman, 0.1),
+            Goal::of_times("pause plus resume, as commands", commands, podman, 0.1),
+        ]
+    }
+
+    fn bars(&self) -> Vec<Bar> {
+        let title = "Cubelet, claim over gRPC, to first output";
+        vec![Bar { title, times: self.times[0].clone(), is_ours: true }]
+    }
+
+    fn details(&self, f: &mut Formatter<'_>) -> fmt::Result {
         let (different, slowest) = (self.crowd.0, self.crowd.1.as_millis());
         writeln!(
             f,
-            "\n{CROWD} claims at once, on a set of {CROWD}, got {different} different sandboxes. The slowest took {slowest} ms."
+            "\n### Claims\n\n{CROWD} claims at once, on a set of {CROWD}, got {different} different sandboxes. The slowest took {slowest} ms."
         )
     }
 }

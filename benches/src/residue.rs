@@ -15,7 +15,7 @@ const POLL: Duration = Duration::from_micros(500);
 /// For what cannot be seen: the kernel frees namespaces and cgroups in the background.
 const REST: Duration = Duration::from_millis(100);
 /// Has an entry for each link of this network namespace.
-const LINKS: &str = "/proc/sys/net/ipv4/conf";
+pub(crate) const LINKS: &str = "/proc/sys/net/ipv4/conf";
 /// Reaches each sandbox's directories in Cubelet's root.
 const DEPTH: usize = 3;
 
@@ -35,8 +35,8 @@ impl<'a> Baseline<'a> {
     pub(crate) fn regain(&self) -> Result<Duration> {
         let (began, mut waited) = (Instant::now(), Duration::ZERO);
         // Watching one path at a time takes little CPU from the work that is being timed.
-        while let Some(path) = list(self.swept).difference(&self.paths).next() {
-            while path.symlink_metadata().is_ok() && began.elapsed() < PATIENCE {
+        while let Some(path) = list(self.swept).difference(&self.paths).find(|it| is_residue(it)) {
+            while is_residue(path) && began.elapsed() < PATIENCE {
                 thread::sleep(POLL);
             }
             waited = began.elapsed();
@@ -46,6 +46,12 @@ impl<'a> Baseline<'a> {
         }
         Ok(waited)
     }
+}
+
+/// A daemon keeps one monitor ready for the next sandbox.
+fn is_residue(path: &Path) -> bool {
+    let is_spare = || fs::read(path.join("comm")).is_ok_and(|name| name == b"cubelet-spare\n");
+    path.symlink_metadata().is_ok() && !is_spare()
 }
 
 /// Keeps one turn's unwritten data and background work out of the next.

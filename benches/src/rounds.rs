@@ -10,6 +10,30 @@ use crate::{
 
 /// The idle container, of each runtime, that commands are executed in.
 pub(crate) const EXEC_TARGET: &str = "exec-target";
+pub(crate) const OPEN_CONNECTION: &str = "cubelet, open gRPC connection";
+
+/// What came before a sample. After a rest, caches are cold, and the first process that is moved
+/// into a cgroup waits for the kernel's RCU, which can take longer than all the rest of crun's run.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Pace {
+    Rested,
+    BackToBack,
+}
+
+impl Pace {
+    pub(crate) const BOTH: [Self; 2] = [Self::Rested, Self::BackToBack];
+
+    pub(crate) fn title(self, what: &str) -> String {
+        format!("{what}{}", if self == Self::Rested { "" } else { ", back to back" })
+    }
+
+    pub(crate) async fn sample<T>(self, take: impl AsyncFn() -> Result<T>) -> Result<T> {
+        if self == Self::BackToBack {
+            take().await?;
+        }
+        take().await
+    }
+}
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Job {
@@ -28,21 +52,22 @@ impl Door<'_> {
     fn name(self) -> &'static str {
         match self {
             Self::Command(runtime) => runtime.name,
-            Self::Connection(..) => "cubelet, open gRPC connection",
+            Self::Connection(..) => OPEN_CONNECTION,
         }
     }
 
-    async fn turn(self, job: Job, round: usize) -> Result<Sample> {
+    async fn turn(self, job: Job, pace: Pace, round: usize) -> Result<Sample> {
         let (Self::Command(runtime) | Self::Connection(runtime, _)) = self;
         let baseline = Baseline::take(runtime);
-        let mut sample = match (self, job) {
+        let take = async || match (self, job) {
             (Self::Command(_), Job::Run) => runtime.run(&format!("round-{round}")).await,
             (Self::Command(_), Job::Exec) => runtime.exec(&runtime.exec_target()).await,
             (Self::Connection(_, connection), Job::Run) => connection.run().await,
             (Self::Connection(_, connection), Job::Exec) => {
                 connection.exec(&runtime.exec_target()).await
             }
-        }?;
+        };
+        let mut sample = pace.sample(take).await?;
         // gVisor keeps the processes that it made for one command, for the next.
         if !(matches!(job, Job::Exec) && runtime.has_own_kernel()) {
             sample.deferred =
@@ -56,6 +81,7 @@ impl Door<'_> {
 /// The samples of one door.
 pub(crate) struct Series {
     pub(crate) name: &'static str,
+    pub(crate) pace: Pace,
     pub(crate) samples: Vec<Sample>,
 }
 
@@ -65,9 +91,10 @@ pub(crate) struct Rounds {
 }
 
 impl Rounds {
-    pub(crate) async fn play(&self, job: Job, doors: &[Door<'_>]) -> Result<Vec<Series>> {
-        let mut all: Vec<_> =
-            doors.iter().map(|door| Series { name: door.name(), samples: Vec::new() }).collect();
+    pub(crate) async fn play(&self, job: Job, doors: &[(Door<'_>, Pace)]) -> Result<Vec<Series>> {
+        let series =
+            |&(door, pace): &(Door, _)| Series { name: door.name(), pace, samples: Vec::new() };
+        let mut all: Vec<_> = doors.iter().map(series).collect();
         residue::long_rest()?;
         let total = self.warm_up + self.counted;
         for round in 0..total {
@@ -75,7 +102,8 @@ impl Rounds {
                 eprintln!("{job:?}: round {} of {total}", round + 1);
             }
             for index in order(round, doors.len()) {
-                let sample = doors[index].turn(job, round).await?;
+                let (door, pace) = doors[index];
+                let sample = door.turn(job, pace, round).await?;
                 if round >= self.warm_up {
                     all[index].samples.push(sample);
                 }

@@ -31,7 +31,7 @@ const CLASSES: [(&str, &[&str]); 4] = [
     ("cubelet, class runsc", &["--runtime", "runsc", "--network", "none"]),
 ];
 const CONTAINERD_SOCKET: &str = "/run/containerd/containerd.sock";
-const SLEEP: [&str; 2] = ["sleep", "1000000"];
+pub(crate) const SLEEP: [&str; 2] = ["sleep", "1000000"];
 
 /// The Kubernetes plugin is of no use to ctr, and the other one writes to `/opt`.
 const CONTAINERD_CONFIG: &str = r#"version = 2

@@ -53,6 +53,7 @@ impl Stopwatch {
 }
 
 /// Some times, in milliseconds. There must be at least one.
+#[derive(Clone)]
 pub(crate) struct Times(Vec<f64>);
 
 impl FromIterator<Duration> for Times {
