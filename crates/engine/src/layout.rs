@@ -9,7 +9,7 @@ use std::{
 
 use cubelet_sandbox_core::{Context, Metadata, Result, SandboxId};
 
-const FILES: &str = "sandboxes";
+pub(crate) const FILES: &str = "sandboxes";
 const LOGS: &str = "logs";
 /// The directories of the root that hold a directory for each sandbox.
 pub(crate) const PER_SANDBOX: [&str; 2] = [FILES, LOGS];
@@ -47,8 +47,10 @@ impl Layout {
         self.files.join("volumes")
     }
 
-    pub(crate) fn termination_message(&self, container: &str) -> PathBuf {
-        self.files.join(format!("{container}.message"))
+    /// Where the files are that its containers have mounted one by one, and can write to:
+    /// `/etc/hosts` and the like. If it has a disk of its own, this is a link to a place on that.
+    pub(crate) fn single_files(&self, has_disk: bool) -> PathBuf {
+        if has_disk { self.files.join("on-disk") } else { self.files.clone() }
     }
 }
 

@@ -1,6 +1,6 @@
 //! What one sandbox has on the disk.
 
-use std::path::PathBuf;
+use std::{ops::Add, path::PathBuf};
 
 use cubelet_gc_policy::Space;
 use cubelet_sandbox_core::{Metadata, SandboxId, adapter::DiskUsage};
@@ -11,6 +11,7 @@ use crate::{blocking, engine::Shared, owner::Handle};
 pub(super) struct Footprint {
     /// Writable layers and, if it has a disk of its own, all else on that.
     pub(super) layers: DiskUsage,
+    /// `emptyDir` volumes, and the files that are mounted one by one.
     pub(super) volumes: DiskUsage,
     pub(super) logs: DiskUsage,
 }
@@ -39,12 +40,19 @@ pub(super) async fn usage_of(paths: Vec<PathBuf>) -> DiskUsage {
 
 impl Shared {
     pub(super) async fn footprint(&self, owner: &Handle) -> Footprint {
-        let layout = &owner.workflows.layout;
-        Footprint {
+        let (layout, spec) = (&owner.workflows.layout, &owner.sandbox().spec);
+        let mut footprint = Footprint {
             layers: self.layers_of(owner.id()).await,
-            volumes: usage_of(vec![layout.volumes()]).await,
+            volumes: usage_of(vec![layout.files.clone()]).await,
             logs: usage_of(vec![layout.logs.clone()]).await,
+        };
+        // A disk of its own is measured as a whole.
+        if spec.storage_limit().is_none() {
+            let deleted = owner.workflows.deleted_files(spec).await;
+            footprint.layers = footprint.layers + deleted.layers;
+            footprint.volumes = deleted.empty_dirs.into_values().fold(footprint.volumes, Add::add);
         }
+        footprint
     }
 
     /// What cannot be measured counts as nothing, so nobody is evicted for it.

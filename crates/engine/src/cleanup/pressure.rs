@@ -186,11 +186,11 @@ impl Shared {
         round.remove(item, frees, evict).await
     }
 
-    /// Removes the writable layers and `emptyDir` volumes of a sandbox that has ended.
+    /// Removes the writable layers, `emptyDir` volumes and single files of a sandbox that has ended.
     async fn remove_scratch(&self, owner: &Handle) -> Result<()> {
         owner.workflows.class()?.images.purge(owner.id()).await?;
-        let volumes = owner.workflows.layout.volumes();
-        blocking(move || cubelet_tree::remove(&volumes)).await
+        let files = owner.workflows.layout.files.clone();
+        blocking(move || cubelet_tree::remove(&files)).await
     }
 
     /// Leaves of a finished sandbox nothing that its [`Footprint`] counts.

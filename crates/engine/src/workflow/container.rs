@@ -1,6 +1,12 @@
 //! Starts one container, and learns how it ended.
 
-use std::{fs::File, io::Read, path::Path, sync::Arc, time::Instant};
+use std::{
+    fs::File,
+    io::Read,
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::Instant,
+};
 
 use cubelet_sandbox_core::{
     Context, Error, ErrorKind, Result, Sandbox,
@@ -82,7 +88,7 @@ impl Workflows {
             if let Some(old) = plan.remove_before {
                 images.remove_rootfs(&rootfs_of(old)).await?;
             }
-            self.make_files(container).await?;
+            self.make_files(sandbox, container).await?;
             let own = rootfs_of(plan.number);
             if own.number < number {
                 match images.reopen_rootfs(&own).await {
@@ -152,14 +158,15 @@ impl Workflows {
             Mount::new(MountSource::Host(path.to_owned()), target, read_only)
         };
         let read_only = container.security_context.read_only_root_filesystem;
+        let files = self.single_files(sandbox);
         let mut ours: Vec<_> = ["hostname", "hosts", "resolv.conf"]
-            .map(|name| host(&self.layout.files.join(name), &format!("/etc/{name}"), read_only))
+            .map(|name| host(&files.join(name), &format!("/etc/{name}"), read_only))
             .into();
         ours.extend(
             self.shared.settings.ca_bundle.iter().map(|bundle| host(bundle, CA_BUNDLE, true)),
         );
         if !container.termination_message_path.is_empty() {
-            let file = self.layout.termination_message(&container.name);
+            let file = self.termination_message(sandbox, container);
             ours.push(host(&file, &container.termination_message_path, false));
         }
 
@@ -173,16 +180,18 @@ impl Workflows {
         Ok(mounts)
     }
 
+    fn termination_message(&self, sandbox: &Sandbox, container: &Container) -> PathBuf {
+        self.single_files(sandbox).join(format!("{}.message", container.name))
+    }
+
     /// Makes the directory of a run's log, and the file for its last words.
-    async fn make_files(&self, container: &Container) -> Result<()> {
-        let (paths, name) = (self.layout.clone(), container.name.clone());
+    async fn make_files(&self, sandbox: &Sandbox, container: &Container) -> Result<()> {
+        let logs = self.layout.logs.join(&container.name);
         let has_message = !container.termination_message_path.is_empty();
+        let message = has_message.then(|| self.termination_message(sandbox, container));
         blocking(move || {
-            make_private_dir(&paths.logs.join(&name))?;
-            match has_message {
-                true => write_file(&paths.termination_message(&name), b"", 0o666),
-                false => Ok(()),
-            }
+            make_private_dir(&logs)?;
+            message.map_or(Ok(()), |file| write_file(&file, b"", 0o666))
         })
         .await
     }
@@ -199,7 +208,7 @@ impl Workflows {
             if container.termination_message_path.is_empty() && !use_log {
                 continue;
             }
-            let file = self.layout.termination_message(&ended.name);
+            let file = self.termination_message(sandbox, container);
             let log = use_log.then(|| self.layout.log(&ended.name, ended.attempt));
             ended.message = blocking(move || Ok(last_words(&file, log.as_deref()))).await?;
         }

@@ -11,11 +11,7 @@ use cubelet_sandbox_core::{
 };
 
 use super::{Step, Workflows};
-use crate::{
-    blocking,
-    layout::{make_private_dir, write_file},
-    lock, stopped,
-};
+use crate::{blocking, layout::write_file, lock, stopped};
 
 pub(crate) fn network_request(spec: &SandboxSpec) -> NetworkRequest {
     let mut request = NetworkRequest::default();
@@ -82,9 +78,8 @@ impl Workflows {
             ("hosts", launch::hosts_file(sandbox, ip, &supplies.domain)),
             ("resolv.conf", resolver.unwrap_or_default()),
         ];
-        let directory = self.layout.files.clone();
+        let directory = self.make_single_files(sandbox).await?;
         blocking(move || {
-            make_private_dir(&directory)?;
             (files.iter()).try_for_each(|(name, text)| {
                 write_file(&directory.join(name), text.as_bytes(), 0o644)
             })

@@ -3,6 +3,7 @@
 mod action;
 mod change;
 mod container;
+mod deleted_files;
 mod environment;
 mod volumes;
 

@@ -1,6 +1,10 @@
 //! Makes a sandbox's volumes, and says how a container mounts them.
 
-use std::{os::fd::AsRawFd, path::PathBuf, sync::Arc};
+use std::{
+    os::{fd::AsRawFd, unix::fs::symlink},
+    path::PathBuf,
+    sync::Arc,
+};
 
 use cubelet_sandbox_core::{
     Context, Error, ErrorKind, Origin, Quantity, Result, Sandbox,
@@ -11,7 +15,9 @@ use cubelet_sandbox_core::{
 
 use super::Workflows;
 use crate::{
-    blocking, lock,
+    blocking,
+    layout::make_private_dir,
+    lock,
     volumes::{
         generated::{self, Ownership},
         give_to_group, host_path, make_shared_dir,
@@ -53,6 +59,34 @@ impl Workflows {
         let made = self.class()?.images.create_disk(self.id, bytes).await;
         let made = made.context(|| "limits.ephemeral-storage")?;
         Ok(lock(&self.notes).disk.insert(made).clone())
+    }
+
+    /// Makes [`Layout::single_files`](crate::layout::Layout::single_files), and answers with a path
+    /// of it that can be mounted.
+    pub(super) async fn make_single_files(&self, sandbox: &Sandbox) -> Result<PathBuf> {
+        let mut on_disk = None;
+        if sandbox.spec.storage_limit().is_some() {
+            // No volume's name has a dot.
+            on_disk = Some(self.empty_dirs(sandbox).await?.join(".files"));
+        }
+        let layout = self.layout.clone();
+        blocking(move || {
+            make_private_dir(&layout.files)?;
+            let Some(on_disk) = on_disk else { return Ok(layout.files) };
+            make_private_dir(&on_disk)?;
+            let link = layout.single_files(true);
+            if !link.is_symlink() {
+                symlink(&on_disk, &link).context(|| format!("cannot make {}", link.display()))?;
+            }
+            Ok(on_disk)
+        })
+        .await
+    }
+
+    /// Where [`Self::make_single_files`] has put them.
+    pub(super) fn single_files(&self, sandbox: &Sandbox) -> PathBuf {
+        let path = self.layout.single_files(sandbox.spec.storage_limit().is_some());
+        path.read_link().unwrap_or(path)
     }
 
     /// Writes the volumes that are in the sandbox's own memory.
@@ -148,7 +182,7 @@ impl Workflows {
 
     pub(super) async fn measure(&self, sandbox: &Arc<Sandbox>) -> Result<Outcome> {
         let (directory, sandbox) = (self.empty_dirs(sandbox).await?, sandbox.clone());
-        let shared = self.shared.clone();
+        let (shared, deleted) = (self.shared.clone(), self.deleted_files(&sandbox.spec).await);
         blocking(move || {
             let overfull = sandbox.spec.volumes.iter().find_map(|volume| {
                 let VolumeSource::EmptyDir(dir) = &volume.source else { return None };
@@ -158,7 +192,9 @@ impl Workflows {
                     .filter(|limit| dir.medium == Medium::Disk && limit.units() > 0)?;
                 let message =
                     format_args!("volume {} holds more than its sizeLimit, {limit}", volume.name);
-                let exceeds = cubelet_tree::exceeds(&directory.join(&volume.name), limit.units());
+                let held = deleted.empty_dirs.get(&volume.name).map_or(0, |held| held.bytes);
+                let exceeds = (limit.units().checked_sub(held))
+                    .is_none_or(|left| cubelet_tree::exceeds(&directory.join(&volume.name), left));
                 exceeds.then(|| Error::new(ErrorKind::ResourceExhausted, message))
             });
             if overfull.is_some() {

@@ -18,7 +18,7 @@ use cubelet_runtime_oci::BuiltinRuntime;
 use cubelet_sandbox_core::{
     Error, InstanceId, Result, SandboxId, Signal,
     adapter::{
-        Attempt, BoxStream, ContainerConfig, Feature, Holding, Limits, MemoryVolume,
+        Attempt, BoxStream, ContainerConfig, DeletedFile, Feature, Holding, Limits, MemoryVolume,
         NetworkNamespace, Process, ProcessUsage, Runtime, SandboxConfig, SandboxReport,
     },
 };
@@ -175,6 +175,10 @@ impl Runtime for ContainerdRuntime {
 
     async fn usage(&self, sandbox: SandboxId) -> Result<ProcessUsage> {
         self.base().usage(sandbox).await
+    }
+
+    async fn deleted_files(&self, sandbox: SandboxId) -> Result<Vec<DeletedFile>> {
+        self.base().deleted_files(sandbox).await
     }
 
     async fn holdings(&self) -> Result<Vec<Holding>> {

@@ -1,6 +1,7 @@
 //! Cgroups of both versions: `cubelet-INSTANCE`, with `monitors` and `sandboxes/ID/NAME.NUMBER`.
 
 mod by_path;
+mod deleted_files;
 mod limits;
 mod oom;
 mod parent;

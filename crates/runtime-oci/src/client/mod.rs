@@ -25,7 +25,7 @@ use cubelet_gc_policy::LogPolicy;
 use cubelet_sandbox_core::{
     Context, Error, ErrorKind, InstanceId, Result, SandboxId, Signal,
     adapter::{
-        Attempt, BoxStream, ContainerConfig, Feature, Holding, Limits, MemoryVolume,
+        Attempt, BoxStream, ContainerConfig, DeletedFile, Feature, Holding, Limits, MemoryVolume,
         NetworkNamespace, Process, ProcessUsage, Runtime, SandboxConfig, SandboxReport, Verdict,
     },
 };
@@ -400,6 +400,16 @@ impl Runtime for BuiltinRuntime {
     async fn usage(&self, sandbox: SandboxId) -> Result<ProcessUsage> {
         let dir = self.sandbox_dir(sandbox);
         blocking(move || Ok(dir.cgroup()?.as_ref().map(Cgroup::usage).unwrap_or_default())).await
+    }
+
+    async fn deleted_files(&self, sandbox: SandboxId) -> Result<Vec<DeletedFile>> {
+        let dir = self.sandbox_dir(sandbox);
+        blocking(move || {
+            let made = dir.path().metadata().and_then(|dir| dir.created());
+            let since = made.unwrap_or(std::time::UNIX_EPOCH);
+            Ok(dir.cgroup()?.map(|cgroup| cgroup.deleted_files(since)).unwrap_or_default())
+        })
+        .await
     }
 
     async fn holdings(&self) -> Result<Vec<Holding>> {

@@ -32,7 +32,7 @@ pub use self::{
         Attempt, ContainerConfig, ContainerReport, Exit, Limits, MemoryVolume, Mount, MountSource,
         Runtime, SandboxConfig, SandboxReport,
     },
-    usage::{DiskUsage, Holding, HoldingKind, ProcessUsage, Traffic},
+    usage::{DeletedFile, DiskUsage, Holding, HoldingKind, ProcessUsage, Traffic},
 };
 use crate::{Error, ErrorKind, Result};
 

@@ -6,8 +6,8 @@ use async_trait::async_trait;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    BoxStream, Command, Feature, Holding, NetworkNamespace, Process, ProcessUsage, RootFs,
-    unsupported,
+    BoxStream, Command, DeletedFile, Feature, Holding, NetworkNamespace, Process, ProcessUsage,
+    RootFs, unsupported,
 };
 use crate::{Result, SandboxId, Signal, Timestamp};
 
@@ -90,6 +90,11 @@ pub trait Runtime: Send + Sync + 'static {
     /// What a sandbox's processes use. One that has none uses nothing.
     async fn usage(&self, _sandbox: SandboxId) -> Result<ProcessUsage> {
         unsupported("measure sandboxes")
+    }
+
+    /// The deleted files on disks that a sandbox's processes have open, each once.
+    async fn deleted_files(&self, _sandbox: SandboxId) -> Result<Vec<DeletedFile>> {
+        unsupported("find deleted files")
     }
 
     /// Monitors, cgroups, directories and leases. Each has an owner.

@@ -1,6 +1,6 @@
 //! What sandboxes and images hold of the machine.
 
-use std::{fmt, ops::Add};
+use std::{fmt, ops::Add, path::PathBuf};
 
 use serde::{Deserialize, Serialize};
 
@@ -39,6 +39,25 @@ pub struct ProcessUsage {
     pub cache_bytes: u64,
     /// Processes and threads.
     pub pids: u64,
+}
+
+/// A file that has no name any more, and keeps its room because a process has it open.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct DeletedFile {
+    /// The container of that process.
+    pub container: String,
+    /// Where it was in that container. Empty if that is not known.
+    pub path: PathBuf,
+    /// Its room.
+    pub usage: DiskUsage,
+}
+
+impl DeletedFile {
+    /// Describes a deleted file.
+    pub fn new(container: impl Into<String>, path: PathBuf, usage: DiskUsage) -> Self {
+        Self { container: container.into(), path, usage }
+    }
 }
 
 /// What has crossed a sandbox's link, as the sandbox sees it.
