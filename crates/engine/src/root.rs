@@ -8,7 +8,7 @@ use std::{
 
 use cubelet_sandbox_core::{Context, Error, ErrorKind, InstanceId, Result};
 
-use crate::layout::{make_private_dir, write_durably};
+use crate::layout::{FILES, make_private_dir, write_durably};
 
 /// An engine's directory, locked against every other engine.
 #[derive(Debug)]
@@ -56,9 +56,21 @@ impl Root {
     }
 }
 
+fn lost_instance() -> Error {
+    let message = "it is missing or damaged; write into it the six hex digits of this root's \
+                   cgroup cubelet-XXXXXX or, if no sandbox runs, any six";
+    Error::new(ErrorKind::FailedPrecondition, message)
+}
+
 fn read_or_make_instance(file: &Path) -> Result<InstanceId> {
+    let has_sandboxes =
+        || fs::read_dir(file.with_file_name(FILES)).is_ok_and(|mut all| all.next().is_some());
     match fs::read_to_string(file) {
-        Ok(text) => text.trim().parse(),
+        Ok(text) => text.trim().parse().map_err(|_| lost_instance()),
+        // Under a new ID, their cgroups, links and rules would be nobody's.
+        Err(error) if error.kind() == io::ErrorKind::NotFound && has_sandboxes() => {
+            Err(lost_instance())
+        }
         Err(error) if error.kind() == io::ErrorKind::NotFound => {
             let instance = InstanceId::from_bits(crate::random_bits());
             write_durably(file, format!("{instance}\n").as_bytes())?;

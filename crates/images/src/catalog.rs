@@ -322,6 +322,10 @@ fn restore(
     if !record.layers.iter().all(|layer| is_dir_name(&layer.dir)) {
         return Err(damaged());
     }
+    let mut dirs = record.layers.iter().map(|layer| layers.dir().join(&layer.dir));
+    if let Some(lost) = dirs.find(|dir| !dir.is_dir()) {
+        return Err(damaged().context(format_args!("the layer {} is missing", lost.display())));
+    }
     let mut top: Option<Arc<Layer>> = None;
     for LayerRecord { dir, diff_id, size_bytes, usage } in record.layers {
         let chain_id = chain_id(top.as_ref().map(|parent| &parent.chain_id), &diff_id);

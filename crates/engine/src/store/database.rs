@@ -38,6 +38,7 @@ pub(crate) fn exists(directory: &Path) -> bool {
 fn convert(error: impl Into<redb::Error>) -> Error {
     match error.into() {
         redb::Error::Io(error) => error.into(),
+        redb::Error::Corrupted(_) => damaged(),
         error => Error::internal(error),
     }
 }
@@ -56,6 +57,10 @@ pub(crate) fn check_format(directory: &Path) -> Result<bool> {
         Err(_) => "the file format holds no number; restore it".to_owned(),
     };
     Err(Error::new(ErrorKind::FailedPrecondition, problem))
+}
+
+fn damaged() -> Error {
+    Error::internal("it is damaged; restore it from a backup")
 }
 
 impl Database {
@@ -125,10 +130,14 @@ impl Database {
                 if file.metadata()?.len() == 0 {
                     return Err(Error::internal("it is empty; restore it from a backup"));
                 }
-                // redb asserts, rather than reports, that a file is as long as its header says.
-                let open = || redb::Builder::new().set_cache_size(CACHE_BYTES).create_file(file);
-                let damaged = |_| Error::internal("it is damaged; restore it from a backup");
-                std::panic::catch_unwind(open).map_err(damaged)?.map_err(convert)?
+                let open = || {
+                    let mut database =
+                        redb::Builder::new().set_cache_size(CACHE_BYTES).create_file(file)?;
+                    // By itself, redb verifies its checksums only after a crash.
+                    database.check_integrity().map(|_| database)
+                };
+                // It asserts, rather than reports, that a file is as long as its header says.
+                std::panic::catch_unwind(open).map_err(|_| damaged())?.map_err(convert)?
             }
         };
         Ok(self.open.insert(database))

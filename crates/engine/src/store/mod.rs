@@ -230,6 +230,34 @@ mod tests {
     }
 
     #[tokio::test]
+    async fn a_store_with_a_changed_byte_is_refused_or_has_its_records_as_they_were() {
+        let directory = tempfile::tempdir().unwrap();
+        let (store, _) = Store::open(directory.path()).unwrap();
+        let values: Vec<_> = (7_000_000..7_000_200).collect();
+        let mut changes = Transaction::default();
+        values.iter().for_each(|value| changes.put(format!("n/{value:x}"), value));
+        store.commit(changes).await.unwrap();
+        store.close().await;
+        let file = directory.path().join("records.redb");
+        let sound = fs::read(&file).unwrap();
+
+        let in_a_value = sound.windows(7).position(|bytes| bytes == b"7000100").unwrap() + 6;
+        let page_heads = (0..sound.len()).step_by(4096).filter(|start| sound[*start] != 0).take(8);
+        for place in page_heads.flat_map(|start| [start, start + 2]).chain([in_a_value]) {
+            let mut damaged = sound.clone();
+            damaged[place] ^= 1;
+            fs::write(&file, damaged).unwrap();
+            match Store::open(directory.path()) {
+                Ok((store, contents)) => {
+                    assert!(contents.read::<u32>("n/").unwrap() == values, "byte {place}");
+                    store.close().await;
+                }
+                Err(error) => assert!(error.message().contains("records.redb"), "{error}"),
+            }
+        }
+    }
+
+    #[tokio::test]
     async fn a_lost_or_cut_store_is_never_taken_for_an_empty_one() {
         let directory = tempfile::tempdir().unwrap();
         let (store, _) = Store::open(directory.path()).unwrap();

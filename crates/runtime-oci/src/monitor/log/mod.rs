@@ -20,13 +20,17 @@ use cubelet_sandbox_core::{
 pub(super) use self::archive::Archive;
 use crate::step::Step;
 
-/// A container's log. What a full disk does not take is lost; the container goes on.
+const GAP: &[u8] = b"cubelet: output is missing here, since the log could not be written\n";
+
+/// A container's log. What a full disk does not take is lost, which the log says once it can. The
+/// container goes on.
 pub(super) struct Log {
     /// `None` after a rotation, until the next file could be made.
     file: Option<File>,
     size: u64,
     max_size: u64,
     is_torn: bool,
+    has_gap: bool,
     pub(super) archive: Archive,
 }
 
@@ -37,6 +41,7 @@ impl Log {
             size: 0,
             max_size: policy.files().0,
             is_torn: false,
+            has_gap: false,
             archive: Archive::new(path, policy),
         };
         log.open_file().step(|| format!("cannot open the log {}", path.display()))?;
@@ -56,6 +61,9 @@ impl Log {
     pub(super) fn append(&mut self, channel: Channel, data: &[u8]) {
         let (now, mut entries) = (SystemTime::now().into(), Vec::with_capacity(2 * data.len()));
         entries.extend(self.is_torn.then_some(b'\n'));
+        if self.has_gap {
+            log::encode(now, Channel::Stderr, GAP, &mut entries);
+        }
         match usize::try_from(self.max_size / 2) {
             // Every entry has to fit in a file.
             Ok(longest @ ..MAX_TEXT) => (data.split_inclusive(|byte| *byte == b'\n'))
@@ -63,7 +71,7 @@ impl Log {
                 .for_each(|piece| log::encode(now, channel, piece, &mut entries)),
             _ => log::encode(now, channel, data, &mut entries),
         }
-        let _ = self.write(&entries);
+        self.has_gap = self.write(&entries).is_err();
     }
 
     fn write(&mut self, mut entries: &[u8]) -> io::Result<()> {
@@ -80,7 +88,7 @@ impl Log {
             self.size += written as u64;
             if written <= last {
                 self.is_torn = entries[..written].last().map_or(self.is_torn, |end| *end != b'\n');
-                break;
+                return Err(io::ErrorKind::WriteZero.into());
             }
             self.is_torn = false;
             entries = &entries[written..];
