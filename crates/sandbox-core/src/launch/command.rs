@@ -74,9 +74,13 @@ fn too_large() -> Error {
     Error::invalid("its command and variables expand to more than 2 MiB")
 }
 
+fn text_of(value: &[u8]) -> Option<&str> {
+    str::from_utf8(value).ok().filter(|text| !text.contains('\0'))
+}
+
 /// The message names the variable and never the value, which may be secret.
 fn as_text(name: &str, value: Vec<u8>) -> Result<String> {
-    let text = String::from_utf8(value).ok().filter(|text| !text.contains('\0'));
+    let text = text_of(&value).map(str::to_owned);
     text.ok_or_else(|| unmet(format_args!("the value for variable {name} is not text")))
 }
 
@@ -144,11 +148,11 @@ impl Scope<'_> {
             for (kind, object) in objects {
                 let Some(object) = object else { continue };
                 for (key, value) in self.data(kind, &object.name, object.optional)?.iter() {
-                    let name = format!("{}{key}", source.prefix);
+                    let name = variables.fit(format!("{}{key}", source.prefix))?;
                     // A binary key belongs in a file, and is no reason to refuse the others.
-                    if let Ok(value) = as_text(&name, value.clone()) {
-                        let (name, value) = (variables.fit(name)?, variables.fit(value)?);
-                        variables.set(name, value);
+                    if let Some(text) = text_of(value) {
+                        let text = variables.fit(text.to_owned())?;
+                        variables.set(name, text);
                     }
                 }
             }

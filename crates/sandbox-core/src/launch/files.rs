@@ -4,12 +4,15 @@ use std::{collections::BTreeMap, net::IpAddr};
 
 use super::{DataKind, Scope};
 use crate::{
-    Result, Sandbox,
+    Error, Result, Sandbox,
     adapter::Resolver,
     spec::{DownwardApi, KeyFiles, Projection, VolumeSource},
 };
 
 const DEFAULT_MODE: u32 = 0o644;
+/// A volume can list one value a thousand times over, so its total needs bounds of its own.
+const MAX_VOLUME_BYTES: usize = 8 << 20;
+const MAX_VOLUME_FILES: usize = 8192;
 
 /// A file of a volume. It has no `Debug`, since it may be secret.
 #[derive(Clone, PartialEq, Eq)]
@@ -21,7 +24,26 @@ pub struct File {
     pub mode: u32,
 }
 
-type Files = BTreeMap<String, File>;
+/// The files of a volume so far.
+#[derive(Default)]
+struct Files {
+    by_path: BTreeMap<String, File>,
+    bytes: usize,
+}
+
+impl Files {
+    fn insert(&mut self, path: String, file: File) -> Result<()> {
+        self.bytes += file.content.len();
+        self.by_path.insert(path, file);
+        if self.bytes > MAX_VOLUME_BYTES || self.by_path.len() > MAX_VOLUME_FILES {
+            return Err(Error::invalid(format_args!(
+                "it would hold over {} MiB or {MAX_VOLUME_FILES} files; split it",
+                MAX_VOLUME_BYTES >> 20
+            )));
+        }
+        Ok(())
+    }
+}
 
 /// The host name inside a sandbox.
 pub fn hostname(sandbox: &Sandbox) -> String {
@@ -59,8 +81,8 @@ pub fn resolver_file(resolver: &Resolver) -> String {
 
 impl Scope<'_> {
     /// A volume's files by their relative paths. `None` for a volume that is not made of such files.
-    pub fn files(&self, source: &VolumeSource) -> Result<Option<Files>> {
-        let mut files = Files::new();
+    pub fn files(&self, source: &VolumeSource) -> Result<Option<BTreeMap<String, File>>> {
+        let mut files = Files::default();
         match source {
             VolumeSource::ConfigMap(keys) => {
                 self.add_keys(&mut files, DataKind::ConfigMap, keys, None)?
@@ -68,7 +90,7 @@ impl Scope<'_> {
             VolumeSource::Secret(keys) => {
                 self.add_keys(&mut files, DataKind::Secret, keys, None)?
             }
-            VolumeSource::DownwardApi(facts) => self.add_facts(&mut files, facts, None),
+            VolumeSource::DownwardApi(facts) => self.add_facts(&mut files, facts, None)?,
             VolumeSource::Projected(projected) => {
                 let mode = projected.default_mode;
                 for source in &projected.sources {
@@ -79,7 +101,9 @@ impl Scope<'_> {
                         Projection::Secret(keys) => {
                             self.add_keys(&mut files, DataKind::Secret, keys, mode)?;
                         }
-                        Projection::DownwardApi(facts) => self.add_facts(&mut files, facts, mode),
+                        Projection::DownwardApi(facts) => {
+                            self.add_facts(&mut files, facts, mode)?
+                        }
                     }
                 }
             }
@@ -87,7 +111,7 @@ impl Scope<'_> {
             | VolumeSource::EmptyDir(_)
             | VolumeSource::PersistentVolumeClaim(_) => return Ok(None),
         }
-        Ok(Some(files))
+        Ok(Some(files.by_path))
     }
 
     fn add_keys(
@@ -100,24 +124,26 @@ impl Scope<'_> {
         let mode = keys.default_mode.or(mode).unwrap_or(DEFAULT_MODE);
         if keys.items.is_empty() {
             for (key, content) in self.data(kind, &keys.name, keys.optional)?.iter() {
-                files.insert(key.clone(), File { content: content.clone(), mode });
+                files.insert(key.clone(), File { content: content.clone(), mode })?;
             }
         }
         for item in &keys.items {
             if let Some(content) = self.value(kind, &keys.name, &item.key, keys.optional)? {
-                files.insert(item.path.clone(), File { content, mode: item.mode.unwrap_or(mode) });
+                files
+                    .insert(item.path.clone(), File { content, mode: item.mode.unwrap_or(mode) })?;
             }
         }
         Ok(())
     }
 
-    fn add_facts(&self, files: &mut Files, facts: &DownwardApi, mode: Option<u32>) {
+    fn add_facts(&self, files: &mut Files, facts: &DownwardApi, mode: Option<u32>) -> Result<()> {
         for item in &facts.items {
             let field = item.field_ref.as_ref().map(|field| self.field(field));
             let resource = item.resource_field_ref.as_ref().map(|field| self.resource(field, ""));
             let content = field.or(resource).unwrap_or_default().into_bytes();
             let mode = item.mode.or(facts.default_mode).or(mode).unwrap_or(DEFAULT_MODE);
-            files.insert(item.path.clone(), File { content, mode });
+            files.insert(item.path.clone(), File { content, mode })?;
         }
+        Ok(())
     }
 }

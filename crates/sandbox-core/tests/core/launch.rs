@@ -164,6 +164,18 @@ fn a_projected_volume_holds_keys_and_facts_with_their_modes() {
 }
 
 #[test]
+fn a_volume_cannot_multiply_a_value_without_bound() {
+    let files = |count| {
+        let items = Vec::from_iter((0..count).map(|n| json!({"key": "A", "path": format!("{n}")})));
+        let value =
+            json!({"volumes": [{"name": "v", "configMap": {"name": "large", "items": items}}]});
+        in_scope(value, |scope, sandbox| scope.files(&sandbox.spec.volumes[0].source).map(drop))
+    };
+    files(8).unwrap();
+    assert!(files(9).unwrap_err().message().contains("over 8 MiB"));
+}
+
+#[test]
 fn capabilities_are_added_after_they_are_dropped() {
     let changes = from_value(json!({"drop": ["ALL"], "add": ["cap_net_raw", "CHOWN"]})).unwrap();
     assert_eq!(launch::capabilities(&changes), Ok(1 << 13 | 1));

@@ -5,6 +5,7 @@ mod chaos;
 mod deadlines;
 mod faults;
 mod launch;
+mod limits;
 mod objects;
 mod pods;
 mod pools;
