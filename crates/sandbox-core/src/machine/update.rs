@@ -76,11 +76,22 @@ impl Machine {
 
     /// The containers that run, and that `spec` gives another image.
     fn to_restart(&self, spec: &SandboxSpec) -> Vec<usize> {
-        let slots = self.record.slots.iter().enumerate();
-        let running = slots.filter(|(_, slot)| slot.run.is_some()).map(|(index, _)| index);
-        running
+        self.with_new_image(spec).filter(|index| self.record.slots[*index].run.is_some()).collect()
+    }
+
+    /// Those whose new image has yet to be pulled. One that is between two runs counts as well: its
+    /// exit, or a reboot, must not let through an image that cannot be had.
+    fn to_fetch(&self, spec: &SandboxSpec) -> Vec<usize> {
+        let lacks_it = |index: &usize| {
+            let slot = &self.record.slots[*index];
+            slot.runs > 0 && !slot.complete && !*slot.fetched
+        };
+        self.with_new_image(spec).filter(lacks_it).collect()
+    }
+
+    fn with_new_image(&self, spec: &SandboxSpec) -> impl Iterator<Item = usize> {
+        (0..self.record.slots.len())
             .filter(|&index| spec.container(index).image != self.spec().container(index).image)
-            .collect()
     }
 
     fn adjustment(&self, other: &SandboxSpec) -> Option<Task> {
@@ -123,10 +134,8 @@ impl Machine {
                     let why = "the sandbox ended meanwhile";
                     self.answer_update(Err(Error::new(ErrorKind::Aborted, why)));
                 }
-                Stage::Fetch
-                    if self.to_restart(&other.spec).iter().all(|at| *slots[*at].fetched) =>
-                {
-                    self.enter(Stage::Adjust, other);
+                Stage::Fetch if self.to_fetch(&other.spec).is_empty() => {
+                    self.enter(Stage::Adjust, other)
                 }
                 Stage::Adjust if nothing_to_adjust => self.adopt_edition(other),
                 _ => return,
@@ -143,8 +152,7 @@ impl Machine {
             && self.sight != Sight::Stale
             && !self.is_start_in_flight();
         match stage {
-            Stage::Fetch => (self.to_restart(&other.spec).into_iter())
-                .filter(|index| !*self.record.slots[*index].fetched)
+            Stage::Fetch => (self.to_fetch(&other.spec).into_iter())
                 .map(|container| Task::Fetch { container })
                 .collect(),
             Stage::Adjust | Stage::Undo(_) if is_steady && self.is_due(self.retries.update) => {
