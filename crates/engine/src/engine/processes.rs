@@ -233,11 +233,16 @@ impl Engine {
     /// Waits out the short freeze of a snapshot.
     async fn enter(&self, target: &SandboxRef, container: &str, must_run: bool) -> Result<Attempt> {
         let owner = self.shared.registry.find(target)?;
-        let sandbox = owner.until(|view| !view.capturing || view.gone).await?.sandbox;
+        let View { sandbox, dead_runs, gone, .. } =
+            owner.until(|view| !view.capturing || view.gone).await?;
         let status = select(&sandbox, container)?;
         require_awake(&sandbox)?;
         if must_run && !has_process(status) {
             return Err(not_running(&sandbox, status));
+        }
+        if sandbox.status.phase.is_terminal() && !dead_runs.is_empty() && !gone {
+            // After a reboot, nothing else mounts the disk of a sandbox that has ended.
+            owner.workflows.empty_dirs(&sandbox).await?;
         }
         latest_run(&sandbox, status)
     }

@@ -51,7 +51,7 @@ impl Workflows {
 
     /// The directory of its `emptyDir` volumes. With a limit on its storage, that is on a disk of its
     /// own, which is made if it is missing.
-    async fn empty_dirs(&self, sandbox: &Sandbox) -> Result<PathBuf> {
+    pub(crate) async fn empty_dirs(&self, sandbox: &Sandbox) -> Result<PathBuf> {
         let Some(bytes) = sandbox.spec.storage_limit() else { return Ok(self.layout.volumes()) };
         if let Some(known) = lock(&self.notes).disk.clone() {
             return Ok(known);
