@@ -8,7 +8,7 @@ use std::{
     },
 };
 
-use cubelet_sandbox_core::{Result, log::Channel};
+use cubelet_sandbox_core::{Error, ErrorKind, Result, log::Channel};
 use rustix::{
     event::PollFlags,
     io::Errno,
@@ -40,7 +40,7 @@ impl Connection {
     /// The connection's one request, once it is whole. One whose sender has given up is dropped,
     /// so that a call that timed out does not take effect after its retry.
     pub(super) fn request(&mut self) -> Result<Option<Request>> {
-        match self.inbox.receive(&self.socket)? {
+        match self.inbox.receive(&self.socket).map_err(blame_age)? {
             Received::Message(request) => Ok((!self.has_hung_up()).then_some(request)),
             Received::NotYet => Ok(None),
             Received::Closed => {
@@ -116,6 +116,19 @@ impl Connection {
             self.flush(&[]);
         }
     }
+}
+
+/// A request that makes no sense here comes from a daemon that has been upgraded.
+fn blame_age(error: Error) -> Error {
+    if error.kind() != ErrorKind::Internal {
+        return error;
+    }
+    let message = format_args!(
+        "the sandbox's monitor, of Cubelet {}, is older than the daemon and cannot do this; make \
+         the sandbox anew ({error})",
+        env!("CARGO_PKG_VERSION")
+    );
+    Error::new(ErrorKind::Unimplemented, message)
 }
 
 impl AsFd for Connection {
