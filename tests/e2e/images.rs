@@ -1,10 +1,6 @@
 //! Sandboxes on imported and pulled images.
 
-use std::{net::TcpStream, process::Command};
-
-use crate::support::{
-    Run, busybox_layout, debian_layout, eventually, layout_of, on_node, require, sh,
-};
+use crate::support::{Run, busybox_layout, debian_layout, layout_of, on_node, require, sh};
 
 #[test]
 fn the_images_user_variables_entrypoint_and_directory_apply() {
@@ -84,13 +80,7 @@ fn a_lone_static_binary_runs_execs_and_copies() {
 #[test]
 fn run_pulls_what_it_lacks_from_a_registry() {
     on_node(|node| {
-        let config = format!(
-            "version: 0.1\nlog: {{level: error, accesslog: {{disabled: true}}}}\nstorage: {{filesystem: {{rootdirectory: {}}}}}\nhttp: {{addr: '127.0.0.1:5000'}}\n",
-            node.path("registry")
-        );
-        let mut registry = Command::new(require("docker-registry", "docker-registry"));
-        let registry = registry.args(["serve", &node.write("registry.yaml", config)]).background();
-        eventually("the registry listens", || TcpStream::connect("127.0.0.1:5000").is_ok());
+        let registry = node.registry();
         let (layout, image) =
             (busybox_layout(node, "app", "--config.cmd true"), "127.0.0.1:5000/team/app:1");
         sh(&format!(

@@ -6,6 +6,7 @@ mod classes;
 mod cleanup;
 mod commands;
 mod containerd;
+mod crashes;
 mod faults;
 mod images;
 mod kubernetes;

@@ -30,10 +30,10 @@ fn text(value: &Value) -> String {
 }
 
 /// The freezer of the sandbox that has a process with this command line.
-struct Freezer(PathBuf);
+pub(crate) struct Freezer(PathBuf);
 
 impl Freezer {
-    fn of(command_line: &str) -> Self {
+    pub(crate) fn of(command_line: &str) -> Self {
         eventually("the process runs", || pid_of(command_line).is_some());
         let own = fs::read_to_string(format!("/proc/{}/cgroup", pid_of(command_line).unwrap()));
         let own = own.unwrap();
@@ -50,7 +50,7 @@ impl Freezer {
         Self(self.0.parent().unwrap().to_owned())
     }
 
-    fn is_frozen(&self) -> bool {
+    pub(crate) fn is_frozen(&self) -> bool {
         let read = |name| fs::read_to_string(self.0.join(name)).unwrap_or_default();
         read("freezer.state").trim() == "FROZEN" || read("cgroup.events").contains("frozen 1")
     }
@@ -68,18 +68,18 @@ impl Freezer {
 
 impl Node {
     /// Imports busybox under a name. The variable `IMAGE` in it says which one it is.
-    fn import_busybox(&self, name: &str) {
+    pub(crate) fn import_busybox(&self, name: &str) {
         let layout = busybox_layout(self, name, &format!("--config.env IMAGE={name}"));
         self.ok(&format!("image import {layout} --name {name}"));
     }
 
     #[track_caller]
-    fn exec(&self, name: &str, script: &str) -> String {
+    pub(crate) fn exec(&self, name: &str, script: &str) -> String {
         self.sh(&format!("exec {name} --"), script)
     }
 
     /// The set `pool`, whose members run a script.
-    fn pool(&self, replicas: u32, script: &str, container: Value, more: Value) -> Value {
+    pub(crate) fn pool(&self, replicas: u32, script: &str, container: Value, more: Value) -> Value {
         let main = shell("main", script, with(json!({ "init": true }), container));
         let pod = json!({ "containers": [main], "terminationGracePeriodSeconds": 0 });
         let spec = json!({ "replicas": replicas, "template": { "spec": self.sharing(pod) } });
@@ -100,7 +100,7 @@ impl Node {
         self.owned_by("name", "pool")
     }
 
-    fn claimed(&self) -> Vec<String> {
+    pub(crate) fn claimed(&self) -> Vec<String> {
         self.owned_by("kind", "SandboxClaim")
     }
 
@@ -120,7 +120,7 @@ impl Node {
     }
 
     /// How many layers of snapshots are on the disk.
-    fn snapshot_layers(&self) -> usize {
+    pub(crate) fn snapshot_layers(&self) -> usize {
         let layers = fs::read_dir(self.root.join("images/layers")).unwrap();
         layers.filter(|it| it.as_ref().unwrap().file_name().as_encoded_bytes()[0] == b's').count()
     }

@@ -1,8 +1,10 @@
 //! Images that other tools make.
 
+use std::{net::TcpStream, process::Command};
+
 use cubelet_test_host::fixture;
 
-use super::{Node, require, sh};
+use super::{Background, Node, Run, eventually, require, sh};
 
 /// Makes an OCI layout, with the tag `latest`, of one layer. `config` is flags of `umoci config`.
 pub(crate) fn layout_of(node: &Node, name: &str, layer: &str, config: &str) -> String {
@@ -33,4 +35,18 @@ pub(crate) fn busybox_layout(node: &Node, name: &str, config: &str) -> String {
 
 pub(crate) fn debian_layout(node: &Node) -> String {
     layout_of(node, "debian", fixture("debian.tar").to_str().unwrap(), "--config.cmd bash")
+}
+
+impl Node {
+    /// Starts a registry at 127.0.0.1:5000, whose config is `registry.yaml`.
+    pub(crate) fn registry(&self) -> Background {
+        let config = format!(
+            "version: 0.1\nlog: {{level: error, accesslog: {{disabled: true}}}}\nstorage: {{filesystem: {{rootdirectory: {}}}}}\nhttp: {{addr: '127.0.0.1:5000'}}\n",
+            self.path("registry")
+        );
+        let mut registry = Command::new(require("docker-registry", "docker-registry"));
+        let registry = registry.args(["serve", &self.write("registry.yaml", config)]).background();
+        eventually("the registry listens", || TcpStream::connect("127.0.0.1:5000").is_ok());
+        registry
+    }
 }

@@ -10,5 +10,5 @@ pub(crate) use cubelet_test_host::{eventually, require, sh};
 pub(crate) use self::{
     images::{busybox_layout, debian_layout, layout_of},
     node::{Node, on_host, on_node, program},
-    process::{Background, Finished, Run, parent_of, pid_of, signal},
+    process::{Background, Finished, Run, parent_if_alive, parent_of, pid_of, pids_of, signal},
 };

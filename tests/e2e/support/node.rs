@@ -4,7 +4,7 @@ use std::{
     env, fs,
     os::unix::net::UnixStream,
     path::{Path, PathBuf},
-    process::{Child, Command, Stdio},
+    process::{Child, Command, ExitStatus, Stdio},
     thread,
 };
 
@@ -93,12 +93,22 @@ impl Node {
 
     /// Starts a daemon with these flags of `serve`.
     pub(crate) fn start_with(&mut self, flags: &str) {
-        let log =
-            fs::File::options().create(true).append(true).open(self.path("daemon.log")).unwrap();
+        self.start_as(self.serve(flags));
+    }
+
+    /// `cubelet serve` with these flags, and the config.
+    pub(crate) fn serve(&self, flags: &str) -> Command {
         let mut serve = self.command(&format!("serve {flags}"));
         if self.scratch.join("config.yaml").exists() {
             serve.args(["--config", &self.path("config.yaml")]);
         }
+        serve
+    }
+
+    /// Starts a daemon with this command.
+    pub(crate) fn start_as(&mut self, mut serve: Command) {
+        let log =
+            fs::File::options().create(true).append(true).open(self.path("daemon.log")).unwrap();
         let daemon =
             serve.stdin(Stdio::null()).stdout(log.try_clone().unwrap()).stderr(log).spawn();
         let daemon = self.daemon.insert(daemon.unwrap());
@@ -111,15 +121,17 @@ impl Node {
 
     /// `kill -9`.
     pub(crate) fn crash(&mut self) {
-        let mut daemon = self.daemon.take().unwrap();
-        daemon.kill().unwrap();
-        daemon.wait().unwrap();
+        self.end_with(Signal::SIGKILL);
     }
 
     pub(crate) fn stop(&mut self) {
+        assert!(self.end_with(Signal::SIGTERM).success(), "the daemon did not end cleanly");
+    }
+
+    pub(crate) fn end_with(&mut self, ending: Signal) -> ExitStatus {
         let mut daemon = self.daemon.take().unwrap();
-        signal(daemon.id() as i32, Signal::SIGTERM);
-        assert!(daemon.wait().unwrap().success(), "the daemon did not end cleanly");
+        signal(daemon.id() as i32, ending);
+        daemon.wait().unwrap()
     }
 
     /// `cubelet` with these words as its arguments.

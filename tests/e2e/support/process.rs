@@ -125,16 +125,25 @@ pub(crate) fn signal(pid: i32, signal: Signal) {
 
 /// The process of the throw-away host that has exactly this command line.
 pub(crate) fn pid_of(command_line: &str) -> Option<i32> {
+    pids_of(command_line).first().copied()
+}
+
+pub(crate) fn pids_of(command_line: &str) -> Vec<i32> {
     let wanted = command_line.replace(' ', "\0") + "\0";
     let pids = fs::read_dir("/proc")
         .unwrap()
         .filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
-    pids.into_iter().find(|pid| {
+    let is_it = |pid: &i32| {
         fs::read(format!("/proc/{pid}/cmdline")).is_ok_and(|found| found == wanted.as_bytes())
-    })
+    };
+    pids.filter(is_it).collect()
 }
 
 pub(crate) fn parent_of(pid: i32) -> i32 {
-    let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
-    status.lines().find_map(|line| line.strip_prefix("PPid:")).unwrap().trim().parse().unwrap()
+    parent_if_alive(pid).unwrap()
+}
+
+pub(crate) fn parent_if_alive(pid: i32) -> Option<i32> {
+    let status = fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
+    status.lines().find_map(|line| line.strip_prefix("PPid:"))?.trim().parse().ok()
 }
