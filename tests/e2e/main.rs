@@ -19,3 +19,4 @@ mod recovery;
 mod run;
 mod sdk;
 mod support;
+mod upgrades;
