@@ -87,6 +87,9 @@ impl Engine {
         command: &Command,
     ) -> Result<Process> {
         command.validate()?;
+        if command.terminal.is_some() {
+            self.require(target, Feature::Terminals)?;
+        }
         let mut command = command.clone();
         command.env.splice(..0, self.get(target)?.spec.command_env.clone());
         let run = self.enter(target, container, true).await?;
@@ -102,6 +105,7 @@ impl Engine {
         mut kept: KeptCommand,
     ) -> Result<(KeptProcess, BoxStream<Result<Output>>)> {
         kept.validate()?;
+        self.require(target, Feature::KeptCommands)?;
         kept.command.env.splice(..0, self.get(target)?.spec.command_env.clone());
         let run = self.enter(target, container, true).await?;
         self.guest(target)?.start_kept(&run, &kept).await
@@ -150,6 +154,7 @@ impl Engine {
         user: &str,
         operation: &FileOperation,
     ) -> Result<Box<dyn FileCall>> {
+        self.require(target, Feature::FileOperations)?;
         let run = self.enter(target, container, true).await?;
         self.guest(target)?.files(&run, user, operation).await
     }
@@ -159,10 +164,7 @@ impl Engine {
     pub async fn connect(&self, target: &SandboxRef, port: u16) -> Result<TcpStream> {
         let sandbox = self.get(target)?;
         require_awake(&sandbox)?;
-        self.shared
-            .adapters
-            .recorded_class(&sandbox.spec.runtime_class_name)?
-            .require(Feature::Network)?;
+        self.require(target, Feature::Network)?;
         let loopback = [Ipv4Addr::LOCALHOST.into(), Ipv6Addr::LOCALHOST.into()];
         for ip in loopback.into_iter().chain(sandbox.status.ip) {
             let address = (ip, port).into();
@@ -224,6 +226,10 @@ impl Engine {
     ) -> Result<()> {
         let run = self.enter(target, container, false).await?;
         self.guest(target)?.copy_in(&run, path, archive).await
+    }
+
+    fn require(&self, target: &SandboxRef, feature: Feature) -> Result<()> {
+        self.shared.registry.find(target)?.workflows.class()?.require(feature)
     }
 
     fn guest(&self, target: &SandboxRef) -> Result<Arc<dyn Guest>> {
