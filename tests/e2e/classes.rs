@@ -113,9 +113,17 @@ fn a_template_is_set_up_and_run_by_its_class() {
 fn a_broken_class_is_explained_and_the_others_go_on() {
     require_runtimes();
     on_host(|node| {
-        node.configure(
-            "runtimeClasses:\n  gone: {path: /opt/gone/crun}\n  odd: {kind: runc, args: [--odd-flag]}",
+        let boaster = node.write(
+            "boaster",
+            "#!/bin/sh\ncase $* in *--version) echo 9.9;; *) echo all talk >&2; exit 1; esac",
         );
+        sh(&format!("chmod +x {boaster}"));
+        node.configure(&format!(
+            "runtimeClasses:
+               gone: {{path: /opt/gone/crun}}
+               odd: {{kind: runc, args: [--odd-flag]}}
+               idle: {{kind: runc, path: {boaster}}}"
+        ));
         node.start();
         node.attempt("run --runtime gone host true").refused(&["class gone", "/opt/gone/crun"]);
         node.attempt("run --runtime odd host true").refused(&["runc create failed", "odd-flag"]);
@@ -123,10 +131,19 @@ fn a_broken_class_is_explained_and_the_others_go_on() {
         node.assert_nothing_is_left();
 
         let report = node.attempt("doctor --config config.yaml").stdout();
-        for (class, verdict) in [("gone", "failed"), ("odd", "failed"), ("runsc", "ok")] {
+        for (class, verdict, words) in [
+            ("gone", "failed", "is missing"),
+            ("odd", "failed", "odd-flag"),
+            ("idle", "failed", "all talk"),
+            ("runsc", "ok", "it runs a sandbox"),
+        ] {
             let line = report.lines().find(|line| line.contains(&format!("class {class} ")));
-            assert!(line.is_some_and(|line| line.starts_with(verdict)), "{report}");
+            assert!(
+                line.is_some_and(|line| line.starts_with(verdict) && line.contains(words)),
+                "{report}"
+            );
         }
+        assert!(!sh(&format!("ls -A {}", node.root.display())).contains("check"));
     });
 }
 

@@ -13,7 +13,7 @@ use crate::Config;
 
 /// The usual three are classes even while they are not installed, so that their sandboxes can be
 /// removed after they were.
-pub(super) fn external(config: &Config) -> Result<BTreeMap<String, ExternalRuntime>> {
+pub(crate) fn external(config: &Config) -> Result<BTreeMap<String, ExternalRuntime>> {
     let usual = Dialect::ALL.map(|it| (it.program().to_owned(), ExternalRuntime::new(it)));
     let mut all = BTreeMap::from(usual);
     for (name, class) in &config.runtime_classes {
@@ -56,6 +56,15 @@ pub(super) fn adapters(
     external.iter().map(|name| class(name)).fold(first, Adapters::with_class)
 }
 
+fn is_named(config: &Config, class: &str) -> bool {
+    class == config.engine.default_runtime_class || config.runtime_classes.contains_key(class)
+}
+
+/// A runtime that merely happens to be installed may be broken.
+pub(crate) fn verdict_on_failure(config: &Config, class: &str) -> Verdict {
+    if is_named(config, class) { Verdict::Failed } else { Verdict::Warning }
+}
+
 /// One for each class that the config names, or whose runtime is installed. `others` are
 /// the classes that are checked elsewhere.
 pub(super) fn checks(config: &Config, others: &[String]) -> Vec<Check> {
@@ -68,12 +77,11 @@ pub(super) fn checks(config: &Config, others: &[String]) -> Vec<Check> {
     let is_known = ["", BuiltinRuntime::CLASS].contains(&&**default)
         || classes.contains_key(default)
         || others.contains(default);
-    let is_named = |name: &String| name == default || config.runtime_classes.contains_key(name);
-    classes.retain(|name, runtime| is_named(name) || runtime.located().is_ok());
+    classes.retain(|name, runtime| is_named(config, name) || runtime.located().is_ok());
     let check = |(name, runtime): (&String, &ExternalRuntime)| {
         let mut check = runtime.check(name);
-        if check.verdict == Verdict::Failed && !is_named(name) {
-            check.verdict = Verdict::Warning;
+        if check.verdict == Verdict::Failed {
+            check.verdict = verdict_on_failure(config, name);
         }
         check
     };

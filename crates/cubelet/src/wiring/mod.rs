@@ -1,7 +1,7 @@
 //! Puts the engine together from the built-in parts.
 
 mod ca_bundle;
-mod classes;
+pub(crate) mod classes;
 #[cfg(feature = "containerd")]
 mod containerd;
 mod proxy;

@@ -1,5 +1,7 @@
 //! `cubelet doctor`.
 
+mod trial;
+
 use std::process::ExitCode;
 
 use clap::Args;
@@ -59,8 +61,11 @@ impl Doctor {
             check_daemon(&config).await,
         ];
         if nix::unistd::geteuid().is_root() {
-            let machine = tokio::task::spawn_blocking(move || crate::checks(&config));
-            checks.extend(machine.await.map_err(Error::internal)?);
+            let own = config.clone();
+            let machine = tokio::task::spawn_blocking(move || crate::checks(&own));
+            let mut machine = machine.await.map_err(Error::internal)?;
+            trial::try_classes(&config, &mut machine).await;
+            checks.extend(machine);
             checks.push(cubelet_e2b::check_base());
         } else {
             checks.push(Check::new(
