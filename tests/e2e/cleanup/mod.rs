@@ -16,7 +16,7 @@ use std::{
 use nix::sys::statvfs::statvfs;
 use serde_json::{Value, json};
 
-use crate::support::{Node, Run, eventually, layout_of, on_host, require, sh};
+use crate::support::{Node, Run, eventually, layout_of, mount_disk, on_host, require, sh};
 
 const MI: u64 = 1 << 20;
 /// Only `gc` and the start of a daemon collect anything.
@@ -40,15 +40,10 @@ fn on_small_disk(test: impl FnOnce(&mut Node)) {
     on_disk("root", "216M", test);
 }
 
-/// Runs a test with a filesystem of its own at this path. Its file is sparse.
+/// Runs a test with a filesystem of its own at this path.
 fn on_disk(path: &str, size: &str, test: impl FnOnce(&mut Node)) {
-    require("mkfs.ext4", "e2fsprogs");
     on_host(|node| {
-        let (disk, path) = (node.path("disk"), node.path(path));
-        sh(&format!(
-            "truncate -s {size} {disk} && mkfs.ext4 -q -m 0 -b 4096 -N 8000 -J size=16 {disk} &&
-             mkdir -p {path} && mount -o loop {disk} {path}"
-        ));
+        mount_disk(&node.scratch.join("disk"), &node.scratch.join(path), size);
         node.accept_host_as_it_is();
         test(node);
     });

@@ -1,6 +1,11 @@
 //! What a pod gets, how it changes, and how it ends.
 
+use cubelet_test_host::Containerd;
+
 use super::*;
+use crate::support::Background;
+
+const IMAGE: &str = "192.0.2.1:5000/app:1";
 
 #[test]
 fn a_pod_has_its_whole_life() {
@@ -10,11 +15,13 @@ fn a_pod_has_its_whole_life() {
         it_gets_what_the_cluster_holds_for_it(cluster);
         its_token_is_good_and_is_refreshed(cluster);
         what_is_lacking_is_named(cluster);
+        let _registry = start_private_registry(cluster);
         it_is_pulled_with_its_secret_and_changed_in_place(cluster);
         a_runtime_class_picks_the_runtime(cluster);
         an_eviction_is_reported(cluster);
         deletion_is_graceful(cluster);
         a_grace_period_can_be_cut_short(cluster);
+        it_is_pulled_into_containerd_with_its_secret(cluster);
     });
 }
 
@@ -148,7 +155,8 @@ fn what_is_lacking_is_named(cluster: &Cluster) {
     assert_eq!(cluster.sandboxes("node-1"), ["web"]);
 }
 
-fn it_is_pulled_with_its_secret_and_changed_in_place(cluster: &Cluster) {
+/// It has [`IMAGE`], for those who have the Secret `login`.
+fn start_private_registry(cluster: &Cluster) -> Background {
     let (busybox, dir) = (require("busybox", "busybox-static"), cluster.dir.display());
     sh(&format!(
         "cd '{dir}'; htpasswd -Bbc logins ci hunter2 2>&1; mkdir -p tree/bin; cp {} tree/bin
@@ -160,20 +168,50 @@ fn it_is_pulled_with_its_secret_and_changed_in_place(cluster: &Cluster) {
         busybox.display()
     ));
     let mut registry = Command::new(require("docker-registry", "docker-registry"));
-    let _registry =
-        registry.args(["serve", "registry.yaml"]).current_dir(&cluster.dir).background();
+    let registry = registry.args(["serve", "registry.yaml"]).current_dir(&cluster.dir).background();
     eventually("the registry listens", || std::net::TcpStream::connect("192.0.2.1:5000").is_ok());
-    let image = "192.0.2.1:5000/app:1";
     sh(&format!(
-        "NO_PROXY='*' skopeo copy -q --dest-tls-verify=false --dest-creds ci:hunter2 'oci:{dir}/app:1' docker://{image}"
+        "NO_PROXY='*' skopeo copy -q --dest-tls-verify=false --dest-creds ci:hunter2 'oci:{dir}/app:1' docker://{IMAGE}"
     ));
     for (name, password) in [("stale", "wrong"), ("login", "hunter2")] {
         cluster.ok(&format!(
             "create secret docker-registry {name} --docker-server 192.0.2.1:5000 --docker-username ci --docker-password {password}"
         ));
     }
+    registry
+}
 
-    cluster.apply(&pod("stranger", STAY, json!({ "container": { "image": image } })));
+fn it_is_pulled_into_containerd_with_its_secret(cluster: &Cluster) {
+    let containerd = Containerd::start(&cluster.dir);
+    cluster.script("stop node-1");
+    cluster
+        .configure("node-1", &format!("containerd: {{socket: {}}}", containerd.socket().display()));
+    cluster.script("start node-1");
+    add_class(cluster, "hosted", "containerd");
+    let with = |secret: &str| {
+        json!({
+            "nodeName": "node-1",
+            "runtimeClassName": "hosted",
+            "imagePullSecrets": [{ "name": secret }],
+            "container": { "image": IMAGE },
+        })
+    };
+    cluster.apply(&pod("outsider", STAY, with("stale")));
+    cluster.until_described("pod/outsider", "ImagePull");
+    cluster.ok("delete pod outsider");
+    assert_eq!(containerd.ctr("cubelet", "images ls -q"), "");
+
+    cluster.start(&pod("hosted", STAY, with("login")));
+    assert_eq!(containerd.ctr("cubelet", "images ls -q"), IMAGE);
+    assert_eq!(containerd.ctr("cubelet", "tasks ls -q").lines().count(), 1);
+    assert_eq!(cluster.exec("hosted", "echo /bin/s*").ok(), "/bin/sh /bin/sleep");
+    cluster.ok("delete pods --all --grace-period 1");
+    cluster.assert_empty("node-1");
+    containerd.assert_idle();
+}
+
+fn it_is_pulled_with_its_secret_and_changed_in_place(cluster: &Cluster) {
+    cluster.apply(&pod("stranger", STAY, json!({ "container": { "image": IMAGE } })));
     cluster.until_described("pod/stranger", "wants a login");
     cluster.ok("delete pod stranger");
     let resources =
@@ -202,14 +240,14 @@ fn it_is_pulled_with_its_secret_and_changed_in_place(cluster: &Cluster) {
     let before = cluster.get("pod app")["status"].take();
     assert_eq!(before["containerStatuses"][0]["restartCount"], 0);
 
-    cluster.ok(&format!("set image pod/app main={image}"));
+    cluster.ok(&format!("set image pod/app main={IMAGE}"));
     cluster.until("app", "containerStatuses[0].restartCount", "1");
     cluster.wait("pod/app", "condition=Ready");
     assert_eq!(cluster.exec("app", "echo /bin/*").ok(), "/bin/busybox /bin/cat /bin/sh /bin/sleep");
     let after = cluster.get("pod app")["status"].take();
     assert_eq!(
         [&after["podIP"], &after["containerStatuses"][0]["image"]],
-        [&before["podIP"], &json!(image)]
+        [&before["podIP"], &json!(IMAGE)]
     );
 }
 

@@ -29,7 +29,9 @@ fn a_node_says_what_it_has(cluster: &Cluster) {
         sh("awk '/MemTotal/ { print $2 }' /proc/meminfo").trim()
     );
     assert!((memory("capacity") / 2..memory("capacity")).contains(&memory("allocatable")));
-    cluster.wait("node/node-2", "condition=MemoryPressure=False");
+    for short_of in ["Memory", "Disk", "PID"] {
+        cluster.wait("node/node-2", &format!("condition={short_of}Pressure=False"));
+    }
     let lease = cluster.get("-n kube-node-lease lease node-2");
     assert_eq!(lease["metadata"]["ownerReferences"][0]["uid"], node["metadata"]["uid"]);
 }

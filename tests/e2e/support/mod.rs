@@ -1,5 +1,6 @@
 //! What the tests share.
 
+mod disk;
 mod images;
 pub(crate) mod manifests;
 mod node;
@@ -8,6 +9,7 @@ mod process;
 pub(crate) use cubelet_test_host::{eventually, require, sh};
 
 pub(crate) use self::{
+    disk::mount_disk,
     images::{busybox_layout, debian_layout, layout_of},
     node::{Node, on_host, on_node, program},
     process::{Background, Finished, Run, parent_if_alive, parent_of, pid_of, pids_of, signal},

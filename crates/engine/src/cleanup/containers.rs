@@ -33,8 +33,10 @@ pub(super) async fn wait_for(owner: &Handle, holds: impl Fn(&View) -> bool) -> R
     tokio::time::timeout(PATIENCE, owner.until(holds)).await.map_err(late)?.map(drop)
 }
 
-fn is_retained(sandbox: &Sandbox) -> bool {
-    sandbox.spec.shutdown_time.is_some() && sandbox.spec.shutdown_policy == ShutdownPolicy::Retain
+/// Whether the TTL spares it and its last logs. A cluster's pod goes when its cluster says so.
+fn is_retained(Sandbox { metadata, spec, .. }: &Sandbox) -> bool {
+    metadata.source == Source::K8s
+        || (spec.shutdown_time.is_some() && spec.shutdown_policy == ShutdownPolicy::Retain)
 }
 
 /// When a sandbox finished. Its conditions stand in for containers that were collected or never ran.
@@ -91,9 +93,7 @@ impl Shared {
     ) -> HashSet<usize> {
         let finished = sandboxes.iter().enumerate().filter_map(|(index, (view, _))| {
             let dead = Container::dead(index, index, since_epoch(finished_at(view)?));
-            // A pod goes when its cluster says so.
-            let is_pod = view.sandbox.metadata.source == Source::K8s;
-            Some(dead.retained(is_pod || is_retained(&view.sandbox)))
+            Some(dead.retained(is_retained(&view.sandbox)))
         });
         let policy = self.settings.node.containers.with_limits(None, None);
         let plan = policy.plan(&finished.collect::<Vec<_>>(), since_epoch(now()));

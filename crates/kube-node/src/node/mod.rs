@@ -70,12 +70,15 @@ async fn register(shared: &Shared, api: &Api) -> Result<()> {
 
 async fn look(shared: &Shared, node: &Value) -> Result<Value> {
     let (network, ranges) = (shared.network.clone(), pod_ranges(node));
-    let read = move || (network.check(&ranges), network.host_resolver(), status::node_info());
-    let (network, resolver, info) =
+    let read = move || {
+        let machine = (status::pid_pressure(), status::node_info());
+        (network.check(&ranges), network.host_resolver(), machine)
+    };
+    let (network, resolver, (pids, info)) =
         tokio::task::spawn_blocking(read).await.map_err(Error::internal)?;
     *lock(&shared.host_resolver) = resolver;
     let report = shared.engine.node_report().await?;
-    Ok(status::status(shared, &report, network.err(), info, &node["status"]))
+    Ok(status::status(shared, &report, network.err(), pids, info, &node["status"]))
 }
 
 /// `written` is the answer to the last report, which the watch may not have caught up with.

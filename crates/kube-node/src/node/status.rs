@@ -51,6 +51,20 @@ pub(super) fn node_info() -> Value {
     })
 }
 
+/// Says so if the machine is about to run out of process IDs. It blocks.
+pub(super) fn pid_pressure() -> Option<String> {
+    let read = |path| fs::read_to_string(path).ok();
+    let limits = ["/proc/sys/kernel/pid_max", "/proc/sys/kernel/threads-max"].map(read);
+    let limit = limits.iter().flatten().filter_map(|text| text.trim().parse().ok()).min()?;
+    pid_shortage(&read("/proc/loadavg")?, limit)
+}
+
+fn pid_shortage(load_average: &str, limit: u64) -> Option<String> {
+    let (_, rest) = load_average.split_once('/')?;
+    let tasks: u64 = rest.split(' ').next()?.parse().ok()?;
+    (tasks > limit - limit / 20).then(|| format!("less than 5% of {limit} process IDs are free"))
+}
+
 /// In the API server's own spelling, so that what it holds can be compared with what was sent.
 fn quantity(mut amount: u64, base: u64, suffixes: &[&str]) -> String {
     let mut step = 0;
@@ -74,6 +88,7 @@ pub(super) fn status(
     shared: &Shared,
     report: &NodeReport,
     network_fault: Option<Error>,
+    pid_pressure: Option<String>,
     node_info: Value,
     before: &Value,
 ) -> Value {
@@ -102,6 +117,7 @@ pub(super) fn status(
                 "KubeletHasDiskPressure",
                 "KubeletHasNoDiskPressure",
             ),
+            pressure("PIDPressure", &pid_pressure, "KubeletHasInsufficientPID", "KubeletHasSufficientPID"),
             condition(before, ("Ready", network_fault.is_none()), why, now()),
         ],
         // With no host name among them, the API server does not try to resolve one.
@@ -114,6 +130,12 @@ pub(super) fn status(
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn the_last_twentieth_of_the_process_ids_is_pressure() {
+        let short = |tasks| pid_shortage(&format!("0.10 0.20 0.30 2/{tasks} 77\n"), 1000).is_some();
+        assert_eq!([10, 950, 951].map(short), [false, false, true]);
+    }
 
     #[test]
     fn amounts_are_spelt_as_the_server_does() {
