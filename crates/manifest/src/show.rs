@@ -44,6 +44,9 @@ fn manifest(version: &str, kind: &str, own: &Metadata, mut fields: Value) -> Val
     annotations.remove(LAST_APPLIED);
     let is_stored = own.creation_timestamp != Timestamp::default();
     let owners = match &own.origin {
+        Origin::Set(name) if own.claimable => json!([
+            { "apiVersion": OUR_VERSION, "kind": "SandboxSet", "name": name, "controller": true }
+        ]),
         Origin::Set(name) => json!([
             { "apiVersion": "apps/v1", "kind": "Deployment", "name": name, "controller": true }
         ]),

@@ -61,6 +61,9 @@ pub struct Metadata {
     pub uid: SandboxId,
     /// What made it.
     pub origin: Origin,
+    /// Whether it waits in a warm set for a claim.
+    #[serde(skip_serializing_if = "is_default")]
+    pub claimable: bool,
     /// The front door that it came through.
     #[serde(skip_serializing_if = "is_default")]
     pub source: Source,

@@ -111,7 +111,9 @@ fn a_member_that_died_or_was_paused_is_never_handed_out() {
         }
         let paused = node.until_stocked(1).remove(0);
         node.ok(&format!("pause {paused}"));
-        assert_eq!(node.exec(&node.ok("claim pool"), "echo up"), "up");
+        assert_eq!(node.exec(&node.ok("claim pool --no-create"), "echo up"), "up");
+        eventually("the paused one is gone", || !node.members().contains(&paused));
+        assert_eq!(node.until_stocked(1), node.owned_by("kind", "SandboxSet"));
     });
 }
 

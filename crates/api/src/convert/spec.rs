@@ -22,6 +22,7 @@ message!(
         annotations,
         uid,
         origin,
+        claimable,
         source,
         revision,
         creation_timestamp,

@@ -234,7 +234,7 @@ impl Handout {
             shared.check_snapshot(&own_set.namespace, &set.spec.template.spec)?;
         }
         let made = (0..missing).map(|_| {
-            let (mut metadata, mut spec) = member(own_set, &set.spec.template);
+            let (mut metadata, mut spec) = member(own_set, &set.spec);
             metadata.source = self.own.source;
             self.claim.spec.stamp(&self.own.name, &mut metadata, &mut spec);
             Machine::new(metadata, spec, Admission::Persistent, now())

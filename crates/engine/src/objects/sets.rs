@@ -5,7 +5,7 @@ use std::sync::Arc;
 use cubelet_sandbox_core::{
     Metadata, Origin, Result, Severity, Timestamp,
     machine::{Admission, Machine},
-    object::{Body, Kind, Object, ObjectKey, Set, Template},
+    object::{Body, Kind, Object, ObjectKey, Set, SetSpec},
     spec::SandboxSpec,
     status::Condition,
 };
@@ -17,8 +17,10 @@ use crate::{engine::Shared, now};
 const BURST: usize = 64;
 
 /// A sandbox as a set's member would be.
-pub(super) fn member(set: &Metadata, template: &Template) -> (Metadata, SandboxSpec) {
+pub(super) fn member(set: &Metadata, spec: &SetSpec) -> (Metadata, SandboxSpec) {
+    let template = &spec.template;
     let mut metadata = child_of(set, &set.name, Origin::Set(set.name.clone()));
+    metadata.claimable = spec.warm;
     metadata.labels.clone_from(&template.labels);
     metadata.annotations.clone_from(&template.annotations);
     (metadata, template.spec.clone())
@@ -69,7 +71,7 @@ impl Shared {
             self.tell(own, Severity::Normal, "SuccessfulDelete", &message);
         }
         if plan.create > 0 {
-            match self.create_members(edit, own, &set.spec.template, plan.create).await {
+            match self.create_members(edit, own, &set.spec, plan.create).await {
                 Ok(count) => {
                     self.metrics.members_created(own, count);
                     let message = format!("created {count} of its members");
@@ -100,13 +102,13 @@ impl Shared {
         self: &Arc<Self>,
         edit: &mut Edit<'_>,
         own: &Metadata,
-        template: &Template,
+        set: &SetSpec,
         wanted: usize,
     ) -> Result<usize> {
         self.check_room()?;
-        let count = wanted.min(BURST).min(self.room_for(&template.spec)?);
-        self.check_snapshot(&own.namespace, &template.spec)?;
-        let members = (0..count).map(|_| member(own, template));
+        let count = wanted.min(BURST).min(self.room_for(&set.template.spec)?);
+        self.check_snapshot(&own.namespace, &set.template.spec)?;
+        let members = (0..count).map(|_| member(own, set));
         let machines = members
             .map(|(metadata, spec)| Machine::new(metadata, spec, Admission::Persistent, now()));
         self.commit_with_sandboxes(edit, machines.collect()).await.map(|()| count)

@@ -135,7 +135,7 @@ impl ClaimSpec {
 
     /// Makes a sandbox the claim's, which has this name.
     pub fn stamp(&self, claim: &str, metadata: &mut Metadata, spec: &mut SandboxSpec) {
-        metadata.origin = Origin::Claim(claim.to_owned());
+        (metadata.origin, metadata.claimable) = (Origin::Claim(claim.to_owned()), false);
         metadata.labels.extend(self.labels.clone());
         metadata.annotations.extend(self.annotations.clone());
         spec.command_env.extend(self.env.clone());

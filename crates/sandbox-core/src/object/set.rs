@@ -42,7 +42,7 @@ pub struct SetSpec {
     /// A [`SandboxTemplate`](super::SandboxTemplate) in its namespace, which `template` follows.
     #[serde(skip_serializing_if = "is_default")]
     pub template_name: String,
-    /// Claims can take its members, and one whose container has ended even once is replaced.
+    /// Claims can take its members, and one that is paused, or whose container has ended, is replaced.
     #[serde(skip_serializing_if = "is_default")]
     pub warm: bool,
     /// How many members it makes in a second, at most. Zero is no bound.
@@ -263,7 +263,8 @@ impl Set {
             each.last_state.is_some() || matches!(each.state, ContainerState::Terminated(_))
         };
         member.status.phase.is_terminal()
-            || (self.spec.warm && member.status.container_statuses.iter().any(has_ended))
+            || (self.spec.warm
+                && (member.status.paused || member.status.container_statuses.iter().any(has_ended)))
     }
 
     /// How many of the `missing` members the rate allows now. A second's worth can come at once.
@@ -304,7 +305,8 @@ impl Set {
             .map(|sandbox| Member { sandbox, available: self.is_available(sandbox, &clock) })
             .partition(|member| self.spec.template.describes(member.sandbox));
         if let Some(Sandbox { metadata, status, .. }) = ended.first() {
-            let why = status.cause_of_end().or_else(|| status.holdup());
+            let why = status.paused.then(|| "it was paused".to_owned());
+            let why = why.or_else(|| status.cause_of_end()).or_else(|| status.holdup());
             let why = why.unwrap_or_else(|| "a container exited".to_owned());
             self.note_failure(&format!("member {} ended: {why}", metadata.name), now);
         }

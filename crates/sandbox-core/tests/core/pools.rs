@@ -28,6 +28,7 @@ fn member(set: &Set, id: u64, flaw: u8) -> Sandbox {
         2 => member.metadata.deletion_timestamp = Some(time(0)),
         3 => member.spec.containers[0].image = "v0".to_owned(),
         4 => member.status.phase = Phase::Failed,
+        6 => member.status.paused = true,
         5 => {
             let restarted = json!({"name": "main", "lastState": {"terminated": {"exitCode": 1}}});
             member.status.container_statuses = vec![from_value(restarted).unwrap()];
@@ -45,7 +46,7 @@ fn claim(replicas: u32, creates: bool) -> SandboxClaim {
 
 #[test]
 fn a_claim_gets_all_that_it_asks_for_or_nothing_and_only_fit_members() {
-    for_all((vec(0..6u8, 0..12), 1..5u32, any::<bool>()), |(flaws, wanted, creates)| {
+    for_all((vec(0..7u8, 0..12), 1..5u32, any::<bool>()), |(flaws, wanted, creates)| {
         let set = pool(8, 0);
         let members: Vec<_> = (0..).zip(&flaws).map(|(id, flaw)| member(&set, id, *flaw)).collect();
         let fit = flaws.iter().filter(|flaw| **flaw == 0).count().min(wanted as usize);
