@@ -73,7 +73,7 @@ impl Shared {
         // Cgroup v1 refuses a quota above the parent's.
         limits.cpu_millis = or_default(cpu, defaults.cpu_millis, request.0)
             .map(|millis| millis.min(cap.cpu_millis.unwrap_or(u64::MAX)));
-        limits.cpu_request_millis = container.resources.requests.cpu.as_ref().map(Quantity::millis);
+        limits.cpu_request_millis = Some(request.0).filter(|millis| *millis > 0);
         let memory = asked.memory.as_ref().map(Quantity::units);
         limits.memory_bytes = or_default(memory, defaults.memory_bytes, request.1);
         limits.pids = asked.pids.as_ref().map(Quantity::units);

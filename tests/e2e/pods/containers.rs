@@ -249,3 +249,23 @@ fn the_pull_policy_decides_whether_a_moved_tag_is_followed() {
         assert_eq!(node.job("third", spec("Always")), "new");
     });
 }
+
+#[test]
+fn a_cpu_request_of_zero_weighs_as_much_as_none() {
+    with_daemon(|node| {
+        let weights = [json!({}), json!({ "cpu": "0" }), json!({ "cpu": "100m" })].map(|requests| {
+            let main = shell("main", IDLE, json!({ "resources": { "requests": requests } }));
+            node.apply(object("Pod", "weighed", json!({ "spec": { "containers": [main] } })));
+            node.ok("wait weighed --for ready");
+            let id = node.inspect("weighed")["metadata"]["uid"].take();
+            let weights = crate::support::sh(&format!(
+                "for dir in $(find /sys/fs/cgroup -type d -name {id}); do
+                   cat $dir/cpu.shares $dir/*/cpu.shares $dir/cpu.weight $dir/*/cpu.weight 2>/dev/null || true
+                 done"
+            ));
+            node.ok("rm --force weighed");
+            weights
+        });
+        assert!(weights[0] == weights[1] && weights[1] != weights[2], "{weights:?}");
+    });
+}
