@@ -15,15 +15,11 @@ use tokio::{
     net::TcpStream,
 };
 use tokio_rustls::{
-    TlsAcceptor, TlsConnector,
+    TlsAcceptor,
     rustls::{
-        self, ClientConfig, DigitallySignedStruct, ServerConfig, SignatureScheme,
-        client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier},
-        crypto::{
-            CryptoProvider, WebPkiSupportedAlgorithms, ring, verify_tls12_signature,
-            verify_tls13_signature,
-        },
-        pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime, pem::PemObject},
+        self, ServerConfig,
+        crypto::{CryptoProvider, ring},
+        pki_types::{CertificateDer, PrivateKeyDer, ServerName, pem::PemObject},
     },
 };
 use tokio_util::io::{ReaderStream, StreamReader};
@@ -72,56 +68,11 @@ pub(crate) fn acceptor(Tls { certificate, key }: &Tls) -> Result<TlsAcceptor> {
 pub(crate) async fn connect(
     stream: TcpStream,
 ) -> io::Result<impl AsyncRead + AsyncWrite + Send + Unpin> {
-    let provider = provider();
-    let verifier = AnyCertificate(provider.signature_verification_algorithms);
-    let config = ClientConfig::builder_with_provider(provider)
-        .with_safe_default_protocol_versions()
-        .map_err(io::Error::other)?
-        .dangerous()
-        .with_custom_certificate_verifier(Arc::new(verifier))
-        .with_no_client_auth();
+    let client = cubelet_engine::tls_into_sandbox().map_err(io::Error::other)?;
     let name = ServerName::try_from("localhost").map_err(io::Error::other)?;
-    let (from, to) = split(TlsConnector::from(Arc::new(config)).connect(name, stream).await?);
+    let (from, to) = split(client.connect(name, stream).await?);
     // Many servers end an answer by closing, with no word from TLS, and browsers put up with it.
     let is_end = |read: &io::Result<_>| read.as_ref().is_err_and(|it| it.kind() == UnexpectedEof);
     let from = ReaderStream::with_capacity(from, 16 << 10).filter(move |read| ready(!is_end(read)));
     Ok(join(StreamReader::new(from), to))
-}
-
-#[derive(Debug)]
-struct AnyCertificate(WebPkiSupportedAlgorithms);
-
-impl ServerCertVerifier for AnyCertificate {
-    fn verify_server_cert(
-        &self,
-        _: &CertificateDer<'_>,
-        _: &[CertificateDer<'_>],
-        _: &ServerName<'_>,
-        _: &[u8],
-        _: UnixTime,
-    ) -> Result<ServerCertVerified, rustls::Error> {
-        Ok(ServerCertVerified::assertion())
-    }
-
-    fn verify_tls12_signature(
-        &self,
-        message: &[u8],
-        certificate: &CertificateDer<'_>,
-        signature: &DigitallySignedStruct,
-    ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        verify_tls12_signature(message, certificate, signature, &self.0)
-    }
-
-    fn verify_tls13_signature(
-        &self,
-        message: &[u8],
-        certificate: &CertificateDer<'_>,
-        signature: &DigitallySignedStruct,
-    ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        verify_tls13_signature(message, certificate, signature, &self.0)
-    }
-
-    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
-        self.0.supported_schemes()
-    }
 }

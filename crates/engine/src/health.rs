@@ -1,7 +1,7 @@
 //! Asks a server in a sandbox whether it is well. The server is hostile: little of its answer is
 //! read, and no redirect is followed.
 
-use std::{net::SocketAddr, sync::Arc};
+use std::net::SocketAddr;
 
 use cubelet_sandbox_core::{
     Context, Error, Result,
@@ -20,15 +20,8 @@ use tokio::{
     io::{AsyncRead, AsyncWrite},
     net::TcpStream,
 };
-use tokio_rustls::{
-    TlsConnector,
-    rustls::{
-        self, ClientConfig, DigitallySignedStruct, SignatureScheme,
-        client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier},
-        crypto::{CryptoProvider, ring},
-        pki_types::{CertificateDer, ServerName, UnixTime},
-    },
-};
+
+use crate::tls_into_sandbox;
 
 const MAX_ANSWER_BYTES: usize = 64 * 1024;
 const NOT_IN_A_PATH: &AsciiSet =
@@ -67,7 +60,10 @@ pub(crate) async fn http(address: SocketAddr, get: &HttpGet) -> Result<()> {
     let status = match get.scheme {
         Scheme::Http => exchange(stream, request).await,
         Scheme::Https => {
-            let stream = tls()?.connect(address.ip().into(), stream).await.context(|| "no TLS")?;
+            let stream = tls_into_sandbox()?
+                .connect(address.ip().into(), stream)
+                .await
+                .context(|| "no TLS")?;
             exchange(stream, request).await
         }
     };
@@ -133,58 +129,5 @@ pub(crate) async fn grpc(address: SocketAddr, service: &str) -> Result<()> {
         (Some(0), _) => Err(Error::internal("the service is not SERVING")),
         (Some(code), _) => Err(Error::internal(format_args!("gRPC status {code}"))),
         (None, _) => Err(silent("it has no status".to_owned())),
-    }
-}
-
-// Deprecated only for lacking post-quantum key exchange, which is of no use on a local link.
-#[allow(deprecated)]
-fn provider() -> CryptoProvider {
-    ring::default_provider()
-}
-
-fn tls() -> Result<TlsConnector> {
-    let builder = ClientConfig::builder_with_provider(Arc::new(provider()));
-    let builder = builder.with_safe_default_protocol_versions().map_err(Error::internal)?;
-    let config = builder.dangerous().with_custom_certificate_verifier(Arc::new(AnyCertificate));
-    Ok(Arc::new(config.with_no_client_auth()).into())
-}
-
-/// A probe asks whether the server answers, not who it is: the link leads to the sandbox alone,
-/// and no certificate names its passing address.
-#[derive(Debug)]
-struct AnyCertificate;
-
-impl ServerCertVerifier for AnyCertificate {
-    fn verify_server_cert(
-        &self,
-        _: &CertificateDer<'_>,
-        _: &[CertificateDer<'_>],
-        _: &ServerName<'_>,
-        _: &[u8],
-        _: UnixTime,
-    ) -> Result<ServerCertVerified, rustls::Error> {
-        Ok(ServerCertVerified::assertion())
-    }
-
-    fn verify_tls12_signature(
-        &self,
-        _: &[u8],
-        _: &CertificateDer<'_>,
-        _: &DigitallySignedStruct,
-    ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        Ok(HandshakeSignatureValid::assertion())
-    }
-
-    fn verify_tls13_signature(
-        &self,
-        message: &[u8],
-        certificate: &CertificateDer<'_>,
-        signature: &DigitallySignedStruct,
-    ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        self.verify_tls12_signature(message, certificate, signature)
-    }
-
-    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
-        provider().signature_verification_algorithms.supported_schemes()
     }
 }

@@ -27,6 +27,7 @@ mod request;
 mod root;
 mod settings;
 mod store;
+mod tls;
 mod volumes;
 mod workflow;
 
@@ -39,6 +40,8 @@ use std::{
 pub use cubelet_gc_policy as gc_policy;
 use cubelet_sandbox_core::{Error, ErrorKind, Result, SandboxId, Timestamp};
 
+#[doc(hidden)]
+pub use self::tls::tls_into_sandbox;
 #[doc(hidden)]
 pub use self::workflow::{FaultInjector, Moment, Step};
 pub use self::{

@@ -152,12 +152,14 @@ impl Metrics {
     }
 
     fn labels(&self, namespace: &str, source: Source) -> Labels {
-        let mut checked = Metadata::default();
-        (checked.name, checked.namespace) = ("any".to_owned(), namespace.to_owned());
+        let is_valid = || {
+            let mut checked = Metadata::default();
+            (checked.name, checked.namespace) = ("any".to_owned(), namespace.to_owned());
+            checked.validate().is_ok()
+        };
         let mut known = lock(&self.namespaces);
-        if !known.contains(namespace) && known.len() < MAX_NAMESPACES && checked.validate().is_ok()
-        {
-            known.insert(checked.namespace);
+        if !known.contains(namespace) && known.len() < MAX_NAMESPACES && is_valid() {
+            known.insert(namespace.to_owned());
         }
         let namespace = if known.contains(namespace) { namespace } else { OTHER_NAMESPACE };
         vec![("namespace", namespace.to_owned()), ("source", source.to_string())]

@@ -3,7 +3,7 @@
 use std::{env, fs, os::unix::ffi::OsStrExt, path::Path};
 
 use cubelet_sandbox_core::{
-    Context, Error, ErrorKind, Result,
+    Context, Error, Result,
     adapter::{Check, Verdict},
 };
 use tokio::net::UnixStream;
@@ -31,7 +31,7 @@ async fn examine(settings: &Settings, shim: &Shim) -> Result<String> {
     let client = Client::new(settings);
     let version = cubelet_sandbox_core::printable(&client.call(VERSION, ()).await?.version);
     if numbers(&version).is_some_and(|found| found < OLDEST) {
-        return Err(unfit(format!("containerd {version} is too old: install 1.6 or later")));
+        return Err(Error::unmet(format!("containerd {version} is too old: install 1.6 or later")));
     }
     images::probe(&client).await.context(|| "its overlayfs snapshotter does not work")?;
 
@@ -40,14 +40,14 @@ async fn examine(settings: &Settings, shim: &Shim) -> Result<String> {
     for kind in ["pid", "cgroup"] {
         let of = |process: &Path| fs::read_link(process.join("ns").join(kind)).ok();
         if of(&process) != of(Path::new("/proc/self")) {
-            return Err(unfit(format!(
+            return Err(Error::unmet(format!(
                 "containerd is in another {kind} namespace: run both in one"
             )));
         }
     }
     let program = shim.program();
     if !can_find(&process, &program) {
-        return Err(unfit(format!("{program} is not in containerd's PATH: install it")));
+        return Err(Error::unmet(format!("{program} is not in containerd's PATH: install it")));
     }
     Ok(format!("containerd {version} at {}, with {}", settings.socket.display(), shim.name()))
 }
@@ -64,10 +64,6 @@ fn can_find(process: &Path, program: &str) -> bool {
 fn numbers(version: &str) -> Option<(u32, u32)> {
     let mut parts = version.trim_start_matches('v').split('.').map(str::parse);
     Some((parts.next()?.ok()?, parts.next()?.ok()?))
-}
-
-fn unfit(why: String) -> Error {
-    Error::new(ErrorKind::FailedPrecondition, why)
 }
 
 #[cfg(test)]

@@ -64,6 +64,11 @@ impl Error {
         Self::new(ErrorKind::InvalidArgument, message)
     }
 
+    /// Makes an [`ErrorKind::FailedPrecondition`].
+    pub fn unmet(message: impl Display) -> Self {
+        Self::new(ErrorKind::FailedPrecondition, message)
+    }
+
     /// Makes an [`ErrorKind::Internal`].
     pub fn internal(message: impl Display) -> Self {
         Self::new(ErrorKind::Internal, message)

@@ -11,16 +11,6 @@ use crate::support::{
     require, sh,
 };
 
-/// A throw-away host has no systemd, and may not be allowed to raise a limit.
-const PODMAN_CONFIG: &str = r#"[containers]
-default_ulimits = []
-log_driver = "k8s-file"
-[engine]
-cgroup_manager = "cgroupfs"
-events_logger = "file"
-runtime = "runc"
-"#;
-
 const CHANGES: &str = r#"set -e; rm /usr/bin/awk /etc/shells; rm -r /etc/ssl; mkdir /etc/ssl /work; cd /work
     echo 1 >first; ln first second; ln -s /etc/passwd link; chown -h 7:8 link; mkfifo pipe
     cp /bin/true setid; chown 1000:1001 setid; chmod 6750 setid; cp /bin/true capable
@@ -320,7 +310,8 @@ fn podman_runs_an_export() {
         assert_eq!(node.ok("run --rm copy:1"), expected);
 
         // Podman's mounts and files under /run stay in a namespace of its own.
-        let (config, root) = (node.write("containers.conf", PODMAN_CONFIG), node.path("podman"));
+        let (config, root) =
+            (node.write("containers.conf", cubelet_test_host::PODMAN_CONFIG), node.path("podman"));
         let podman = format!("podman --root {root} --runroot /run/podman --storage-driver overlay");
         let said = sh(&format!(
             "CONTAINERS_CONF={config} unshare -m sh -ec 'mount -t tmpfs run /run

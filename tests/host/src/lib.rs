@@ -32,3 +32,6 @@ pub use isolated::isolated;
 pub use prerequisites::{fixture, prepared, require};
 pub use shell::sh;
 pub use waiting::{eventually, scaled};
+
+/// A `containers.conf` with which podman works on a throw-away host.
+pub const PODMAN_CONFIG: &str = include_str!("../containers.conf");

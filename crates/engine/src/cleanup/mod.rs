@@ -64,7 +64,7 @@ impl Cleanup {
     }
 }
 
-/// What an adapter cannot do has left nothing to clean up.
+/// What an adapter cannot do has left nothing to clean up or to measure.
 pub(crate) fn if_supported<T: Default>(result: Result<T>) -> Result<T> {
     match result {
         Err(error) if error.kind() == ErrorKind::Unimplemented => Ok(T::default()),

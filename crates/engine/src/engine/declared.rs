@@ -3,7 +3,7 @@
 use std::{collections::BTreeSet, future::ready, sync::Arc, time::Duration};
 
 use cubelet_sandbox_core::{
-    Context, Error, ErrorKind, Metadata, Origin, Result, Sandbox, Selector, Source,
+    Context, Error, Metadata, Origin, Result, Sandbox, Selector, Source,
     adapter::Feature,
     machine::{Admission, Input, Machine},
     object::{Body, Kind, Object, ObjectKey},
@@ -26,10 +26,6 @@ use crate::{
 struct SandboxChanges {
     new: Vec<Machine>,
     updated: Vec<(Handle, Metadata, SandboxSpec)>,
-}
-
-fn unfit(message: impl std::fmt::Display) -> Error {
-    Error::new(ErrorKind::FailedPrecondition, message)
 }
 
 /// A declared object as it is at birth, whatever state its author claimed for it.
@@ -158,14 +154,16 @@ impl Shared {
         let (object, action) = match existing {
             None => (newborn(declared, source), Action::Created),
             Some(existing) if existing.metadata.deletion_timestamp.is_some() => {
-                return Err(unfit(format_args!(
+                return Err(Error::unmet(format_args!(
                     "{key} is being deleted; apply it again once it is gone"
                 )));
             }
             Some(existing) => match (existing.updated(&declared)?, &existing.metadata.origin) {
                 (updated, _) if updated == existing => return Ok(Action::Unchanged),
                 (_, Origin::Set(set)) => {
-                    return Err(unfit(format_args!("{key} is a member of set {set}; change that")));
+                    return Err(Error::unmet(format_args!(
+                        "{key} is a member of set {set}; change that"
+                    )));
                 }
                 (updated, _) => (updated, Action::Configured),
             },

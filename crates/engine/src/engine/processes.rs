@@ -20,10 +20,6 @@ use tokio::net::TcpStream;
 use super::Engine;
 use crate::{LogsRequest, SandboxRef, logs, owner::View};
 
-fn unfit(message: impl std::fmt::Display) -> Error {
-    Error::new(ErrorKind::FailedPrecondition, message)
-}
-
 /// The container of that name, or the first if the name is empty.
 fn select<'a>(sandbox: &'a Sandbox, name: &str) -> Result<&'a ContainerStatus> {
     let found = match name {
@@ -57,13 +53,16 @@ fn not_running(sandbox: &Sandbox, status: &ContainerStatus) -> Error {
         ContainerState::Terminated(end) => format!("has exited with code {}", end.exit_code),
         ContainerState::Running(_) => "is running".to_owned(),
     };
-    unfit(format_args!("container {} of sandbox {} {why}", status.name, sandbox.metadata.name))
+    Error::unmet(format_args!(
+        "container {} of sandbox {} {why}",
+        status.name, sandbox.metadata.name
+    ))
 }
 
 fn require_awake(sandbox: &Sandbox) -> Result<()> {
     let name = &sandbox.metadata.name;
     match sandbox.status.paused {
-        true => Err(unfit(format_args!("sandbox {name} is paused; resume it first"))),
+        true => Err(Error::unmet(format_args!("sandbox {name} is paused; resume it first"))),
         false => Ok(()),
     }
 }
@@ -275,7 +274,7 @@ impl Engine {
         // Between two runs, the one that ended is the previous one too.
         if request.previous && !is_between_runs(status) {
             let none = || {
-                unfit(format_args!(
+                Error::unmet(format_args!(
                     "container {name} has not been restarted, so it has no previous log"
                 ))
             };
@@ -287,7 +286,7 @@ impl Engine {
         let is_it = |run: &Attempt| run.container == name && run.number == number;
         if has_ended && !owner.view().dead_runs.iter().any(|(run, _)| is_it(run)) && !path.exists()
         {
-            return Err(unfit(format_args!(
+            return Err(Error::unmet(format_args!(
                 "run {number} of container {name} was collected with its log; 'cubelet events' says why"
             )));
         }

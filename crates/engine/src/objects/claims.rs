@@ -3,17 +3,13 @@
 use std::path::PathBuf;
 
 use cubelet_sandbox_core::{
-    Error, ErrorKind, Metadata, Result,
+    Error, Metadata, Result,
     object::{Binding, Body, Claim, Kind, Object, ObjectKey, PersistentVolume, ReclaimPolicy},
     spec::{HostPathKind, VolumeSource},
 };
 
 use super::Edit;
 use crate::{blocking, engine::Shared, new_id, now, store::Transaction, volumes::host_path};
-
-fn unmet(message: impl std::fmt::Display) -> Error {
-    Error::new(ErrorKind::FailedPrecondition, message)
-}
 
 fn binding(claim: &Metadata) -> Binding {
     Binding { namespace: claim.namespace.clone(), name: claim.name.clone() }
@@ -87,7 +83,7 @@ impl Edit<'_> {
             !sandbox.status.phase.is_terminal() && sandbox.spec.volumes.iter().any(|each| claims(&each.source))
         });
         if let Some(user) = user {
-            return Err(unmet(format_args!(
+            return Err(Error::unmet(format_args!(
                 "{key} is in use by sandbox {}; delete that first",
                 user.metadata.name
             )));
@@ -111,7 +107,7 @@ impl Edit<'_> {
         if let Some(Binding { namespace, name }) =
             volume.claim_ref.as_ref().filter(|_| volume.bound)
         {
-            return Err(unmet(format_args!(
+            return Err(Error::unmet(format_args!(
                 "{key} is bound to claim {name} in namespace {namespace}; delete that first"
             )));
         }
@@ -136,7 +132,7 @@ impl Shared {
         let key = ObjectKey::new(Kind::Claim, namespace, name);
         let mut edit = self.objects.edit().await;
         let missing = || {
-            unmet(format_args!(
+            Error::unmet(format_args!(
                 "there is no PersistentVolumeClaim {name:?} in namespace {namespace}"
             ))
         };
@@ -147,7 +143,7 @@ impl Shared {
         let (_, claim) = edit.claim(&key).ok_or_else(missing)?;
         let (metadata, mut volume) =
             edit.volume(&claim.volume_name).filter(|_| claim.bound).ok_or_else(|| {
-                unmet(format_args!(
+                Error::unmet(format_args!(
                     "claim {name} waits for PersistentVolume {}, which is missing or taken",
                     claim.volume_name
                 ))

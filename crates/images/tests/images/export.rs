@@ -16,16 +16,6 @@ use crate::support::{
     *,
 };
 
-/// A throw-away host has no systemd, and may not be allowed to raise a limit.
-const PODMAN_CONFIG: &str = r#"[containers]
-default_ulimits = []
-log_driver = "k8s-file"
-[engine]
-cgroup_manager = "cgroupfs"
-events_logger = "file"
-runtime = "runc"
-"#;
-
 fn config() -> ImageConfig {
     let mut config = ImageConfig::default();
     config.user = "1000:1001".into();
@@ -62,7 +52,7 @@ fn podman_runs_an_export_and_an_import_of_it_shows_the_same() {
         sh("skopeo copy -q oci-archive:export.tar oci:layout:app
             umoci raw unpack --image layout:app unpacked; test ! -e unpacked/gone");
 
-        fs::write("containers.conf", PODMAN_CONFIG).unwrap();
+        fs::write("containers.conf", cubelet_test_host::PODMAN_CONFIG).unwrap();
         let podman = |arguments: &str| {
             let place = "--root $PWD/podman --runroot /run/podman --storage-driver overlay";
             let script = format!("CONTAINERS_CONF=containers.conf podman {place} {arguments}");

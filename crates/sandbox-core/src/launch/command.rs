@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use super::{DataKind, Scope, hostname, unmet};
+use super::{DataKind, Scope, hostname};
 use crate::{
     Error, Result,
     adapter::{Command, ImageConfig},
@@ -81,7 +81,7 @@ fn text_of(value: &[u8]) -> Option<&str> {
 /// The message names the variable and never the value, which may be secret.
 fn as_text(name: &str, value: Vec<u8>) -> Result<String> {
     let text = text_of(&value).map(str::to_owned);
-    text.ok_or_else(|| unmet(format_args!("the value for variable {name} is not text")))
+    text.ok_or_else(|| Error::unmet(format_args!("the value for variable {name} is not text")))
 }
 
 impl Scope<'_> {
@@ -192,7 +192,7 @@ impl Scope<'_> {
         let user = if user.is_empty() { "0".to_owned() } else { user };
         let non_root = own.run_as_non_root.or(shared.run_as_non_root) == Some(true);
         if non_root && !user.parse().is_ok_and(|id: u32| id != 0) {
-            return Err(unmet(format_args!(
+            return Err(Error::unmet(format_args!(
                 "runAsNonRoot is set, and user {user:?} is not a number other than 0; set runAsUser"
             )));
         }

@@ -64,7 +64,7 @@ impl<'a> Scope<'a> {
     fn data(&self, kind: DataKind, name: &str, optional: bool) -> Result<Arc<Data>> {
         (self.lookup)(kind, name).or_else(|| optional.then(Arc::default)).ok_or_else(|| {
             let namespace = &self.sandbox.metadata.namespace;
-            unmet(format_args!("there is no {kind:?} {name:?} in namespace {namespace}"))
+            Error::unmet(format_args!("there is no {kind:?} {name:?} in namespace {namespace}"))
         })
     }
 
@@ -76,12 +76,10 @@ impl<'a> Scope<'a> {
         optional: bool,
     ) -> Result<Option<Vec<u8>>> {
         match self.data(kind, name, optional)?.get(key) {
-            None if !optional => Err(unmet(format_args!("{kind:?} {name:?} has no key {key:?}"))),
+            None if !optional => {
+                Err(Error::unmet(format_args!("{kind:?} {name:?} has no key {key:?}")))
+            }
             value => Ok(value.cloned()),
         }
     }
-}
-
-fn unmet(message: impl std::fmt::Display) -> Error {
-    Error::new(ErrorKind::FailedPrecondition, message)
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use cubelet_engine::{CreateRequest, Engine, SandboxRef, WaitFor, gc_policy::PressurePolicy};
 use cubelet_sandbox_core::{
-    Context, Error, ErrorKind, Result,
+    Context, Error, Result,
     adapter::{Check, Verdict},
     spec::{Container, NetworkMode, RestartPolicy, SandboxSpec},
     status::Phase,
@@ -79,5 +79,5 @@ async fn run_true(engine: &Engine, class: &str) -> Result<()> {
         Ok(_) => "`true` fails in its sandbox",
         Err(_) => "`true` does not end in its sandbox",
     };
-    Err(Error::new(ErrorKind::FailedPrecondition, why))
+    Err(Error::unmet(why))
 }
