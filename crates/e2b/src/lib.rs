@@ -35,13 +35,16 @@ use std::{
 
 use cubelet_sandbox_core::Timestamp;
 
+#[doc(hidden)]
 pub use self::{
     key::{KEY_LABEL, Key},
-    listener::{Listener, Serving},
     monitoring::serve_monitoring,
+    templates::check_base,
+};
+pub use self::{
+    listener::{Listener, Serving},
     server::{Options, Server},
     settings::{Alias, Settings, Tls},
-    templates::check_base,
 };
 
 fn now() -> Timestamp {

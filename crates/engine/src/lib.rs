@@ -41,13 +41,11 @@ pub use cubelet_gc_policy as gc_policy;
 use cubelet_sandbox_core::{Error, ErrorKind, Result, SandboxId, Timestamp};
 
 #[doc(hidden)]
-pub use self::tls::tls_into_sandbox;
-#[doc(hidden)]
 pub use self::workflow::{FaultInjector, Moment, Step};
 pub use self::{
     adapters::{Adapters, RuntimeClass, RuntimeEvent},
     cleanup::{CleanupReport, FilesystemUsage, Removal, SpaceReport, SpaceUse},
-    engine::{Amounts, Engine, NodeReport, Supplies},
+    engine::Engine,
     policy::NodePolicy,
     request::{
         Action, Applied, Change, Claimed, CreateRequest, Created, Destroyed, EventsRequest, Filter,
@@ -55,6 +53,11 @@ pub use self::{
     },
     root::Root,
     settings::Settings,
+};
+#[doc(hidden)]
+pub use self::{
+    engine::{Amounts, NodeReport, Supplies},
+    tls::tls_into_sandbox,
 };
 
 fn now() -> Timestamp {

@@ -8,6 +8,7 @@ use crate::Policy;
 /// What became of an event that was pushed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[must_use = "a full queue drops the event"]
+#[non_exhaustive]
 pub enum Pushed {
     /// It will be handed out.
     Queued,

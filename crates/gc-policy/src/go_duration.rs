@@ -1,4 +1,4 @@
-//! Durations such as `1h30m`, for `#[serde(with = "cubelet_gc_policy::go_duration")]`.
+//! Durations such as `1h30m`, for `#[serde(with = ...)]`.
 
 use std::time::Duration;
 

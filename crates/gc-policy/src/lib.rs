@@ -3,6 +3,7 @@
 
 mod admission;
 mod containers;
+#[doc(hidden)]
 pub mod go_duration;
 mod images;
 mod logs;

@@ -3,6 +3,8 @@
 //! Nothing here needs a shell, a C library or any other file of the image. Paths are those of the
 //! calling process, so a runtime calls these functions once it has entered the container. [`pack`]
 //! and [`unpack`] also serve the host's side of a copy.
+//!
+//! This crate is plumbing between Cubelet's own crates. Any release may change it.
 
 mod account;
 mod archive;

@@ -3,6 +3,7 @@
 //! [`ImageStore`] implements [`cubelet_sandbox_core::adapter::Images`]. It needs root, since layers
 //! keep their owners and overlayfs's markers, but it mounts only the disks of sandboxes.
 
+#[doc(hidden)]
 pub mod borrowed;
 mod catalog;
 mod compression;

@@ -30,6 +30,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use checks::checks;
 pub use cni::{ClusterNetwork, CniSettings};
+#[doc(hidden)]
 pub use dns::host_resolver;
 pub use routed::RoutedNetwork;
 pub use settings::Settings;

@@ -14,6 +14,7 @@ mod checks;
 mod client;
 mod container;
 mod external;
+#[doc(hidden)]
 pub mod hosted;
 mod launcher;
 mod monitor;

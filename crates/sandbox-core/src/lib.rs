@@ -7,6 +7,7 @@
 #![forbid(unsafe_code)]
 
 pub mod adapter;
+#[doc(hidden)]
 pub mod launch;
 pub mod log;
 pub mod machine;
@@ -34,5 +35,6 @@ pub use quantity::Quantity;
 pub use sandbox::{DEFAULT_NAMESPACE, Metadata, Origin, Sandbox, Source, State};
 pub use selector::Selector;
 pub use signal::Signal;
+#[doc(hidden)]
 pub use text::printable;
 pub use time::Timestamp;

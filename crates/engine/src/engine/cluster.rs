@@ -120,6 +120,7 @@ impl Shared {
     }
 }
 
+#[doc(hidden)]
 impl Engine {
     /// Takes in a cluster's pod, and answers at once. As with [`Engine::apply`], what fails from then
     /// on shows in its status and is tried again. If this future is dropped, nothing was made.

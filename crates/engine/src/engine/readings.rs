@@ -31,6 +31,7 @@ impl Engine {
     }
 
     /// Lets a proxy report that it has brought a sandbox's route up to date, or failed to.
+    #[doc(hidden)]
     pub fn count_route_sync(&self, namespace: &str, began: Instant, succeeded: bool) {
         self.count(Operation::RouteSync, namespace, began, succeeded);
     }

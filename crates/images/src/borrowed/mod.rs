@@ -89,6 +89,7 @@ pub fn full_name(reference: &str) -> Result<Option<String>> {
     })
 }
 
+#[doc(hidden)]
 impl ImageStore {
     /// Goes down from an index or a manifest to the image for this machine, and its layers. `read`
     /// is given a digest, and the most bytes that it may return.

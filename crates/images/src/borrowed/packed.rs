@@ -46,6 +46,7 @@ enum Origin {
     Archive(Arc<Mutex<Source>>, Vec<(String, Option<Digest>)>),
 }
 
+#[doc(hidden)]
 impl ImageStore {
     /// Asks a registry for the image of this name, with those of `logins` that are for it.
     pub async fn packed_in_registry(&self, name: &str, logins: &[RegistryLogin]) -> Result<Packed> {

@@ -75,6 +75,7 @@ pub async fn unstage(run: &Attempt) -> Result<()> {
     .await
 }
 
+#[doc(hidden)]
 impl BuiltinRuntime {
     /// Mounts a container's files where a host in this mount namespace finds them. Whatever comes
     /// of it, [`unstage`] has to follow.

@@ -49,6 +49,7 @@ fn unsupported<T>(what: &str) -> Result<T> {
 /// How a [`Check`] came out.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
+#[non_exhaustive]
 pub enum Verdict {
     /// It works.
     Ok,

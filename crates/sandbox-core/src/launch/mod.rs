@@ -13,7 +13,7 @@ pub use self::{
     command::expand,
     files::{File, hostname, hosts_file, resolver_file},
 };
-use crate::{Error, ErrorKind, Result, Sandbox};
+use crate::{Error, Result, Sandbox};
 
 /// The keys and values of a ConfigMap or a Secret.
 pub type Data = BTreeMap<String, Vec<u8>>;

@@ -170,16 +170,6 @@ impl Object {
         ObjectKey::new(kind, &self.metadata.namespace, &self.metadata.name)
     }
 
-    /// The spec of the sandbox that it is, or of those that are made from it.
-    pub fn sandbox_spec(&self) -> Option<&SandboxSpec> {
-        match &self.body {
-            Body::Sandbox(spec) => Some(spec),
-            Body::Set(set) if set.spec.template_name.is_empty() => Some(&set.spec.template.spec),
-            Body::Template(template) => Some(&template.spec.template.spec),
-            _ => None,
-        }
-    }
-
     /// Fills the defaults, and refuses what cannot work. An error starts with the field, as a
     /// Kubernetes manifest of that kind has it.
     pub fn complete(&mut self) -> Result<()> {

@@ -20,7 +20,7 @@ impl SandboxSpec {
     }
 
     /// How long containers get between the request to stop and SIGKILL.
-    pub fn grace_period(&self) -> Duration {
+    pub(crate) fn grace_period(&self) -> Duration {
         Duration::from_secs(self.termination_grace_period_seconds.unwrap_or(GRACE_SECONDS))
     }
 
