@@ -1,6 +1,8 @@
 //! Sandboxes on imported and pulled images.
 
-use crate::support::{Run, busybox_layout, debian_layout, layout_of, on_node, require, sh};
+use crate::support::{
+    Registry, Run, busybox_layout, debian_layout, layout_of, on_node, require, sh,
+};
 
 #[test]
 fn the_images_user_variables_entrypoint_and_directory_apply() {
@@ -80,12 +82,8 @@ fn a_lone_static_binary_runs_execs_and_copies() {
 #[test]
 fn run_pulls_what_it_lacks_from_a_registry() {
     on_node(|node| {
-        let registry = node.registry();
-        let (layout, image) =
-            (busybox_layout(node, "app", "--config.cmd true"), "127.0.0.1:5000/team/app:1");
-        sh(&format!(
-            "skopeo --insecure-policy copy --dest-tls-verify=false oci:{layout}:latest docker://{image}"
-        ));
+        let (registry, image) = (Registry::start(node), "127.0.0.1:5000/team/app:1");
+        registry.push(&busybox_layout(node, "app", "--config.cmd true"), "team/app:1");
 
         let runs: Vec<_> = (0..3)
             .map(|_| node.command(&format!("run --rm {image} echo pulled")).background())

@@ -11,6 +11,7 @@ mod faults;
 mod images;
 mod kubernetes;
 mod logs;
+mod manual;
 mod monitoring;
 mod network;
 mod pods;

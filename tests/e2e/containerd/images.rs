@@ -1,11 +1,9 @@
 //! Images in containerd's namespace.
 
-use std::{net::TcpStream, process::Command};
-
 use cubelet_test_host::Containerd;
 
 use super::{beside_containerd, config, on_containerd};
-use crate::support::{Node, Run, busybox_layout, eventually, require, sh};
+use crate::support::{Node, Registry, busybox_layout, eventually, sh};
 
 /// Busybox below a layer that adds `/NAME`, deletes `/bin/yes`, and gives a file to `app`.
 fn two_layers(node: &Node, name: &str) -> String {
@@ -72,19 +70,9 @@ fn images_that_containerd_has_are_used_unpacked_or_not() {
 #[test]
 fn a_pull_and_an_import_end_up_in_containerd_and_a_bad_one_leaves_nothing() {
     on_containerd(|node, containerd| {
-        let settings = format!(
-            "version: 0.1\nlog: {{level: error, accesslog: {{disabled: true}}}}\nstorage: {{filesystem: {{rootdirectory: {}}}}}\nhttp: {{addr: '127.0.0.1:5000'}}\n",
-            node.path("registry")
-        );
-        let mut registry = Command::new(require("docker-registry", "docker-registry"));
-        let registry =
-            registry.args(["serve", &node.write("registry.yaml", settings)]).background();
-        eventually("the registry listens", || TcpStream::connect("127.0.0.1:5000").is_ok());
         let (layout, image) = (two_layers(node, "app"), "127.0.0.1:5000/team/app:1");
-        require("skopeo", "skopeo");
-        sh(&format!(
-            "skopeo --insecure-policy copy --dest-tls-verify=false oci:{layout}:latest docker://{image}"
-        ));
+        let registry = Registry::start(node);
+        registry.push(&layout, "team/app:1");
 
         std::thread::scope(|scope| {
             (0..3).for_each(|_| drop(scope.spawn(|| assert_runs(node, image, "app"))))

@@ -4,7 +4,7 @@ use std::{
     fs::File,
     io::{BufRead, BufReader, Write},
     os::unix::net::UnixListener,
-    path::{Path, PathBuf},
+    path::PathBuf,
     process::{Command, Stdio},
     thread,
     time::Duration,
@@ -12,15 +12,12 @@ use std::{
 
 use cubelet_test_host::prepared;
 
+pub(super) use crate::support::markdown::repository;
 use crate::support::{Node, eventually, on_host, program, require};
 
 pub(super) const URL: &str = "http://127.0.0.1:8787";
 pub(super) const NEWEST: &str = "newest";
 pub(super) const YEAR_OLD: &str = "year-old";
-
-pub(super) fn repository() -> &'static Path {
-    Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap()
-}
 
 /// Starts a daemon that serves the E2B API, with more lines of config.
 pub(super) fn serve(node: &mut Node, config: &str) {

@@ -3,8 +3,10 @@
 mod disk;
 mod images;
 pub(crate) mod manifests;
+pub(crate) mod markdown;
 mod node;
 mod process;
+mod registry;
 
 pub(crate) use cubelet_test_host::{eventually, require, sh};
 
@@ -13,4 +15,5 @@ pub(crate) use self::{
     images::{busybox_layout, debian_layout, layout_of},
     node::{Node, on_host, on_node, program},
     process::{Background, Finished, Run, parent_if_alive, parent_of, pid_of, pids_of, signal},
+    registry::Registry,
 };
