@@ -16,7 +16,7 @@ use std::{
 use nix::sys::statvfs::statvfs;
 use serde_json::{Value, json};
 
-use crate::support::{Node, Run, eventually, layout_of, mount_disk, on_host, require, sh};
+use crate::support::{Node, Run, eventually, layout_of, on_disk, on_small_disk, require, sh};
 
 const MI: u64 = 1 << 20;
 /// Only `gc` and the start of a daemon collect anything.
@@ -33,20 +33,6 @@ fn metric(series: &str) -> u64 {
     stream.read_to_string(&mut text).unwrap();
     let value = text.lines().find_map(|line| line.strip_prefix(series)?.trim().parse().ok());
     value.unwrap_or_else(|| panic!("{series} is not in:\n{text}"))
-}
-
-/// Runs a test whose root is a filesystem of about 200 MiB and 8,000 inodes.
-fn on_small_disk(test: impl FnOnce(&mut Node)) {
-    on_disk("root", "216M", test);
-}
-
-/// Runs a test with a filesystem of its own at this path.
-fn on_disk(path: &str, size: &str, test: impl FnOnce(&mut Node)) {
-    on_host(|node| {
-        mount_disk(&node.scratch.join("disk"), &node.scratch.join(path), size);
-        node.accept_host_as_it_is();
-        test(node);
-    });
 }
 
 /// A shell command that writes a file of this many MiB.

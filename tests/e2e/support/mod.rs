@@ -11,7 +11,7 @@ mod registry;
 pub(crate) use cubelet_test_host::{eventually, require, sh};
 
 pub(crate) use self::{
-    disk::mount_disk,
+    disk::{on_disk, on_small_disk},
     images::{busybox_layout, debian_layout, layout_of},
     node::{Node, on_host, on_node, program},
     process::{Background, Finished, Run, parent_if_alive, parent_of, pid_of, pids_of, signal},

@@ -1,0 +1,86 @@
+//! The store, the logs and the images, each on a filesystem of its own that somebody else fills.
+
+use serde_json::json;
+
+use crate::support::{Node, Run, busybox_layout, eventually, manifests::object, on_disk, sh};
+
+/// Runs a test with the sandbox `old` up, and this directory of the root full until `free` is called.
+fn with_full(directory: &str, test: impl FnOnce(&mut Node, &dyn Fn())) {
+    let directory = format!("root/{directory}");
+    on_disk(&directory, "48M", |node| {
+        node.start_with("--eviction-hard=");
+        node.ok("run -d --name old host sleep 1000");
+        let filler = node.path(&format!("{directory}/filler"));
+        sh(&format!(
+            "cat /dev/zero >{filler} 2>/dev/null || sync -f {filler}
+             while head -c 4096 /dev/zero >>{filler} 2>/dev/null; do :; done"
+        ));
+        test(node, &|| drop(sh(&format!("rm {filler}"))));
+        eventually("a create works again", || node.attempt("run --rm host true").code == Some(0));
+    });
+}
+
+#[test]
+fn a_full_store_refuses_what_it_cannot_keep_and_loses_nothing_across_a_crash() {
+    with_full("store", |node, free| {
+        let large =
+            |name: &str| object("ConfigMap", name, json!({ "data": { "a": "x".repeat(200_000) } }));
+        let mut kept = Vec::new();
+        let refusal = loop {
+            let name = format!("map-{:02}", kept.len());
+            match node.try_apply("", &large(&name)) {
+                applied if applied.code == Some(0) => kept.push(name),
+                refusal => break refusal,
+            }
+        };
+        refusal.refused(&["space"]);
+        node.attempt("run -d --name new host sleep 1000").refused(&["space"]);
+
+        node.crash();
+        node.start_with("--eviction-hard=");
+        assert_eq!(node.names("configmaps"), kept);
+        assert_eq!(node.names(""), ["old"]);
+        assert_eq!(node.ok("exec old -- echo alive"), "alive");
+        node.ok("rm --force old");
+        free();
+        eventually("it is applied", || node.try_apply("", &large("later")).code == Some(0));
+    });
+}
+
+#[test]
+fn with_the_logs_full_a_container_goes_on_and_its_log_tells_of_the_gap() {
+    with_full("logs", |node, free| {
+        node.attempt("run --rm host true").refused(&["logs", "space"]);
+        // More than a pipe holds, so most has been dropped when this returns.
+        node.sh("exec old --", "seq 100000 >/proc/1/fd/1");
+        free();
+        node.sh("exec old --", "echo back >/proc/1/fd/1");
+        node.until_logged("old", "back");
+        assert!(node.attempt("logs old").stderr.contains("output is missing"));
+    });
+}
+
+#[test]
+fn with_the_images_full_imports_creates_and_snapshots_fail_and_leave_nothing() {
+    with_full("images", |node, free| {
+        let import = format!("image import {} --name app", busybox_layout(node, "app", ""));
+        for words in [
+            &import,
+            "run --rm host true",
+            "run --rm --ephemeral-storage 8m host true",
+            "snapshot old",
+        ] {
+            node.attempt(words).refused(&["space"]);
+        }
+        assert!(
+            node.script("exec old --", "head -c 1M /dev/zero >/file")
+                .finish()
+                .stderr
+                .contains("space")
+        );
+        assert_eq!([node.names(""), node.names("snapshots")].concat(), ["old"]);
+        free();
+        node.ok(&import);
+        node.ok("run --rm app true");
+    });
+}
