@@ -11,9 +11,9 @@ mod registry;
 pub(crate) use cubelet_test_host::{eventually, require, sh};
 
 pub(crate) use self::{
-    disk::{on_disk, on_small_disk},
+    disk::mount_disk,
     images::{busybox_layout, debian_layout, layout_of},
-    node::{Node, on_host, on_node, program},
+    node::{Node, on_disk, on_host, on_node, on_small_disk, program},
     process::{Background, Finished, Run, parent_if_alive, parent_of, pid_of, pids_of, signal},
     registry::Registry,
 };

@@ -12,7 +12,7 @@ use cubelet_test_host::{Inventory, isolated};
 use nix::sys::signal::Signal;
 use serde_json::Value;
 
-use super::{Finished, Run, eventually, sh, signal};
+use super::{Finished, Run, eventually, mount_disk, sh, signal};
 
 /// A program of the workspace, by its path in the target directory.
 pub(crate) fn program(name: &str) -> PathBuf {
@@ -42,6 +42,20 @@ pub(crate) fn on_host(test: impl FnOnce(&mut Node)) {
         };
         test(&mut node);
         node.clean_up();
+    });
+}
+
+/// Runs a test whose root is a filesystem of about 200 MiB and 8,000 inodes.
+pub(crate) fn on_small_disk(test: impl FnOnce(&mut Node)) {
+    on_disk("root", "216M", test);
+}
+
+/// Runs a test with a filesystem of its own at this path.
+pub(crate) fn on_disk(path: &str, size: &str, test: impl FnOnce(&mut Node)) {
+    on_host(|node| {
+        mount_disk(&node.scratch.join("disk"), &node.scratch.join(path), size);
+        node.accept_host_as_it_is();
+        test(node);
     });
 }
 
