@@ -10,6 +10,14 @@ pub(crate) fn field<'a>(text: &'a str, name: &str) -> Option<&'a str> {
     fields.find(|(key, _)| key.trim() == name).map(|(_, value)| value.trim())
 }
 
+/// The CPUs' time since the boot, and how much of it the hypervisor gave to others.
+pub(crate) fn stolen_time() -> Result<[f64; 2]> {
+    let stat = fs::read_to_string("/proc/stat")?;
+    let ticks = stat.split_whitespace().skip(1).take(8).map(str::parse);
+    let ticks: Vec<f64> = ticks.collect::<Result<_, _>>()?;
+    Ok([ticks.iter().sum(), ticks.last().copied().unwrap_or_default()])
+}
+
 /// One line for each item of a list.
 pub(crate) async fn describe(options: &Options) -> Result<Vec<String>> {
     let cpus = fs::read_to_string("/proc/cpuinfo")?;

@@ -107,7 +107,7 @@ async fn measure(options: &Options) -> Result<Report> {
         .ok_or("this must run on a throw-away host: use benches/run")?;
     let scratch = Path::new(&scratch);
     env::set_current_dir(scratch)?;
-    let machine = machine::describe(options).await?;
+    let (mut machine, before) = (machine::describe(options).await?, machine::stolen_time()?);
 
     eprintln!("starting the runtimes");
     let image = Image::build(scratch).await?;
@@ -171,5 +171,8 @@ async fn measure(options: &Options) -> Result<Report> {
         fs::write(path, chart::draw(parts.iter().flat_map(|part| part.bars()).collect()))
             .map_err(|error| format!("cannot write {}: {error}", path.display()))?;
     }
+    let after = machine::stolen_time()?;
+    let stolen = 100.0 * (after[1] - before[1]) / (after[0] - before[0]);
+    machine.push(format!("Other guests of the hypervisor took {stolen:.1}% of the CPUs' time."));
     Ok(Report { machine, rounds, parts })
 }
