@@ -58,8 +58,10 @@ impl Listener {
 
     fn hear(&mut self, envelope: Envelope) -> Option<()> {
         let event = TaskEvent::decode(&envelope.event?.value[..]).ok()?;
-        let runs = self.tasks.ledger.of(event.container.get(..16)?.parse().ok()?);
-        let (run, _) = runs.into_iter().find(|(run, _)| container_id(run) == event.container)?;
+        let (ledger, sandbox) = (&self.tasks.ledger, event.container.get(..16)?.parse().ok()?);
+        // An inspection may have found it ended first, and then it is still to be deleted.
+        let mut runs = ledger.of(sandbox).into_iter().chain(ledger.ended(sandbox));
+        let (run, _) = runs.find(|(run, _)| container_id(run) == event.container)?;
         let (container, attempt) = (run.container.clone(), run.number);
         let kind = match envelope.topic.as_str() {
             "/tasks/exit" if event.process == event.container => {
@@ -96,6 +98,8 @@ impl Listener {
                 let _ = tasks.settle(sandbox).await;
             }
             let _ = hints.send(Event::new(sandbox, kind)).await;
+            // What fails here is tried again before the next start, and when the sandbox goes.
+            let _ = tasks.delete_ended(sandbox).await;
         });
     }
 }

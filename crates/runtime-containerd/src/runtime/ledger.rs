@@ -25,6 +25,8 @@ pub(super) struct Notes {
     pub(super) attached: Option<ProcessId>,
     /// How often containerd has said that it ran out of memory.
     pub(super) oom_kills: u64,
+    /// The monitor has recorded its end, and all that is left is to delete it in containerd.
+    pub(super) has_ended: bool,
 }
 
 pub(super) struct Ledger {
@@ -86,10 +88,20 @@ impl Ledger {
         lock(&self.runs).keys().cloned().collect()
     }
 
+    /// A sandbox's runs that are not known to have ended.
     pub(super) fn of(&self, sandbox: SandboxId) -> Vec<(Attempt, Notes)> {
+        self.select(sandbox, false)
+    }
+
+    pub(super) fn ended(&self, sandbox: SandboxId) -> Vec<(Attempt, Notes)> {
+        self.select(sandbox, true)
+    }
+
+    fn select(&self, sandbox: SandboxId, has_ended: bool) -> Vec<(Attempt, Notes)> {
         let runs = lock(&self.runs);
         let own = runs.range(Attempt { sandbox, ..Attempt::default() }..);
         own.take_while(|(run, _)| run.sandbox == sandbox)
+            .filter(|(_, notes)| notes.has_ended == has_ended)
             .map(|(run, it)| (run.clone(), *it))
             .collect()
     }

@@ -152,11 +152,13 @@ impl Runtime for ContainerdRuntime {
     }
 
     async fn remove_cgroup(&self, sandbox: SandboxId) -> Result<()> {
+        self.tasks.delete_ended(sandbox).await?;
         self.base().remove_host_cgroups(sandbox).await?;
         self.base().remove_cgroup(sandbox).await
     }
 
     async fn remove_sandbox(&self, sandbox: SandboxId) -> Result<()> {
+        self.tasks.delete_ended(sandbox).await?;
         self.base().remove_sandbox(sandbox).await
     }
 
@@ -170,6 +172,7 @@ impl Runtime for ContainerdRuntime {
 
     async fn remove_container(&self, container: &Attempt) -> Result<()> {
         self.tasks.settle(container.sandbox).await?;
+        self.tasks.delete_ended(container.sandbox).await?;
         self.base().remove_container(container).await
     }
 

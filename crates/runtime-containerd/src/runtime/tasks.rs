@@ -40,6 +40,8 @@ pub(super) struct Tasks {
     /// Tells our containers from those of other instances and classes in the namespace.
     owner: String,
     turns: Turns<SandboxId>,
+    /// Apart from `turns`, so that nobody who asks about a sandbox waits for a deletion.
+    deletions: Turns<SandboxId>,
 }
 
 fn is_live(report: &SandboxReport, run: &Attempt) -> bool {
@@ -56,7 +58,15 @@ impl Tasks {
         (instance, class): (InstanceId, &str),
     ) -> Self {
         let owner = format!("{instance}.{class}");
-        Self { base, client, ledger, shim, owner, turns: Turns::default() }
+        Self {
+            base,
+            client,
+            ledger,
+            shim,
+            owner,
+            turns: Turns::default(),
+            deletions: Turns::default(),
+        }
     }
 
     pub(super) fn task(&self, run: &Attempt) -> Task {
@@ -79,6 +89,7 @@ impl Tasks {
             );
             return Err(Error::new(ErrorKind::AlreadyExists, why));
         }
+        self.delete_ended(run.sandbox).await?;
         self.ledger.add(run).await?;
         let started = self.launch(config).await;
         if started.is_ok()
@@ -113,7 +124,8 @@ impl Tasks {
 
     async fn abort(&self, run: &Attempt) -> Result<()> {
         let exit = self.kill(run).await?;
-        self.retire(run, Exit { code: START_FAILED, ..exit }).await
+        self.retire(run, Exit { code: START_FAILED, ..exit }).await?;
+        self.delete_ended(run.sandbox).await
     }
 
     /// What is so now. It fails if containerd has to be asked, and does not answer.
@@ -180,9 +192,27 @@ impl Tasks {
         self.client.in_time(task.end()).await
     }
 
-    /// The monitor's record of the end comes before containerd forgets it.
+    /// The monitor's record of the end comes before containerd forgets it. That takes a quarter of a
+    /// run's time, and can follow later, unless it is what ends a VM.
     async fn retire(&self, run: &Attempt, exit: Exit) -> Result<()> {
         self.base.conclude(run, exit).await?;
+        match self.shim.kernel() {
+            Kernel::Shared => self.ledger.note(run, |notes| notes.has_ended = true),
+            Kernel::Own => self.delete(run).await?,
+        }
+        Ok(())
+    }
+
+    /// Removes what containerd has left of a sandbox's retired runs.
+    pub(super) async fn delete_ended(&self, sandbox: SandboxId) -> Result<()> {
+        let _turn = self.deletions.take(sandbox).await;
+        for (run, _) in self.ledger.ended(sandbox) {
+            self.delete(&run).await?;
+        }
+        Ok(())
+    }
+
+    async fn delete(&self, run: &Attempt) -> Result<()> {
         self.task(run).delete().await?;
         unstage(run).await?;
         self.ledger.remove(run).await
