@@ -7,6 +7,7 @@ mod faults;
 mod host;
 mod import;
 mod layers;
+mod limits;
 mod registry;
 mod snapshots;
 mod store;
