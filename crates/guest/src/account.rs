@@ -194,4 +194,22 @@ mod tests {
         assert_eq!(read_table(fifo.to_str().unwrap()).unwrap(), "");
         assert!(read_table(huge.to_str().unwrap()).is_err());
     }
+
+    #[test]
+    fn fuzzed_accounts_can_be_passed_to_the_kernel() {
+        cubelet_fuzz::fuzz_text(&[&format!("ann|{PASSWD}|{GROUP}"), "7:a||a:x:1"], |text| {
+            let mut parts = text.splitn(3, '|');
+            let [user, passwd, group] = std::array::from_fn(|_| parts.next().unwrap_or_default());
+            let Ok(account) = Account::from_tables(user, passwd, group) else { return false };
+            assert!(!account.name.contains('\0') && !account.home.contains('\0'));
+            account.groups[0] == account.gid
+        });
+    }
+
+    #[test]
+    fn groups_scale_linearly_and_are_cut_at_the_limit() {
+        let table = |count| String::from_iter((0..count).map(|id| format!("g:x:{id}:bob,ann\n")));
+        let groups = |table: &String| Account::from_tables("ann", PASSWD, table).unwrap().groups;
+        cubelet_fuzz::assert_linear(1100, table, |table| groups(table).len() == 1024);
+    }
 }

@@ -237,3 +237,47 @@ impl Configuration {
         Ok(Self { id: Digest::of(bytes), run, diff_ids, bytes: bytes.to_vec() })
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::digest::is_hex;
+
+    fn descriptor() -> String {
+        let platform = format!(r#"{{"os":"linux","architecture":"{}"}}"#, our_architecture());
+        format!(r#"{{"digest":"{}","size":9,"platform":{platform}}}"#, Digest::of(b""))
+    }
+
+    fn index(entries: usize) -> String {
+        format!(r#"{{"schemaVersion":2,"manifests":[{}]}}"#, vec![descriptor(); entries].join(","))
+    }
+
+    fn is_read(bytes: &[u8]) -> bool {
+        let settings = Settings::default();
+        match Document::parse(bytes, &settings) {
+            Ok(Document::Index(entries)) => choose(&entries).is_ok(),
+            Ok(Document::Manifest(Manifest { layers, .. })) => {
+                let within = |layer: &Descriptor| layer.size <= settings.max_layer_size.units();
+                assert!(layers.iter().all(|layer| within(layer) && is_hex(layer.digest.hex())));
+                true
+            }
+            Err(error) => {
+                assert!(error.message().len() < 2000, "{error}");
+                Configuration::parse(bytes, 0).is_ok()
+            }
+        }
+    }
+
+    #[test]
+    fn fuzzed_image_manifests_are_refused_briefly_or_within_the_limits() {
+        let manifest = format!(r#"{{"config":{0},"layers":[{0}]}}"#, descriptor());
+        let configuration =
+            r#"{"os":"linux","config":{"Env":["A=b"],"Cmd":null,"StopSignal":"9"}}"#;
+        cubelet_fuzz::fuzz(&[index(2), manifest, configuration.to_owned()], is_read);
+    }
+
+    #[test]
+    fn indexes_scale_linearly() {
+        cubelet_fuzz::assert_linear(20, index, |index| is_read(index.as_bytes()));
+    }
+}

@@ -125,7 +125,7 @@ pub(crate) fn canonical_registry(registry: &str) -> String {
 }
 
 fn looks_like_registry(first: &str) -> bool {
-    first == "localhost" || first.contains(|c: char| c == '.' || c == ':' || c.is_ascii_uppercase())
+    first == "localhost" || first.contains(['.', ':'])
 }
 
 /// Whether `text` is `HOST` or `HOST:PORT`.
@@ -188,6 +188,8 @@ mod tests {
         for (text, advice) in [
             ("", "[REGISTRY/]NAME"),
             ("Debian", "lowercase"),
+            // As a registry, its full form would be `me/app`, which is on Docker Hub.
+            ("Me/app", "lowercase"),
             ("a b", "[REGISTRY/]NAME"),
             ("a/../b", "[REGISTRY/]NAME"),
             ("../b", "HOST:PORT"),
@@ -203,6 +205,20 @@ mod tests {
             let message = Target::parse(text).unwrap_err().to_string();
             assert!(message.contains(advice) && message.len() < 300, "{message}");
         }
+    }
+
+    #[test]
+    fn fuzzed_references_mean_the_same_in_their_full_form() {
+        let by_digest = format!("[::1]:5000/a/b:1@{}", Digest::of(b""));
+        let seeds =
+            ["debian", "me/a__b--c.d:V1", "Registry.test:5000/app", "sha256:3f9a", &by_digest];
+        cubelet_fuzz::fuzz_text(&seeds, |text| {
+            let Ok(target) = Target::parse(text) else { return false };
+            if let Target::Name { reference, .. } = target {
+                assert_eq!(Reference::parse(&reference.to_string()), Ok(reference));
+            }
+            true
+        });
     }
 
     proptest! {

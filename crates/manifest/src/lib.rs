@@ -13,6 +13,8 @@
 
 mod fault;
 mod file;
+#[cfg(test)]
+mod fuzzed;
 mod kinds;
 mod schema;
 mod show;

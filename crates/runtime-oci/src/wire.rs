@@ -187,7 +187,10 @@ pub(crate) enum Received<T> {
 mod tests {
     use std::{io::Write, os::unix::net::UnixStream};
 
+    use cubelet_sandbox_core::adapter::Command;
+
     use super::*;
+    use crate::protocol::Request;
 
     #[test]
     fn a_message_arrives_whole_wherever_it_is_split() {
@@ -214,5 +217,37 @@ mod tests {
             let error = Inbox::default().receive::<String>(&theirs).err().unwrap();
             assert!(error.message().contains(word), "{error}");
         }
+    }
+
+    /// The requests in some bytes, which have to fit in a socket's buffer, as they are sent again.
+    fn requests(bytes: &[u8]) -> Option<Vec<u8>> {
+        let (mut ours, theirs) = UnixStream::pair().unwrap();
+        ours.write_all(bytes).unwrap();
+        drop(ours);
+        let (mut inbox, mut again) = (Inbox::default(), Vec::new());
+        while let Received::Message::<Request>(request) = inbox.receive(&theirs).ok()? {
+            again.extend(message(&request).unwrap());
+        }
+        Some(again)
+    }
+
+    fn exec(words: usize) -> Vec<u8> {
+        message(&Request::Exec(Default::default(), Command::new(vec!["word"; words]))).unwrap()
+    }
+
+    #[test]
+    fn fuzzed_requests_to_a_monitor_read_back() {
+        let start = message(&Request::Start(Box::default())).unwrap();
+        let inspect = message(&Request::Inspect).unwrap();
+        cubelet_fuzz::fuzz(&[start, [exec(2), inspect].concat()], |bytes| {
+            let Some(again) = requests(bytes) else { return false };
+            assert_eq!(requests(&again).as_ref(), Some(&again));
+            !again.is_empty()
+        });
+    }
+
+    #[test]
+    fn requests_to_a_monitor_scale_linearly() {
+        cubelet_fuzz::assert_linear(500, exec, |bytes| requests(bytes).as_ref() == Some(bytes));
     }
 }

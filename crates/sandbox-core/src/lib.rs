@@ -19,6 +19,8 @@ mod backoff;
 mod clock;
 mod error;
 mod event;
+#[cfg(test)]
+mod fuzzed;
 mod id;
 mod names;
 mod quantity;

@@ -61,9 +61,9 @@ impl Mender {
         let frames = self.frames.split().freeze();
         let (mut plain, mut odd) = (Vec::new(), false);
         let decoded = self.hpack.decode_with_cb(&std::mem::take(&mut self.block), |name, value| {
-            let refused = *name == *b":authority" && Authority::try_from(&*value).is_err();
-            odd |= refused;
             if plain.len() <= MAX_HEADERS as usize {
+                let refused = *name == *b":authority" && Authority::try_from(&*value).is_err();
+                odd |= refused;
                 push_literal(&mut plain, &name, if refused { b"localhost" } else { &value });
             }
         });
@@ -203,6 +203,23 @@ mod tests {
     fn headers_that_never_end_are_refused() {
         let more = frame(CONTINUATION, 0, &[]).repeat(MAX_FRAME as usize);
         let input = [PREFACE, &frame(HEADERS, 0, &[]), &more].concat();
+        assert!(mend(&input, 4096).unwrap_err().to_string().contains("too large"));
+    }
+
+    #[test]
+    fn fuzzed_connections_are_mended_alike_however_the_bytes_arrive() {
+        cubelet_fuzz::fuzz(&[conversation("/run/socket"), conversation("localhost")], |input| {
+            let whole = mend(input, usize::MAX).ok();
+            assert_eq!(mend(input, 5).ok(), whole);
+            whole.is_some()
+        });
+    }
+
+    #[test]
+    fn a_few_bytes_that_stand_for_many_headers_are_refused() {
+        let mut block = loona_hpack::Encoder::new().encode([(&b"long"[..], &[b'a'; 4000][..])]);
+        block.extend([0xbe; 5]);
+        let input = [PREFACE, &frame(HEADERS, END_HEADERS, &block)].concat();
         assert!(mend(&input, 4096).unwrap_err().to_string().contains("too large"));
     }
 

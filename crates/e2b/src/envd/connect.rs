@@ -302,4 +302,31 @@ mod tests {
             assert!(time_limit(wrong).is_err());
         }
     }
+
+    /// The messages of a body that arrives `step` bytes at a time.
+    fn messages(runtime: &tokio::runtime::Runtime, body: &[u8], step: usize) -> Option<Vec<Value>> {
+        let (mut rpc, mut all) = (rpc(body.chunks(step).map(Vec::from).collect()), Vec::new());
+        while let Some(message) = runtime.block_on(rpc.next_message()).ok()? {
+            all.push(message);
+        }
+        Some(all)
+    }
+
+    #[test]
+    fn fuzzed_envelopes_read_alike_however_the_bytes_arrive() {
+        let runtime = tokio::runtime::Runtime::new().unwrap();
+        let seed = [envelope(0, &json!({"input": [1, "two"]})), ending(None)].concat();
+        cubelet_fuzz::fuzz(&[seed], |body| {
+            let whole = messages(&runtime, body, usize::MAX);
+            assert_eq!(messages(&runtime, body, 3), whole);
+            whole.is_some()
+        });
+    }
+
+    #[test]
+    fn envelopes_scale_linearly() {
+        let runtime = tokio::runtime::Runtime::new().unwrap();
+        let body = |count| envelope(0, &json!("x".repeat(100))).repeat(count);
+        cubelet_fuzz::assert_linear(200, body, |body| messages(&runtime, body, 999).is_some());
+    }
 }

@@ -214,4 +214,28 @@ mod tests {
         let body = part("b", &"x".repeat(MAX_HEADER_BYTES), "");
         assert!(files(&body, "b", 999).await.unwrap_err().message.contains("16 KiB"));
     }
+
+    fn files_at_once(body: &str, size: usize) -> Option<Vec<(String, String)>> {
+        futures_util::FutureExt::now_or_never(files(body, "b", size)).unwrap().ok()
+    }
+
+    #[test]
+    fn fuzzed_forms_read_alike_however_the_bytes_arrive() {
+        let seed = part("b", r#"name="file"; filename="a\"%22;b""#, "text\r\n-")
+            + &part("b", "name=other", "")
+            + "--b--";
+        cubelet_fuzz::fuzz_text(&[&seed], |body| {
+            let found = boundary(&format!("multipart/form-data;{body}"));
+            assert!(found.ok().flatten().is_none_or(|boundary| boundary.len() <= 200));
+            let whole = files_at_once(body, usize::MAX);
+            assert_eq!(files_at_once(body, 3), whole);
+            whole.is_some()
+        });
+    }
+
+    #[test]
+    fn forms_scale_linearly() {
+        let body = |count| part("b", "name=file; filename=a", "text").repeat(count) + "--b--";
+        cubelet_fuzz::assert_linear(100, body, |body| files_at_once(body, usize::MAX).is_some());
+    }
 }

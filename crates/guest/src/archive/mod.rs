@@ -4,6 +4,8 @@
 //! under them cannot lead them elsewhere. Memory grows with a tree's depth alone.
 
 mod destination;
+#[cfg(test)]
+mod fuzzed;
 mod pack;
 mod unpack;
 

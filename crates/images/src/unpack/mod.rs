@@ -3,6 +3,8 @@
 mod attributes;
 mod below;
 mod budget;
+#[cfg(test)]
+mod fuzzed;
 mod writer;
 
 use std::{io::Read, sync::Arc};

@@ -202,6 +202,45 @@ mod tests {
         assert_eq!(name_at(&[0xc0, 2, 0xc0, 0], 0), None);
     }
 
+    #[test]
+    fn fuzzed_queries_go_upstream_as_the_name_that_was_judged() {
+        let mut extended = query(&["Example", "com"]);
+        extended.extend([0].into_iter().chain(words(&[TYPE_OPT, 1232, 0, DNSSEC_OK, 0])));
+        cubelet_fuzz::fuzz(&[query(&["a"]), extended], |message| {
+            let Some(parsed) = Query::parse(message) else { return false };
+            let passed_on = parsed.for_upstream(9);
+            assert!(passed_on.len() <= HEADER + MAX_NAME + 4 + 11);
+            assert_eq!(Query::parse(&passed_on).unwrap().name, parsed.name);
+            parsed.accept(parsed.id, &parsed.fail(Failure::Server)).unwrap().is_refusal
+        });
+    }
+
+    fn alias_and_address() -> Vec<u8> {
+        let alias = [0xc00c, TYPE_CNAME, 1, 0, 60, 4, 0x0162, 0xc00c];
+        words(&alias).chain(words(&[0xc00c, TYPE_A, 1, 0, 60, 4, 0xc000, 0x0201])).collect()
+    }
+
+    #[test]
+    fn fuzzed_answers_yield_names_and_addresses_within_bounds() {
+        let parsed = Query::parse(&query(&["a"])).unwrap();
+        cubelet_fuzz::fuzz(&[response(&parsed, 2, &alias_and_address())], |message| {
+            let Some(answer) = parsed.accept(9, message) else { return false };
+            assert!(answer.aliases.iter().all(|name| name.is_ascii() && name.len() < MAX_NAME));
+            assert!(
+                answer.addresses.len() <= MAX_ADDRESSES && answer.message.len() == message.len()
+            );
+            !answer.addresses.is_empty()
+        });
+    }
+
+    #[test]
+    fn answers_scale_linearly_and_their_addresses_are_cut_at_the_limit() {
+        let parsed = Query::parse(&query(&["a"])).unwrap();
+        let answer = |pairs| response(&parsed, 2 * pairs as u8, &alias_and_address().repeat(pairs));
+        cubelet_fuzz::assert_linear(12, answer, |message| parsed.accept(9, message).is_some());
+        assert_eq!(parsed.accept(9, &answer(65)).unwrap().addresses.len(), 64);
+    }
+
     proptest! {
         #![proptest_config(crate::proptest_config())]
 

@@ -97,6 +97,26 @@ mod tests {
         assert_eq!(parse("").servers, ["127.0.0.1:53".parse().unwrap()]);
     }
 
+    #[test]
+    fn fuzzed_resolv_confs_read_the_same_as_a_sandbox_gets_them() {
+        let seed =
+            "nameserver 192.0.2.1 # a\nnameserver fe80::1%eth0\nsearch a b .\noptions ndots:5\n";
+        cubelet_fuzz::fuzz_text(&[seed], |text| {
+            let (conf, mut resolver) = (parse(text), Resolver::default());
+            assert!((1..=MAX_SERVERS).contains(&conf.servers.len()));
+            (resolver.search, resolver.options) = (conf.search, conf.options);
+            let again = parse(&cubelet_sandbox_core::launch::resolver_file(&resolver));
+            assert_eq!((again.search, again.options), (resolver.search, resolver.options));
+            true
+        });
+    }
+
+    #[test]
+    fn resolv_confs_scale_linearly_and_are_cut_at_the_limit() {
+        let text = |lines| "options a b c d\nsearch a b\n".repeat(lines);
+        cubelet_fuzz::assert_linear(100, text, |text| parse(text).options.len() == 32);
+    }
+
     proptest! {
         #![proptest_config(crate::proptest_config())]
 

@@ -241,6 +241,31 @@ mod tests {
         assert_eq!(read(vec![0, 0, 0, 1, 0, 0xff, 0xff, 0xff], 8).1, io::ErrorKind::InvalidData);
     }
 
+    #[test]
+    fn fuzzed_frames_read_alike_however_the_bytes_arrive() {
+        // Not compressed, so that a mutation reaches the header.
+        let mut zlib = flate2::Compress::new(flate2::Compression::none(), true);
+        let (header, mut block) = (b"\0\0\0\x01\0\0\0\x04port\0\0\0\x0280", Vec::with_capacity(99));
+        zlib.compress_vec(header, &mut block, flate2::FlushCompress::Sync).unwrap();
+        let seed = [
+            control(SYN_STREAM, 1, &[&[0; 6], &block[..]].concat()),
+            frame(1, FLAG_FIN, b"data"),
+            control(PING, 7, &[]),
+            control(RST_STREAM, 1, &[0; 4]),
+        ];
+        cubelet_fuzz::fuzz(&[seed.concat()], |bytes| {
+            let whole = read(bytes.to_vec(), 1 << 16);
+            assert_eq!(read(bytes.to_vec(), 7), whole);
+            matches!(whole.0.first(), Some(Frame::Open { .. }))
+        });
+    }
+
+    #[test]
+    fn frames_scale_linearly() {
+        let bytes = |count| frame(1, 0, &[0; 100]).repeat(count);
+        cubelet_fuzz::assert_linear(1000, bytes, |bytes| !read(bytes.clone(), 4096).0.is_empty());
+    }
+
     proptest! {
         #![proptest_config(crate::proptest_config())]
 
