@@ -11,6 +11,7 @@ mod damage;
 mod faults;
 mod images;
 mod kubernetes;
+mod leaving;
 mod limits;
 mod logs;
 mod manual;

@@ -89,6 +89,7 @@ impl Shared {
 
     /// How many more sandboxes of this spec fit: at least one, or else why none does.
     pub(crate) fn room_for(&self, spec: &SandboxSpec) -> Result<usize> {
+        self.drain.refuse_if_on()?;
         let count = self.fit(request_of(spec), None, &self.shortages())?;
         Ok(count.try_into().unwrap_or(usize::MAX))
     }

@@ -142,6 +142,12 @@ impl Node {
         assert!(self.end_with(Signal::SIGTERM).success(), "the daemon did not end cleanly");
     }
 
+    #[track_caller]
+    pub(crate) fn assert_daemon_has_left(&mut self) {
+        let status = self.daemon.take().unwrap().wait().unwrap();
+        assert!(status.success(), "the daemon did not end cleanly");
+    }
+
     pub(crate) fn end_with(&mut self, ending: Signal) -> ExitStatus {
         let mut daemon = self.daemon.take().unwrap();
         signal(daemon.id() as i32, ending);
@@ -222,10 +228,16 @@ impl Node {
 
     #[track_caller]
     pub(crate) fn assert_clean(&self) {
+        self.assert_host_is_clean();
+        assert_no_sandbox_files(&self.root);
+    }
+
+    /// The leak check, without the files of the root.
+    #[track_caller]
+    pub(crate) fn assert_host_is_clean(&self) {
         // This outlasts `serve` on purpose, to keep clients from starting a daemon of their own.
         let _ = fs::remove_file(self.socket.with_added_extension("served"));
         self.before.assert_nothing_leaked();
-        assert_no_sandbox_files(&self.root);
     }
 
     fn clean_up(&mut self) {

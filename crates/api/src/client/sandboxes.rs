@@ -126,6 +126,18 @@ impl Client {
         read(answer(self.sandboxes().stop(request).await)?)
     }
 
+    /// Ends the processes of every sandbox, and returns how many sandboxes had some. Nothing starts
+    /// until [`Client::undrain`] or a reboot.
+    pub async fn drain(&self, grace: Option<Duration>) -> Result<usize> {
+        let request = wire::DrainRequest { grace: grace.to_wire() };
+        Ok(answer(self.sandboxes().drain(request).await)?.ended as usize)
+    }
+
+    /// Lets sandboxes run again after a drain.
+    pub async fn undrain(&self) -> Result<()> {
+        answer(self.sandboxes().undrain(wire::UndrainRequest {}).await).map(drop)
+    }
+
     /// Freezes a sandbox's processes.
     pub async fn pause(&self, target: &SandboxRef) -> Result<Arc<Sandbox>> {
         let (namespace, name) = names(target);

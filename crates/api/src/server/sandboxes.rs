@@ -192,6 +192,17 @@ impl Sandboxes for SandboxService {
         reply(self.engine.stop(&target(namespace, name), field("grace", grace)?).await)
     }
 
+    async fn drain(&self, request: Request<wire::DrainRequest>) -> Reply<wire::DrainResponse> {
+        let drained = self.engine.drain(field("grace", request.into_inner().grace)?);
+        let ended = self.closing.cut(drained).await.map_err(to_status)?;
+        Ok(Response::new(wire::DrainResponse { ended: ended as u64 }))
+    }
+
+    async fn undrain(&self, _: Request<wire::UndrainRequest>) -> Reply<wire::UndrainResponse> {
+        self.engine.undrain().await.map_err(to_status)?;
+        Ok(Response::new(wire::UndrainResponse {}))
+    }
+
     async fn pause(&self, request: Request<wire::PauseRequest>) -> Reply<wire::Sandbox> {
         let wire::PauseRequest { namespace, name } = request.into_inner();
         reply(self.engine.pause(&target(namespace, name)).await)

@@ -48,11 +48,14 @@ impl Sources {
         Ok(given.or_else(|| Some(DEFAULT_CONFIG.into()).filter(|path: &PathBuf| path.exists())))
     }
 
+    pub(super) fn given_root(&self) -> Result<Option<PathBuf>> {
+        flag_or_variable(self.root.as_deref(), "CUBELET_ROOT")
+    }
+
     /// The section `node` is yet to be resolved: only a daemon needs it, and has flags for it.
     pub(super) fn load(&self, globals: &Globals) -> Result<Config> {
         let mut config = self.file()?.map(Config::read).transpose()?.unwrap_or_default();
-        config.root =
-            flag_or_variable(self.root.as_deref(), "CUBELET_ROOT")?.unwrap_or(config.root);
+        config.root = self.given_root()?.unwrap_or(config.root);
         config.socket = given_socket(globals)?.unwrap_or(config.socket);
         #[cfg(feature = "containerd")]
         if let Some(socket) = &self.containerd {

@@ -133,6 +133,10 @@ pub(super) struct Grace {
 }
 
 impl Grace {
+    pub(super) fn is_forced(&self) -> bool {
+        self.force
+    }
+
     pub(super) fn time(&self) -> Option<Duration> {
         if self.force { Some(Duration::ZERO) } else { self.grace }
     }

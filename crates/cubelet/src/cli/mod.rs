@@ -11,6 +11,7 @@ mod copy;
 mod daemon;
 mod describe;
 mod doctor;
+mod drain;
 mod environment;
 mod events;
 mod exec;
@@ -20,9 +21,11 @@ mod key;
 mod lifecycle;
 mod list;
 mod logs;
+mod man;
 mod output;
 mod port_forward;
 mod progress;
+mod reset;
 mod run;
 mod scale;
 mod shutdown;
@@ -134,12 +137,19 @@ enum Command {
     Gc(cleanup::Gc),
     /// Show where the disk space is
     Df(cleanup::Df),
+    /// End every sandbox gracefully, and start none until told to
+    Drain(drain::Drain),
+    /// Stop the daemon, and delete every sandbox and all of Cubelet's state
+    Reset(reset::Reset),
     /// Run the daemon
     Serve(Box<daemon::Serve>),
     /// Check that this machine can run sandboxes
     Doctor(doctor::Doctor),
     /// Print a shell's completion script
     Completions(completions::Completions),
+    /// Write the man pages
+    #[command(hide = true)]
+    Man(man::Man),
 }
 
 /// Runs the command that the process's arguments name.
@@ -180,9 +190,12 @@ fn dispatch(command: Command, globals: &Globals) -> Outcome {
         Command::Stats(stats) => block_on(stats.run(globals)),
         Command::Gc(gc) => block_on(gc.run(globals)),
         Command::Df(df) => block_on(df.run(globals)),
+        Command::Drain(drain) => block_on(drain.run(globals)),
+        Command::Reset(reset) => reset.run(globals),
         Command::Serve(serve) => serve.run(globals),
         Command::Doctor(doctor) => block_on(doctor.run(globals)),
         Command::Completions(completions) => completions.run(),
+        Command::Man(man) => man.run(),
     }
 }
 

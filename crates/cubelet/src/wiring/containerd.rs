@@ -78,6 +78,15 @@ impl Classes {
     }
 }
 
+/// Ends the leases that a root, which has no sandbox and no engine, has in containerd.
+#[cfg(feature = "cli")]
+pub(crate) async fn leave(root: &Root, config: &Config) -> Result<()> {
+    match Classes::open(config, root).await?.served_by {
+        Some((_, images)) => images.end_leases().await.context(|| "cannot leave containerd"),
+        None => Ok(()),
+    }
+}
+
 /// The names of the classes, and a check of each. This blocks.
 pub(super) fn checks(config: &Config) -> (Vec<String>, Vec<Check>) {
     let failed = |error: Error| Check::new("runtime classes", Verdict::Failed, error.message());

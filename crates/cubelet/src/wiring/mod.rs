@@ -17,6 +17,8 @@ use cubelet_sandbox_core::{
     adapter::{Check, Runtime},
 };
 
+#[cfg(all(feature = "cli", feature = "containerd"))]
+pub(crate) use self::containerd::leave as leave_containerd;
 use crate::Config;
 
 const RUNTIME_DIR: &str = "runtime";

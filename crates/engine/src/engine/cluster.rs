@@ -71,6 +71,8 @@ pub struct NodeReport {
     pub memory_pressure: Option<String>,
     /// The eviction threshold that a disk is below, in words.
     pub disk_pressure: Option<String>,
+    /// Whether it takes no sandboxes, after [`Engine::drain`].
+    pub drained: bool,
 }
 
 impl Shared {
@@ -116,6 +118,7 @@ impl Shared {
             max_sandboxes: self.settings.max_sandboxes,
             memory_pressure: short_of(true),
             disk_pressure: short_of(false),
+            drained: self.drain.is_on(),
         })
     }
 }

@@ -4,6 +4,7 @@ mod branches;
 mod cleanup;
 mod cluster;
 mod declared;
+mod drain;
 mod images;
 mod processes;
 mod readings;
@@ -32,6 +33,7 @@ use tokio_util::{
 };
 
 pub use self::cluster::{Amounts, NodeReport, Supplies};
+use self::drain::Drain;
 use crate::{
     Adapters, EventsRequest, Root, Settings, blocking,
     capacity::Capacity,
@@ -61,6 +63,7 @@ pub(crate) struct Shared {
     pub(crate) node: Node,
     pub(crate) capacity: Capacity,
     pub(crate) cleanup: Cleanup,
+    pub(crate) drain: Drain,
     pub(crate) store: Store,
     pub(crate) registry: Registry,
     pub(crate) objects: Objects,
@@ -167,6 +170,7 @@ impl Engine {
             node,
             capacity,
             cleanup,
+            drain: Drain::load(root.path()),
             workflow_turns: Semaphore::new(settings.max_concurrent_workflows),
             settings,
             adapters,

@@ -70,7 +70,7 @@ impl Shared {
             let message = format!("deleting {} of its members", plan.delete.len());
             self.tell(own, Severity::Normal, "SuccessfulDelete", &message);
         }
-        if plan.create > 0 {
+        if plan.create > 0 && !self.drain.is_on() {
             match self.create_members(edit, own, &set.spec, plan.create).await {
                 Ok(count) => {
                     self.metrics.members_created(own, count);

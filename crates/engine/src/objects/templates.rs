@@ -82,7 +82,7 @@ impl Shared {
             now(),
         );
         self.delete_builders(plan.delete).await;
-        if let Some(spec) = plan.build {
+        if let Some(spec) = plan.build.filter(|_| !self.drain.is_on()) {
             let metadata = child_of(own, &format!("{}-setup", own.name), origin(own));
             let builder = Machine::new(metadata, spec, Admission::Persistent, now());
             let made = async {

@@ -31,6 +31,7 @@ pub(crate) struct View {
     pub(crate) dead_runs: Arc<[(Attempt, Timestamp)]>,
     pub(crate) gone: bool,
     pub(crate) settling: bool,
+    pub(crate) draining: bool,
     /// It may be frozen for a snapshot.
     pub(crate) capturing: bool,
     pub(super) generation: u64,

@@ -69,6 +69,7 @@ impl Owner {
             dead_runs: Arc::default(),
             gone,
             settling: true,
+            draining: false,
             capturing: false,
             generation: machine.generation(),
         });
@@ -130,7 +131,8 @@ impl Owner {
             self.forget();
             return self.refuse(error);
         }
-        self.feed(Input::Tick).await;
+        let is_drained = self.shared.drain.is_on();
+        self.feed(if is_drained { Input::Drain { grace: None } } else { Input::Tick }).await;
         while !self.forgotten {
             tokio::select! {
                 () = self.shared.stopping.cancelled() => return self.tasks.shutdown().await,
@@ -347,6 +349,7 @@ impl Owner {
             }
             (view.gone, view.settling) = (gone, settling);
             view.generation = self.machine.generation();
+            view.draining = self.machine.is_draining();
             view.capturing = self.machine.is_capturing();
         });
         if frees_snapshot {

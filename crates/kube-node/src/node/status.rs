@@ -98,6 +98,7 @@ pub(super) fn status(
     };
     let why = match &network_fault {
         Some(fault) => ("NetworkPluginNotReady", fault.message()),
+        None if report.drained => ("KubeletNotReady", "the node is drained"),
         None => ("KubeletReady", "cubelet is running"),
     };
     let pods = shared.settings.max_pods.min(report.max_sandboxes);
@@ -118,7 +119,7 @@ pub(super) fn status(
                 "KubeletHasNoDiskPressure",
             ),
             pressure("PIDPressure", &pid_pressure, "KubeletHasInsufficientPID", "KubeletHasSufficientPID"),
-            condition(before, ("Ready", network_fault.is_none()), why, now()),
+            condition(before, ("Ready", network_fault.is_none() && !report.drained), why, now()),
         ],
         // With no host name among them, the API server does not try to resolve one.
         "addresses": [{ "type": "InternalIP", "address": shared.ip }],

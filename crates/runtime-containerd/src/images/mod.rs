@@ -65,6 +65,15 @@ impl ContainerdImages {
         Ok(Self { catalog, store, removals: RwLock::new(()), pulls: Turns::default() })
     }
 
+    /// Ends this instance's leases, for good: its store is about to be deleted. The images stay in
+    /// containerd.
+    pub async fn end_leases(&self) -> Result<()> {
+        for lease in self.catalog.leases.idle().await? {
+            self.catalog.leases.end(&lease).await?;
+        }
+        Ok(())
+    }
+
     async fn hold(&self, reference: &str, holder: Option<SandboxId>) -> Result<Image> {
         self.store.acquire(reference, PullPolicy::Never, holder, Arc::new(drop)).await
     }

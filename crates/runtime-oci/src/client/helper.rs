@@ -1,6 +1,7 @@
 //! Starting the launcher, and keeping one running.
 
 use std::{
+    fs,
     hash::{BuildHasher, RandomState},
     io::Read,
     os::unix::process::CommandExt,
@@ -180,6 +181,7 @@ impl Helper {
                 .env("PATH", "/usr/bin:/bin:/run/current-system/sw/bin")
                 .args(["--scope", "--quiet", "--collect", "--description=Cubelet sandboxes"])
                 .args(["--property=Delegate=yes", "--property=TasksMax=infinity"])
+                .arg(format!("--property=Before={}", units_that_stop_first()))
                 .arg(format!("--unit=cubelet-{}-{unique:08x}", self.config.instance))
                 .arg("--")
                 .arg(&self.program);
@@ -188,5 +190,43 @@ impl Helper {
         }
         command.arg(launcher::ARGUMENT);
         command
+    }
+}
+
+/// Units stop in the reverse of their order. At a shutdown, the daemon has to end the sandboxes
+/// before systemd signals their monitors. The service is named too, since it may take over later.
+fn units_that_stop_first() -> String {
+    let memberships = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
+    format!("cubelet.service {}", own_unit(&memberships).unwrap_or_default()).trim_end().to_owned()
+}
+
+/// The system's unit that a process is in, by its `/proc/PID/cgroup`.
+fn own_unit(memberships: &str) -> Option<&str> {
+    let in_hierarchy = |name| memberships.lines().find_map(|line| Some(line.split_once(name)?.1));
+    let path = in_hierarchy(":name=systemd:").or_else(|| in_hierarchy("0::"))?;
+    let unit = path.split('/').find(|part| !part.is_empty() && !part.ends_with(".slice"))?;
+    // An escape would be undone once too often.
+    let is_plain = !unit.contains(['\\', ' ']) && unit != "init.scope";
+    (is_plain && (unit.ends_with(".service") || unit.ends_with(".scope"))).then_some(unit)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_daemons_unit_is_the_first_below_the_slices() {
+        for (memberships, unit) in [
+            ("0::/system.slice/agent.service", Some("agent.service")),
+            ("0::/user.slice/user@7.service/app.slice/term.scope", Some("user@7.service")),
+            (
+                "4:pids:/a\n1:name=systemd:/user.slice/session-3.scope\n0::/",
+                Some("session-3.scope"),
+            ),
+            ("0::/box/a.service", None),
+            ("0::/", None),
+        ] {
+            assert_eq!(own_unit(memberships), unit, "{memberships}");
+        }
     }
 }

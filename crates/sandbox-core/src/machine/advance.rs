@@ -7,7 +7,7 @@ use super::{
     container::{Role, Slot},
     probe::PROBES,
     record::{Environment, Problem},
-    stop::Cause,
+    stop::{Cause, Grace},
 };
 use crate::{Error, ErrorKind, Severity, Timestamp, spec::ShutdownPolicy, status::Phase};
 
@@ -19,6 +19,7 @@ impl Machine {
         self.advance_update();
         self.meet_shutdown_time();
         self.end_if_done();
+        self.advance_drain();
         self.advance_update();
         self.stop_containers();
         if self.is_ready() {
@@ -159,8 +160,12 @@ impl Machine {
             None if self.is_deleted() => "the sandbox is being deleted".to_owned(),
             None => "the sandbox has finished".to_owned(),
         };
+        self.stop_all(grace, Cause::Ending, &why);
+    }
+
+    pub(super) fn stop_all(&mut self, grace: Grace, cause: Cause, why: &str) {
         for index in 0..self.record.slots.len() {
-            self.stop_container(index, grace, Cause::Ending, &why);
+            self.stop_container(index, grace, cause, why);
         }
         // A frozen process cannot act on its stop signal.
         let thaw = self.record.paused_since.is_some()

@@ -77,8 +77,7 @@ impl Machine {
         self.generation += 1;
         self.start_over();
         // It has files to go on with, but not before it is told to.
-        if was_paused && !self.is_ending() && self.spec().containers.iter().all(|it| it.keep_files)
-        {
+        if was_paused && !self.is_ending() && self.keeps_files() {
             self.wants_paused = Some(true);
         }
     }

@@ -39,6 +39,7 @@ impl Machine {
 
     pub(super) fn pause_changed(&mut self, paused: bool, result: Result<Outcome>) {
         self.wants_paused.take_if(|wanted| *wanted == paused);
+        self.record.owes_pause &= !paused;
         self.record.unfinished_pause = result.is_err().then_some(paused);
         match result {
             Ok(_) => {

@@ -8,6 +8,7 @@
 mod advance;
 mod cleanup;
 mod container;
+mod drain;
 mod files;
 mod freeze;
 mod observe;
@@ -29,6 +30,7 @@ use std::{
 use self::{
     container::Slot,
     record::{Environment, Problem},
+    stop::Grace,
 };
 pub use self::{
     files::RootFsPlan,
@@ -74,6 +76,8 @@ pub struct Machine {
     sight: Sight,
     generation: u64,
     wants_paused: Option<bool>,
+    /// While the node is drained, when its processes have to be gone.
+    drain: Option<Grace>,
     /// The snapshots that are being taken, or wait their turn.
     captures: VecDeque<SandboxId>,
     /// Why a create that is being rolled back failed.
@@ -128,6 +132,7 @@ impl Machine {
             sight: Sight::Clear,
             generation: 0,
             wants_paused: None,
+            drain: None,
             captures: VecDeque::new(),
             refusal: None,
             creator_told: false,
@@ -157,7 +162,11 @@ impl Machine {
             Input::Evict(why) => self.evict(&why),
             Input::Collected(run) => self.collected(&run),
             Input::Restart => self.restart(),
-            Input::SetPaused(paused) => self.wants_paused = Some(paused),
+            Input::Drain { grace } => self.begin_drain(grace),
+            Input::Undrain => self.drain = None,
+            Input::SetPaused(paused) => {
+                (self.wants_paused, self.record.owes_pause) = (Some(paused), false);
+            }
             Input::Update(update) => self.begin_update(*update),
             Input::Capture(snapshot) => self.captures.push_back(snapshot),
             Input::Claimed(claim, spec) => self.hand_over(&claim, &spec),
@@ -244,6 +253,10 @@ impl Machine {
 
     fn may_have_processes(&self) -> bool {
         matches!(self.record.environment, Environment::Ready | Environment::Dirty)
+    }
+
+    fn keeps_files(&self) -> bool {
+        self.spec().containers.iter().all(|container| container.keep_files)
     }
 
     fn any_running(&self) -> bool {

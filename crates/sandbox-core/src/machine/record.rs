@@ -78,6 +78,9 @@ pub struct Record {
     pub(super) unfinished_pause: Option<bool>,
     /// It may have been frozen for a snapshot.
     pub(super) owes_thaw: bool,
+    /// It was paused until a drain, and is to start out so.
+    #[serde(default, skip_serializing_if = "crate::text::is_default")]
+    pub(super) owes_pause: bool,
     pub(super) update: Option<Box<Update>>,
 }
 
@@ -100,6 +103,7 @@ impl Record {
             paused_since: None,
             unfinished_pause: None,
             owes_thaw: false,
+            owes_pause: false,
             update: None,
         }
     }

@@ -5,6 +5,7 @@ use std::time::Duration;
 use super::{
     Machine, Sight,
     container::{Role, Slot},
+    drain,
     record::{Environment, FAILED_SETUP, Problem},
 };
 use crate::{
@@ -115,6 +116,9 @@ impl Machine {
 
     /// The first step that keeps the sandbox from being ready.
     pub(super) fn holdup(&self) -> String {
+        if self.is_drained() && !self.is_ending() {
+            return drain::WHY.to_owned();
+        }
         if self.record.environment != Environment::Ready && !self.is_ending() {
             return match &self.problem {
                 Some(problem) => format!("setting up the sandbox: {}", problem.message),
@@ -163,6 +167,9 @@ impl Machine {
                 (waiting("PostStartHook", "its postStart hook has not returned"), last)
             }
             (None, Some(last), _) if over => (last, before_last),
+            (None, last, _) if self.is_drained() && !over => {
+                (waiting(drain::REASON, drain::WHY), last)
+            }
             (None, last, Some(problem)) => (waiting(&problem.reason, &problem.message), last),
             (None, last, None) if self.is_initialized() => (waiting("ContainerCreating", ""), last),
             (None, last, None) => (waiting("PodInitializing", ""), last),

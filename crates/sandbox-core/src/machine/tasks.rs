@@ -61,6 +61,7 @@ impl Machine {
             }
             Task::Refresh => self.files_outdated = false,
             Task::Start { container, .. } => {
+                self.record.owes_pause = false;
                 self.record.slots[container].starting = true;
                 self.record.slots[container].outdated = false;
                 self.record.slots[..container].iter_mut().for_each(|slot| slot.passed = true);
@@ -94,7 +95,7 @@ impl Machine {
     fn wanted(&self) -> BTreeSet<Task> {
         let mut wanted: BTreeSet<_> =
             self.update_tasks().into_iter().chain(self.capture_task()).collect();
-        let ending = self.is_ending();
+        let ending = self.is_leaving();
         let may_retry = || self.is_due(self.retries.teardown);
         if !ending {
             wanted.extend(self.pulls());
@@ -132,12 +133,12 @@ impl Machine {
     }
 
     fn only_killing_is_left(&self) -> bool {
-        let Some(ending) = &self.record.ending else { return false };
+        let ending = self.record.ending.as_ref().map(|ending| ending.grace);
+        let Some(grace) = ending.or(self.drain_in_force()) else { return false };
         // A start that is under way may yet give a container that is owed its grace.
         let starting = self.record.slots.iter().any(|slot| slot.starting);
         let running = (0..self.record.slots.len()).filter_map(|index| self.next_move(index));
-        ending.grace.is_forced()
-            || (!starting && running.into_iter().all(|next| next == Move::Kill))
+        grace.is_forced() || (!starting && running.into_iter().all(|next| next == Move::Kill))
     }
 
     fn run_containers(&self, wanted: &mut BTreeSet<Task>) {
@@ -147,7 +148,7 @@ impl Machine {
         for container in 0..self.record.slots.len() {
             self.run_container(container, clear && !frozen, wanted);
         }
-        if self.is_ending() {
+        if self.is_leaving() {
             return;
         }
         let mut volumes = self.spec().volumes.iter().map(|volume| &volume.source);
@@ -204,7 +205,7 @@ impl Machine {
     fn next_move(&self, index: usize) -> Option<Move> {
         let stop = self.record.slots[index].run.as_ref()?.stop.as_ref()?;
         let serves_others = self.role(index) == Role::Sidecar
-            && self.is_ending()
+            && self.is_leaving()
             && self.record.slots[index + 1..]
                 .iter()
                 .any(|slot| slot.run.is_some() || slot.starting);
@@ -214,7 +215,7 @@ impl Machine {
     fn may_start(&self, index: usize) -> bool {
         let slots = &self.record.slots;
         let slot = &slots[index];
-        !self.is_ending()
+        !self.is_leaving()
             && !self.is_adjusting()
             && *slot.pulled
             && !slot.complete

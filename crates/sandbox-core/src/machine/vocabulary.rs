@@ -40,6 +40,14 @@ pub enum Input {
     Collected(Attempt),
     /// Kill the containers that run, and start them again whatever the restart policy.
     Restart,
+    /// End its processes, and start nothing. One whose policy is not to restart ends for good. This
+    /// is not stored: a recovered machine has to be told again.
+    Drain {
+        /// In place of the spec's grace period. Zero kills at once.
+        grace: Option<Duration>,
+    },
+    /// Go on after a drain, as after a reboot.
+    Undrain,
     /// Freeze or thaw it.
     SetPaused(bool),
     /// Take these labels and annotations, and this spec, which passed

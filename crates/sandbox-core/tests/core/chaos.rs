@@ -116,6 +116,8 @@ fn disturb(world: &mut World, dice: &mut Dice) -> bool {
             });
         }
         47..=49 => _ = world.send(Input::Capture(SandboxId::from_bits(dice.0))),
+        50 => _ = world.send(Input::Drain { grace }),
+        51 => _ = world.send(Input::Undrain),
         _ => finish_init_containers(world),
     }
     roll < 2
@@ -162,7 +164,12 @@ fn live(seed: u64, steps: &[u64], admission: Admission) -> World {
 
     // A resume that is still under way may fail, and a failure is its caller's to repeat.
     let calm = world.now + 5000;
-    world.heal().until(calm).send(Input::SetPaused(false));
+    world.heal().until(calm);
+    if seed.is_multiple_of(2) {
+        world.send(Input::Drain { grace: None }).until(calm + 400_000);
+        assert!(world.host.is_idle() && !world.machine.is_draining(), "the drain did not end");
+    }
+    world.send(Input::Undrain).send(Input::SetPaused(false));
     let settled = (0..200).any(|_| {
         finish_init_containers(world.until(world.now + 10_000));
         let is_over = world.status().phase.is_terminal() && world.deadline_of_deletion().is_none();

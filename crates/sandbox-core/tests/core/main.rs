@@ -3,6 +3,7 @@
 mod changes;
 mod chaos;
 mod deadlines;
+mod drain;
 mod faults;
 mod launch;
 mod limits;

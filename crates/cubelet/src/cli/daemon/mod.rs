@@ -8,7 +8,8 @@ mod http;
 mod logging;
 mod node_flags;
 mod on_demand;
-mod ownership;
+pub(super) mod ownership;
+mod systemd;
 #[cfg(feature = "otlp")]
 mod traces;
 
@@ -31,7 +32,7 @@ use self::{
     http::{Bound, Http},
     node_flags::NodeFlags,
     on_demand::Starter,
-    ownership::{Takeover, Turn},
+    ownership::{LEAVE, TAKEOVER, Takeover, Turn},
 };
 pub(super) use self::{on_demand::start as start_on_demand, ownership::refuse_if_served};
 use super::{Globals, attach::Signals, connect::Sources, failure::Outcome};
@@ -41,6 +42,8 @@ use crate::{Config, LogFormat, LogLevel, wiring};
 const IDLE: Duration = Duration::from_secs(3);
 /// The table of descriptors is made this large at the start.
 const EXPECTED_FILES: u64 = 16_384;
+/// The most grace that sandboxes get when the machine shuts down. systemd waits 90 s by default.
+const SHUTDOWN_GRACE: Duration = Duration::from_secs(75);
 
 #[derive(Debug, Args)]
 pub(super) struct Serve {
@@ -97,8 +100,7 @@ impl Serve {
         self.node.apply(&mut config)?;
         let group = config.socket_group.as_deref().map(group_id).transpose()?;
 
-        umask(Mode::S_IWGRP | Mode::S_IWOTH);
-        raise_file_limit().context(|| "cannot raise the limit on open files")?;
+        prepare_process()?;
         let turn = Turn::wait(&config.root)?;
         if self.on_demand {
             if ownership::is_listening(&config.socket) {
@@ -109,7 +111,7 @@ impl Serve {
         let root = if self.on_demand {
             Root::open(&config.root)
         } else {
-            ownership::take_over(&config.root)
+            ownership::take_over(&config.root, TAKEOVER)
         }?;
         let _traces = logging::install(&config, self.on_demand.then(|| root.path()))?;
 
@@ -136,6 +138,12 @@ fn group_id(group: &str) -> Result<u32> {
     })
 }
 
+/// Readies this process for running an engine.
+pub(super) fn prepare_process() -> Result<()> {
+    umask(Mode::S_IWGRP | Mode::S_IWOTH);
+    raise_file_limit().context(|| "cannot raise the limit on open files")
+}
+
 /// Each sandbox takes a few descriptors, and the usual soft limit is 1,024.
 fn raise_file_limit() -> std::io::Result<()> {
     let (_, hard) = getrlimit(Resource::RLIMIT_NOFILE)?;
@@ -156,6 +164,7 @@ struct Daemon {
     signals: Signals,
     /// Only an on-demand daemon has one.
     takeover: Option<Takeover>,
+    reset: Option<Takeover>,
 }
 
 impl Daemon {
@@ -177,7 +186,7 @@ impl Daemon {
             let server = Server::new(engine.clone(), &config.root.join("spool")).await?;
             let http = ports.serve(&engine, config).await?;
             if on_demand {
-                Ok((server, http, Some(Takeover::listen(&config.root)?)))
+                Ok((server, http, Some(Takeover::listen(&config.root, TAKEOVER)?)))
             } else {
                 ownership::mark_served(config).map(|()| (server, http, None))
             }
@@ -192,6 +201,8 @@ impl Daemon {
                 joining,
                 signals,
                 takeover,
+                // A daemon has to start on a full disk.
+                reset: Takeover::listen(&config.root, LEAVE).ok(),
             }),
             Err(error) => {
                 let _ = engine.shutdown().await;
@@ -201,12 +212,15 @@ impl Daemon {
     }
 
     async fn run(self, config: &Config) -> Result<()> {
-        let Self { socket, engine, server, http, mut signals, takeover, .. } = self;
+        let Self { socket, engine, server, http, mut signals, takeover, reset, .. } = self;
         #[cfg(feature = "kubernetes")]
         let node = self.joining.map(|joining| cluster::join(joining, &engine, config));
         let (root, path) = (config.root.display(), config.socket.display());
         let (version, on_demand) = (env!("CARGO_PKG_VERSION"), takeover.is_some());
         tracing::info!(version, %root, socket = %path, on_demand, "serving");
+        // An on-demand daemon has its client's environment, and so perhaps its service's socket.
+        let notify = |state| (!on_demand).then(|| systemd::notify(state));
+        notify("READY=1");
 
         let idle = || async {
             server.idle().await;
@@ -218,10 +232,20 @@ impl Daemon {
             tokio::select! {
                 biased;
                 signal = signals.next() => {
+                    if systemd::is_shutting_down().await {
+                        // Clients are served meanwhile, and so see their programs end.
+                        tokio::select! {
+                            () = end_sandboxes(&engine) => {}
+                            () = async { loop { server.accept(&socket).await } } => {}
+                        }
+                    }
                     break (signal.to_string(), on_demand.then(|| Turn::now(&config.root)).flatten());
                 }
                 Some(()) = async { takeover.as_ref()?.requested().await } => {
                     break ("takeover".to_owned(), None);
+                }
+                Some(()) = async { reset.as_ref()?.requested().await } => {
+                    break ("reset".to_owned(), None);
                 }
                 () = server.accept(&socket) => {}
                 () = idle(), if on_demand => {
@@ -233,6 +257,7 @@ impl Daemon {
         };
 
         tracing::info!(reason, "stopping; sandboxes go on");
+        notify("STOPPING=1");
         drop(socket);
         let stopped = async {
             #[cfg(feature = "kubernetes")]
@@ -248,5 +273,17 @@ impl Daemon {
                 Err(Error::new(ErrorKind::Aborted, format_args!("{signal} cut the shutdown short")))
             }
         }
+    }
+}
+
+/// Drains the node for the machine's shutdown. The next boot starts what restarts.
+async fn end_sandboxes(engine: &Engine) {
+    tracing::info!("the machine is shutting down; ending the sandboxes");
+    let drained = match time::timeout(SHUTDOWN_GRACE, engine.drain_for_shutdown(None)).await {
+        Ok(drained) => drained,
+        Err(_) => engine.drain_for_shutdown(Some(Duration::ZERO)).await,
+    };
+    if let Err(error) = drained {
+        tracing::warn!(%error, "cannot end the sandboxes");
     }
 }

@@ -19,15 +19,18 @@ use tokio::net::unix::pipe;
 
 use crate::Config;
 
-const TAKEOVER_FIFO: &str = "takeover";
+/// Where an on-demand daemon hears that `serve` wants its root.
+pub(super) const TAKEOVER: &str = "takeover";
+/// Where any daemon hears that `reset` does.
+pub(super) const LEAVE: &str = "leave";
 const TAKEOVER_TIMEOUT: Duration = Duration::from_secs(120);
 
 /// The right to start or end a daemon on a root. Whoever waits for it finds one that serves, or
 /// none, and never one that is half there.
-pub(super) struct Turn(File);
+pub(in crate::cli) struct Turn(File);
 
 impl Turn {
-    pub(super) fn wait(root: &Path) -> Result<Self> {
+    pub(in crate::cli) fn wait(root: &Path) -> Result<Self> {
         let take = || {
             DirBuilder::new().recursive(true).mode(0o700).create(root)?;
             let file = Self::open(root)?;
@@ -57,16 +60,16 @@ impl Drop for Turn {
     }
 }
 
-pub(super) fn is_listening(socket: &Path) -> bool {
+pub(in crate::cli) fn is_listening(socket: &Path) -> bool {
     UnixStream::connect(socket).is_ok()
 }
 
-/// Where an on-demand daemon hears that `serve` wants its root. No PID is involved.
+/// A FIFO in the root, by which its daemon is asked to give it up. No PID is involved.
 pub(super) struct Takeover(pipe::Receiver);
 
 impl Takeover {
-    pub(super) fn listen(root: &Path) -> Result<Self> {
-        let path = root.join(TAKEOVER_FIFO);
+    pub(super) fn listen(root: &Path, fifo: &str) -> Result<Self> {
+        let path = root.join(fifo);
         let listen = || match mkfifo(&path, Mode::S_IRUSR | Mode::S_IWUSR) {
             Ok(()) | Err(Errno::EEXIST) => {
                 pipe::OpenOptions::new().read_write(true).open_receiver(&path)
@@ -86,12 +89,23 @@ impl Takeover {
     }
 }
 
-/// Opens a root for `serve`, after asking an on-demand daemon that has it to leave.
-pub(super) fn take_over(root: &Path) -> Result<Root> {
-    // With no reader, this open fails.
-    let fifo =
-        File::options().write(true).custom_flags(libc::O_NONBLOCK).open(root.join(TAKEOVER_FIFO));
-    let asked = fifo.and_then(|mut fifo| fifo.write_all(b"\n")).is_ok();
+/// With no reader, this fails.
+fn reach(root: &Path, fifo: &str) -> io::Result<File> {
+    File::options().write(true).custom_flags(libc::O_NONBLOCK).open(root.join(fifo))
+}
+
+pub(in crate::cli) fn has_daemon(root: &Path) -> bool {
+    reach(root, LEAVE).is_ok()
+}
+
+/// Opens a root for `reset`, after asking the daemon that has it to leave.
+pub(in crate::cli) fn clear_for_reset(root: &Path) -> Result<Root> {
+    take_over(root, LEAVE)
+}
+
+/// Opens a root, after asking the daemon that listens on `fifo` to leave.
+pub(super) fn take_over(root: &Path, fifo: &str) -> Result<Root> {
+    let asked = reach(root, fifo).and_then(|mut fifo| fifo.write_all(b"\n")).is_ok();
     let deadline = Instant::now() + TAKEOVER_TIMEOUT;
     loop {
         match Root::open(root) {
@@ -107,9 +121,13 @@ pub(super) fn take_over(root: &Path) -> Result<Root> {
     }
 }
 
-/// One is beside the socket, for a client that does not know the root.
+/// For a client that does not know the root.
+pub(in crate::cli) fn marker_beside(socket: &Path) -> PathBuf {
+    socket.with_added_extension("served")
+}
+
 fn markers(config: &Config) -> [PathBuf; 2] {
-    [config.root.join("served"), config.socket.with_added_extension("served")]
+    [config.root.join("served"), marker_beside(&config.socket)]
 }
 
 pub(super) fn mark_served(config: &Config) -> Result<()> {

@@ -63,8 +63,9 @@ fn trouble(containers: &[ContainerStatus]) -> Option<String> {
     containers.iter().find_map(|container| match &container.state {
         ContainerState::Terminated(end) if end.reason == "OOMKilled" => Some(end.reason.clone()),
         ContainerState::Terminated(end) if end.exit_code != 0 => Some(end.exit_code.to_string()),
-        ContainerState::Waiting(waiting) => Some(waiting.reason.clone())
-            .filter(|reason| reason.ends_with("BackOff") || reason.contains("Err")),
+        ContainerState::Waiting(waiting) => Some(waiting.reason.clone()).filter(|reason| {
+            reason.ends_with("BackOff") || reason.contains("Err") || reason == "Drained"
+        }),
         _ => None,
     })
 }

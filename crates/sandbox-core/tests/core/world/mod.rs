@@ -71,6 +71,7 @@ pub(crate) struct World {
     /// The spec that each task was given when it began.
     targets: BTreeMap<Task, SandboxSpec>,
     serial: u64,
+    was_drained: bool,
     steps_this_instant: u32,
     seen: Sandbox,
 }
@@ -97,6 +98,7 @@ impl World {
             hung: Vec::new(),
             targets: BTreeMap::new(),
             serial: 0,
+            was_drained: false,
             steps_this_instant: 0,
             seen: machine.sandbox().clone(),
             machine,
@@ -203,6 +205,7 @@ impl World {
         if self.forgotten {
             return self;
         }
+        self.was_drained |= matches!(input, Input::Drain { .. });
         self.steps_this_instant += 1;
         assert!(self.steps_this_instant < MAX_STEPS_AT_ONE_INSTANT, "it spins on {input:?}");
         let effects = self.machine.handle(input, time(self.now));
@@ -280,11 +283,12 @@ impl World {
         let Task::Signal { container, .. } = task else { return };
         let spec = &self.machine.sandbox().spec;
         let own = spec.container(container);
-        // A hook, a probe or a new image stops it with a grace period of its own.
+        // A hook, a probe, a drain or a new image stops it with a grace period of its own.
         let may_stop_alone = own.liveness_probe.is_some()
             || own.startup_probe.is_some()
             || own.lifecycle.post_start.is_some()
-            || self.host.images_changed;
+            || self.host.images_changed
+            || self.was_drained;
         let in_grace = self.deadline_of_deletion().is_some_and(|at| time(self.now) < at);
         if own.restart_policy.is_some() && !may_stop_alone && in_grace {
             let mut later = self.host.processes.iter().filter(|each| each.container > container);

@@ -1,0 +1,68 @@
+//! Leaving the machine for a while: as over a reboot, but with a graceful end.
+
+use std::time::Duration;
+
+use super::{
+    Effect, Machine, Sight,
+    record::{Ending, Problem},
+    stop::{Cause, Grace},
+};
+use crate::{Error, ErrorKind, spec::RestartPolicy};
+
+pub(super) const REASON: &str = "Drained";
+pub(super) const WHY: &str = "the node was drained";
+
+impl Machine {
+    /// Whether it was told to drain, and may still have processes.
+    pub fn is_draining(&self) -> bool {
+        self.is_drained() && self.may_have_processes()
+    }
+
+    pub(super) fn is_drained(&self) -> bool {
+        self.drain.is_some()
+    }
+
+    /// Whether its processes are to end, for good or for a drain.
+    pub(super) fn is_leaving(&self) -> bool {
+        self.is_ending() || self.is_drained()
+    }
+
+    pub(super) fn begin_drain(&mut self, asked: Option<Duration>) {
+        self.refuse(Error::new(ErrorKind::Unavailable, WHY));
+        let grace = Grace::new(self.now(), self.grace(asked));
+        self.drain.get_or_insert(grace).shorten(grace);
+        if self.is_ending() && self.may_have_processes() {
+            self.end(self.grace(asked), None, false);
+        }
+    }
+
+    /// It waits for news of the runtime: what has finished unseen was not cut short.
+    pub(super) fn drain_in_force(&self) -> Option<Grace> {
+        self.drain.filter(|_| self.sight != Sight::Stale && !self.is_ending())
+    }
+
+    pub(super) fn advance_drain(&mut self) {
+        let Some(grace) = self.drain_in_force() else { return self.pause_again() };
+        let slots = &self.record.slots;
+        let has_begun = slots.iter().any(|slot| slot.runs > 0 || slot.starting);
+        if has_begun && self.spec().restart_policy == RestartPolicy::Never {
+            let cause = Some(Problem::new(REASON, WHY));
+            self.record.ending = Some(Ending { grace, cause, failed: true });
+            return self.effects.push(Effect::Commit);
+        }
+        // Or else a crash could take an exit at our signal for the end of the work.
+        if slots.iter().any(|slot| slot.run.as_ref().is_some_and(|run| run.stop.is_none())) {
+            self.effects.push(Effect::Commit);
+        }
+        let is_paused = self.record.paused_since.is_some() || self.wants_paused == Some(true);
+        self.record.owes_pause |= is_paused && self.keeps_files();
+        self.stop_all(grace, Cause::Replaced, WHY);
+    }
+
+    /// One that a drain has thawed comes back as it would after a reboot.
+    fn pause_again(&mut self) {
+        if self.record.owes_pause && !self.is_leaving() && !self.any_running() {
+            self.wants_paused = Some(true);
+        }
+    }
+}

@@ -1,0 +1,101 @@
+//! `cubelet drain`, and the machine's shutdown.
+
+use std::{
+    fs,
+    os::unix::{fs::symlink, net::UnixDatagram},
+    time::Duration,
+};
+
+use cubelet_test_host::scaled;
+use serde_json::json;
+
+use super::{assert_ended_politely, start_polite, start_pool};
+use crate::support::{
+    Run,
+    manifests::{FIRST, IDLE, assert_holds, shell, with_daemon},
+    on_host, on_node, pid_of, sh,
+};
+
+#[test]
+fn a_drain_ends_all_gracefully_holds_through_a_crash_and_can_be_undone() {
+    with_daemon(|node| {
+        start_polite(node, "once", "");
+        start_polite(node, "again", "--restart always -p 8080:80");
+        start_polite(node, "frozen", "");
+        node.ok("pause frozen");
+        start_pool(node, json!({ "containers": [shell("main", IDLE, json!({}))] }));
+
+        assert_holds(&node.ok("drain"), &["ended 5 sandboxes"]);
+        ["once", "again", "frozen"].iter().for_each(|name| assert_ended_politely(node, name));
+        assert_holds(&node.ok("ls"), &["Failed(Drained)", "Running(Drained)"]);
+        node.crash_and_start();
+        node.attempt("run --rm host true").refused(&["drained", "--undo"]);
+        assert_holds(&node.ok("drain"), &["ended 0 sandboxes"]);
+        assert_eq!(pid_of("sleep 1000"), None);
+
+        node.ok("drain --undo");
+        node.until_written("again", "ended\nup\n");
+        assert_eq!(node.inspect("again")["status"]["ports"][0]["hostPort"], 8080);
+        assert_eq!(node.inspect("once")["status"]["phase"], "Failed");
+        node.ok("claim pool --no-create");
+    });
+}
+
+#[test]
+fn a_second_drain_cuts_the_first_short_and_a_reboot_ends_both() {
+    on_node(|node| {
+        let deaf = "trap 'echo told' TERM; echo up; while :; do sleep 0.05; done";
+        node.sh("run -d --name deaf --restart always --stop-timeout 6000 host", deaf);
+        node.until_logged("deaf", "up");
+        let mut first = node.command("drain").background();
+        node.until_logged("deaf", "told");
+        assert!(first.is_running());
+        node.ok("drain --force");
+        assert_eq!(first.wait().0, Some(0));
+        node.until("deaf", &format!("{FIRST}/lastState/terminated/exitCode"), 137);
+
+        node.stop();
+        node.assert_host_is_clean();
+        let marker = node.root.join("drained");
+        fs::remove_file(&marker).and_then(|()| symlink("an-earlier-boot", &marker)).unwrap();
+        node.start();
+        node.ready("deaf");
+    });
+}
+
+/// `scripts/test-service` does this under a real systemd.
+#[test]
+fn a_service_says_when_it_is_ready_and_ends_sandboxes_only_at_a_shutdown() {
+    on_host(|node| {
+        let manager = UnixDatagram::bind(node.path("notify")).unwrap();
+        manager.set_read_timeout(Some(scaled(Duration::from_secs(30)))).unwrap();
+        let hear = || {
+            let mut notice = [0; 64];
+            let length = manager.recv(&mut notice).unwrap();
+            String::from_utf8_lossy(&notice[..length]).into_owned()
+        };
+        let systemctl = node.write("bin/systemctl", "#!/bin/sh\ncat /run/systemd/system/state\n");
+        sh(&format!("chmod +x {systemctl}"));
+        let serve_until = |state: &str, meanwhile: &dyn Fn()| {
+            let mut serve = node.command("serve --log-level error");
+            serve.env("NOTIFY_SOCKET", node.path("notify"));
+            let path = format!("{}:{}", node.path("bin"), std::env::var("PATH").unwrap());
+            let mut daemon = serve.env("PATH", path).background();
+            assert_eq!(hear(), "READY=1");
+            meanwhile();
+            // Only now, or the runtime would ask systemd for a scope.
+            sh(&format!("mkdir -p /run/systemd/system; echo {state} >/run/systemd/system/state"));
+            sh(&format!("kill {}", daemon.pid()));
+            assert_eq!((hear(), daemon.wait().0), ("STOPPING=1".to_owned(), Some(0)));
+            fs::remove_dir_all("/run/systemd").unwrap();
+        };
+
+        serve_until("running", &|| start_polite(node, "web", "--restart on-failure"));
+        assert_eq!(node.read("host/web"), "up\n");
+        serve_until("stopping", &|| ());
+        assert_ended_politely(node, "web");
+        node.assert_host_is_clean();
+        node.start();
+        node.until_written("web", "ended\nup\n");
+    });
+}
