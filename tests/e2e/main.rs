@@ -17,6 +17,7 @@ mod logs;
 mod manual;
 mod monitoring;
 mod network;
+mod package;
 mod pods;
 mod pools;
 mod recovery;

@@ -4,6 +4,8 @@ use std::fs;
 
 use super::output_of;
 
+const PF_KTHREAD: u32 = 0x0020_0000;
+
 /// A process is its PID and its start time; its command line may change.
 pub(super) fn processes() -> Vec<String> {
     let entries = fs::read_dir("/proc").expect("cannot list /proc").flatten();
@@ -15,7 +17,9 @@ pub(super) fn processes() -> Vec<String> {
         let (state, threads, start) = (*fields.first()?, *fields.get(17)?, fields.get(19)?);
         // A zombie that has other threads is alive.
         let is_dead = state == "X" || (state == "Z" && threads == "1");
-        (!is_dead).then(|| (name.to_owned(), format!("process: {pid} (started at tick {start})")))
+        let is_kernel_thread = fields.get(6)?.parse::<u32>().ok()? & PF_KTHREAD != 0;
+        (!is_dead && !is_kernel_thread)
+            .then(|| (name.to_owned(), format!("process: {pid} (started at tick {start})")))
     });
     let (spares, others): (Vec<_>, Vec<_>) = living.partition(|(name, _)| name == "cubelet-spare");
     let launchers = others.iter().filter(|(name, _)| name == "cubelet-launch").count();

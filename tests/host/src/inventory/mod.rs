@@ -13,27 +13,40 @@ use crate::waiting::{holds_within, scaled};
 /// What a throw-away host held at one moment: processes, mounts, cgroups, links, addresses, routes,
 /// routing rules, nftables and legacy iptables rules, and files under `/run`.
 ///
-/// Not counted are zombies, the test's own threads, one spare monitor for each launcher, the IPv6 link-local addresses and routes that
-/// the kernel adds by itself, the bookkeeping of `mount` and `iptables` in `/run`, and directories
-/// and lock files (`lock`, `*.lock`) in `/run/cubelet`.
+/// Not counted are zombies, kernel threads, the test's own threads, one spare monitor for each
+/// launcher, the IPv6 link-local addresses and routes that the kernel adds by itself, the bookkeeping
+/// of `mount` and `iptables` in `/run`, and directories and lock files (`lock`, `*.lock`) in
+/// `/run/cubelet`.
 #[derive(Debug)]
 #[must_use = "an inventory checks nothing until `assert_nothing_leaked`"]
 pub struct Inventory {
     items: Vec<String>,
     watched: Vec<PathBuf>,
+    ignored: Vec<String>,
     patience: Duration,
 }
 
 impl Inventory {
     /// Lists what the host holds now.
     pub fn take() -> Self {
-        Self { items: list(&[]), watched: Vec::new(), patience: scaled(Duration::from_secs(15)) }
+        Self {
+            items: list(&[]),
+            watched: Vec::new(),
+            ignored: Vec::new(),
+            patience: scaled(Duration::from_secs(15)),
+        }
     }
 
     /// Also counts the files and directories below `dir`, from now on. It need not exist yet.
     pub fn watching(mut self, dir: impl AsRef<Path>) -> Self {
         self.items.extend(files::below(dir.as_ref()));
         self.watched.push(dir.as_ref().to_owned());
+        self
+    }
+
+    /// Does not count a leak whose description holds `text`.
+    pub fn ignoring(mut self, text: &str) -> Self {
+        self.ignored.push(text.to_owned());
         self
     }
 
@@ -57,7 +70,8 @@ impl Inventory {
             }
             _ => true,
         });
-        now.into_iter().map(kernel::with_command_line).collect()
+        let counts = |leak: &String| !self.ignored.iter().any(|text| leak.contains(text));
+        now.into_iter().map(kernel::with_command_line).filter(counts).collect()
     }
 
     /// Waits for deferred clean-up, then fails, naming them, if there are any [leaks](Self::leaks).
