@@ -68,10 +68,11 @@ fn a_reset_needs_no_store_and_spares_what_is_not_ours() {
             "mkdir {root}/logs/held && mount --bind {} {root}/logs/held",
             node.path("shared")
         ));
+        sh(&format!("rm -rf {root}/volumes && ln -s ../shared {root}/volumes"));
         node.write("root/store/records.redb", "damaged");
 
         let reset = node.attempt("reset");
-        assert_holds(&reset.ok(), &["these stay in it: images, notes.txt"]);
+        assert_holds(&reset.ok(), &["these stay in it: images, notes.txt, volumes"]);
         assert_holds(&reset.stderr, &["without the records"]);
         assert_eq!(
             (node.read("shared/file"), node.read("root/notes.txt")),

@@ -52,22 +52,21 @@ pub(super) fn remove_root(root: &Path) -> Result<Vec<String>> {
     for path in OURS.iter().map(|name| root.join(name)) {
         // What a crash left of a file that was being replaced.
         let _ = fs::remove_file(path.with_extension("new"));
-        if is_own_disk(&path)? {
-            let contents = entries(&path)?.into_iter().filter(|it| !it.ends_with("lost+found"));
-            contents.into_iter().try_for_each(|each| cubelet_tree::remove_with_mounts(&each))?;
-        } else {
+        if path.is_symlink() && path.is_dir() {
+            continue;
+        }
+        let mounts = cubelet_tree::mounts_in(&path).context(|| "cannot list the mounts")?;
+        if !mounts.contains(&path) {
             cubelet_tree::remove_with_mounts(&path)?;
+        } else if !path.ends_with("logs") {
+            // The operator gave it a disk. Logs may share theirs, and ours went with the sandboxes.
+            let mut contents = entries(&path)?.into_iter().filter(|it| !it.ends_with("lost+found"));
+            contents.try_for_each(|each| cubelet_tree::remove_with_mounts(&each))?;
         }
     }
     let left = entries(root)?;
     let _ = fs::remove_dir(root);
     Ok(left.iter().filter_map(|path| Some(path.file_name()?.display().to_string())).collect())
-}
-
-/// Whether the operator has put this directory on another disk, by a mount or by a link.
-fn is_own_disk(path: &Path) -> Result<bool> {
-    let mounts = cubelet_tree::mounts_in(path).context(|| "cannot list the mounts")?;
-    Ok(path.is_dir() && (path.is_symlink() || mounts.iter().any(|point| point == path)))
 }
 
 fn entries(directory: &Path) -> Result<Vec<PathBuf>> {
