@@ -42,8 +42,9 @@ const OURS: &[&str] = &[
     INSTANCE,
 ];
 
+/// One that has lost its instance ID counts, so that opening it says how to mend that.
 pub(super) fn is_root(path: &Path) -> bool {
-    path.join(INSTANCE).is_file()
+    path.join(INSTANCE).is_file() || path.join(STORE).join("records.redb").is_file()
 }
 
 /// Returns the names that are left. If there are none, the root goes too, unless it is mounted.
