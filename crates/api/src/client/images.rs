@@ -55,7 +55,7 @@ impl Client {
                 last,
                 runtime_class: std::mem::take(&mut class),
             };
-            images.import_image(parts.map(part).boxed())
+            images.import_image(streams::Outgoing::new(parts.map(part)))
         });
         read(imported.await?.images)
     }

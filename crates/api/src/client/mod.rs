@@ -58,3 +58,17 @@ impl Client {
         Ok(Self { connection: Connection::open(socket.as_ref()).await? })
     }
 }
+
+/// Compiles only if the calls that send a stream can be spawned.
+#[cfg(test)]
+#[expect(dead_code)]
+fn spawn_streaming_calls(client: Client, target: SandboxRef) {
+    tokio::spawn(async move {
+        let nothing = || Box::pin(futures_util::stream::empty());
+        client.run(Default::default()).await?;
+        client.exec(&target, "", &Default::default()).await?;
+        drop(client.forward(&target, 80).await?);
+        client.copy_in(&target, "", "/", nothing()).await?;
+        client.import_image("", nothing(), None).await
+    });
+}

@@ -256,7 +256,7 @@ impl Client {
         let copied = streams::upload(archive, |parts| {
             let parts =
                 parts.map(move |(data, last)| wire::CopyInRequest { data, last, ..blank() });
-            sandboxes.copy_in(stream::once(ready(first)).chain(parts).boxed())
+            sandboxes.copy_in(streams::Outgoing::new(stream::once(ready(first)).chain(parts)))
         });
         copied.await.map(drop)
     }

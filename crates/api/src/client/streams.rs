@@ -1,6 +1,10 @@
 //! A process's input and output, and uploads, as the client sees them.
 
-use std::future::ready;
+use std::{
+    future::ready,
+    pin::Pin,
+    task::{Context, Poll},
+};
 
 use cubelet_sandbox_core::{
     Error, Result,
@@ -15,6 +19,24 @@ use crate::{
     limits::MAX_CHUNK,
     status::{connection_lost, from_status},
 };
+
+/// The requests of a call. Given a bare [`BoxStream`], the compiler cannot prove that the call's
+/// future is `Send`.
+pub(super) struct Outgoing<T>(BoxStream<T>);
+
+impl<T> Outgoing<T> {
+    pub(super) fn new(requests: impl Stream<Item = T> + Send + 'static) -> Self {
+        Self(Box::pin(requests))
+    }
+}
+
+impl<T> Stream for Outgoing<T> {
+    type Item = T;
+
+    fn poll_next(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<T>> {
+        self.0.poll_next_unpin(context)
+    }
+}
 
 pub(super) struct Stdin(mpsc::Sender<Vec<u8>>);
 
@@ -34,13 +56,13 @@ impl Input for Stdin {
 pub(super) fn requests<T: Send + 'static>(
     start: T,
     stdin: fn(Vec<u8>) -> T,
-) -> (BoxStream<T>, Stdin, DropGuard) {
+) -> (Outgoing<T>, Stdin, DropGuard) {
     let (sender, mut receiver) = mpsc::channel(1);
     let over = CancellationToken::new();
     let input = stream::poll_fn(move |context| receiver.poll_recv(context))
         .map(stdin)
         .take_until(over.clone().cancelled_owned());
-    (Box::pin(stream::once(ready(start)).chain(input)), Stdin(sender), over.drop_guard())
+    (Outgoing::new(stream::once(ready(start)).chain(input)), Stdin(sender), over.drop_guard())
 }
 
 /// A process's output, up to its exit code. Dropping it hangs up.
@@ -85,10 +107,10 @@ pub(super) fn answers<W: Send + 'static, M>(
 /// fails, the mark is never sent, and its error is the call's.
 pub(super) async fn upload<T, F: Future<Output = Result<Response<T>, Status>>>(
     archive: ByteStream,
-    call: impl FnOnce(BoxStream<(Vec<u8>, bool)>) -> F,
+    call: impl FnOnce(Outgoing<(Vec<u8>, bool)>) -> F,
 ) -> Result<T> {
     let (fail, mut failure) = oneshot::channel();
-    let called = call(Box::pin(parts(archive, fail))).await;
+    let called = call(Outgoing::new(parts(archive, fail))).await;
     failure.try_recv().map_or_else(|_| answer(called), Err)
 }
 
