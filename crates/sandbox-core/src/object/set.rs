@@ -304,6 +304,10 @@ impl Set {
         let (mut new, mut old): (Vec<_>, Vec<_>) = (live.into_iter())
             .map(|sandbox| Member { sandbox, available: self.is_available(sandbox, &clock) })
             .partition(|member| self.spec.template.describes(member.sandbox));
+        // A member that has left alive was claimed. A pool that serves is not one that keeps failing.
+        if self.spec.warm && members.len() < self.status.replicas as usize {
+            self.status.rollout.failures = Backoff::default();
+        }
         if let Some(Sandbox { metadata, status, .. }) = ended.first() {
             let why = status.paused.then(|| "it was paused".to_owned());
             let why = why.or_else(|| status.cause_of_end()).or_else(|| status.holdup());
