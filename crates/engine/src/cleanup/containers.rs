@@ -4,7 +4,7 @@ use std::{collections::HashSet, fs, path::PathBuf, time::Duration};
 
 use cubelet_gc_policy::{Container, ContainerReason};
 use cubelet_sandbox_core::{
-    Error, ErrorKind, Result, Sandbox, Source, Timestamp,
+    Error, ErrorKind, Result, Sandbox, Source,
     adapter::{Attempt, DiskUsage},
     machine::Input,
     spec::ShutdownPolicy,
@@ -37,13 +37,6 @@ pub(super) async fn wait_for(owner: &Handle, holds: impl Fn(&View) -> bool) -> R
 fn is_retained(Sandbox { metadata, spec, .. }: &Sandbox) -> bool {
     metadata.source == Source::K8s
         || (spec.shutdown_time.is_some() && spec.shutdown_policy == ShutdownPolicy::Retain)
-}
-
-/// When a sandbox finished. Its conditions stand in for containers that were collected or never ran.
-fn finished_at(View { sandbox, dead_runs, .. }: &View) -> Option<Timestamp> {
-    let changes = sandbox.status.conditions.iter().map(|each| each.last_transition_time);
-    let ends = dead_runs.iter().map(|(_, ended_at)| *ended_at);
-    changes.chain(ends).max().filter(|_| sandbox.status.phase.is_terminal())
 }
 
 /// The log of a run, and the files that were rotated out of it.
@@ -92,7 +85,7 @@ impl Shared {
         sandboxes: &[(View, Handle)],
     ) -> HashSet<usize> {
         let finished = sandboxes.iter().enumerate().filter_map(|(index, (view, _))| {
-            let dead = Container::dead(index, index, since_epoch(finished_at(view)?));
+            let dead = Container::dead(index, index, since_epoch(view.finished_at?));
             Some(dead.retained(is_retained(&view.sandbox)))
         });
         let policy = self.settings.node.containers.with_limits(None, None);

@@ -29,6 +29,7 @@ pub(super) enum Message {
 pub(crate) struct View {
     pub(crate) sandbox: Arc<Sandbox>,
     pub(crate) dead_runs: Arc<[(Attempt, Timestamp)]>,
+    pub(crate) finished_at: Option<Timestamp>,
     pub(crate) gone: bool,
     pub(crate) settling: bool,
     pub(crate) draining: bool,

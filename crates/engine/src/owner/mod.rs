@@ -15,6 +15,7 @@ use cubelet_sandbox_core::{
     machine::{Effect, Input, Machine, Outcome, Record, Task},
     status::Phase,
 };
+use futures_util::FutureExt;
 use tokio::{
     sync::{mpsc, watch},
     task::{self, AbortHandle, JoinError, JoinSet},
@@ -67,6 +68,7 @@ impl Owner {
         let view = watch::Sender::new(View {
             sandbox,
             dead_runs: Arc::default(),
+            finished_at: None,
             gone,
             settling: true,
             draining: false,
@@ -191,8 +193,16 @@ impl Owner {
     async fn feed(&mut self, input: Input) -> Option<Error> {
         let (mut inputs, mut failure) = (VecDeque::from([input]), None);
         while let Some(input) = inputs.pop_front().or_else(|| self.next_update()) {
+            let way_back = matches!(input, Input::Update(_)).then(|| self.machine.clone());
             let effects = self.machine.handle(input, now());
-            let unstored = self.store(effects.contains(&Effect::Commit)).await.err();
+            let unstored =
+                self.store(effects.contains(&Effect::Commit), way_back.is_some()).await.err();
+            // An update that a restart would not know of must not begin.
+            if let (Some(machine), Some(error)) = (way_back, &unstored) {
+                self.machine = machine;
+                self.answer_update(Err(error.clone()));
+                continue;
+            }
             self.show();
             inputs.extend(
                 effects.into_iter().filter_map(|effect| self.carry_out(effect, unstored.as_ref())),
@@ -208,12 +218,15 @@ impl Owner {
         failure
     }
 
-    async fn store(&mut self, must_commit: bool) -> Result<()> {
+    async fn store(&mut self, must_commit: bool, is_revocable: bool) -> Result<()> {
         let record = self.machine.record();
         if record.is_provisional() || (!must_commit && self.shown.as_ref() == Some(record)) {
             return Ok(());
         }
-        let saved = self.shared.store.save(self.record());
+        let saved = match must_commit && is_revocable {
+            true => self.shared.store.commit(self.record()).left_future(),
+            false => self.shared.store.save(self.record()).right_future(),
+        };
         match must_commit {
             true => self.workflows.timed("store", saved).instrument(self.cause.clone()).await,
             false => Ok(()),
@@ -224,7 +237,10 @@ impl Owner {
     /// which may be what frees the space. Returns what the machine has to be told of that.
     fn carry_out(&mut self, effect: Effect, unstored: Option<&Error>) -> Option<Input> {
         match (effect, unstored) {
-            (Effect::Perform(task @ (Task::Prepare | Task::Start { .. })), Some(error)) => {
+            (
+                Effect::Perform(task @ (Task::Prepare | Task::Start { .. } | Task::Capture { .. })),
+                Some(error),
+            ) => {
                 return Some(Input::Done(task, Err(Error::new(ErrorKind::Unavailable, error))));
             }
             (Effect::Acknowledge, Some(error)) => {
@@ -346,6 +362,7 @@ impl Owner {
             }
             if differs {
                 view.dead_runs = record.dead_runs().collect();
+                view.finished_at = record.finished_at();
             }
             (view.gone, view.settling) = (gone, settling);
             view.generation = self.machine.generation();

@@ -70,6 +70,9 @@ pub struct Record {
     pub(super) attachment: Option<Attachment>,
     pub(super) slots: Vec<Slot>,
     pub(super) ending: Option<Ending>,
+    /// When it was stopped, evicted or past a deadline.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) cut_short_at: Option<Timestamp>,
     pub(super) gone: bool,
     /// `None` once the sandbox has been ready.
     pub(super) last_progress: Option<Timestamp>,
@@ -98,6 +101,7 @@ impl Record {
             attachment: None,
             slots,
             ending: None,
+            cut_short_at: None,
             gone: false,
             last_progress: Some(now),
             paused_since: None,
@@ -131,6 +135,15 @@ impl Record {
                 (Attempt { sandbox, container: container.name.clone(), number }, ended_at)
             })
         })
+    }
+
+    /// When the sandbox finished, if it has. Its conditions stand in for containers that were
+    /// collected or never ran.
+    pub fn finished_at(&self) -> Option<Timestamp> {
+        let status = Some(&self.sandbox.status).filter(|status| status.phase.is_terminal())?;
+        let changes = status.conditions.iter().map(|each| each.last_transition_time);
+        let ends = self.dead_runs().map(|(_, ended_at)| ended_at);
+        changes.chain(ends).chain(self.cut_short_at).max()
     }
 
     /// Whether a restart would roll the sandbox back, so that its progress need not be stored.

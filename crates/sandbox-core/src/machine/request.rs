@@ -74,6 +74,9 @@ impl Machine {
     pub(super) fn end(&mut self, period: Duration, cause: Option<Problem>, failed: bool) {
         let now = self.now();
         let grace = Grace::new(now, period);
+        if cause.is_some() && !self.is_ending() {
+            self.record.cut_short_at = Some(now);
+        }
         let ending = self.record.ending.get_or_insert(Ending { grace, cause, failed });
         ending.grace.shorten(grace);
         if let Some(mark) = &mut self.record.sandbox.metadata.deletion_timestamp {
