@@ -44,6 +44,12 @@ impl Journal {
         lock(&self.by_sandbox).remove(&sandbox);
     }
 
+    /// The sandboxes and objects whose events are kept apart.
+    #[cfg(test)]
+    pub(crate) fn subjects(&self) -> std::collections::BTreeSet<SandboxId> {
+        lock(&self.by_sandbox).keys().copied().filter(|id| *id != SandboxId::default()).collect()
+    }
+
     pub(crate) fn close(&self) {
         self.all.close();
     }

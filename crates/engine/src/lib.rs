@@ -6,6 +6,10 @@
 
 #![forbid(unsafe_code)]
 
+// It is tokio, except on the thread of a simulation.
+#[cfg(test)]
+extern crate cubelet_virtual_tokio as tokio;
+
 mod adapters;
 mod capacity;
 mod cleanup;
@@ -26,6 +30,8 @@ mod registry;
 mod request;
 mod root;
 mod settings;
+#[cfg(test)]
+mod simulation;
 mod store;
 mod tls;
 mod volumes;
@@ -61,6 +67,10 @@ pub use self::{
 };
 
 fn now() -> Timestamp {
+    #[cfg(test)]
+    if tokio::simulation::is_on() {
+        return simulation::World::now();
+    }
     SystemTime::now().into()
 }
 
@@ -75,6 +85,10 @@ async fn sleep_towards(deadline: Option<Timestamp>) {
 
 /// The standard hasher is keyed by the kernel's random numbers.
 fn random_bits() -> u64 {
+    #[cfg(test)]
+    if tokio::simulation::is_on() {
+        return fastrand::u64(..);
+    }
     RandomState::new().hash_one(SystemTime::now())
 }
 

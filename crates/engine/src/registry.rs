@@ -30,7 +30,7 @@ struct Transition {
 
 #[derive(Default)]
 struct Index {
-    owners: HashMap<SandboxId, Handle>,
+    owners: BTreeMap<SandboxId, Handle>,
     names: HashMap<(String, String), SandboxId>,
     listed: BTreeMap<Key, Arc<Sandbox>>,
 }

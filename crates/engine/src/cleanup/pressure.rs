@@ -1,13 +1,10 @@
 //! Watches free memory and space. Below a threshold it collects, and then evicts.
 
-use std::{
-    sync::Arc,
-    time::{Duration, Instant},
-};
+use std::{sync::Arc, time::Duration};
 
 use cubelet_gc_policy::{Consumer, Eviction, Shortage, Signal};
 use cubelet_sandbox_core::{Result, Severity, adapter::DiskUsage, machine::Input};
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout};
 use tokio_util::sync::DropGuard;
 
 use super::{

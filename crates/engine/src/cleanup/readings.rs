@@ -11,6 +11,10 @@ use crate::{blocking, engine::Shared};
 
 /// A filesystem, and what is taken of it. That and what is available leave out root's reserve.
 pub(super) fn measure(path: &Path) -> Result<(Filesystem, Space)> {
+    #[cfg(test)]
+    if let Some(measured) = crate::simulation::if_simulated(|world| world.machine.filesystem()) {
+        return Ok(measured);
+    }
     let stat = statvfs(path).map_err(io::Error::from);
     let stat = stat.context(|| format!("cannot measure the filesystem of {}", path.display()))?;
     let space =
@@ -33,6 +37,10 @@ pub(super) fn filesystem(path: &Path, ceiling: Option<Space>, freed: Space) -> R
 }
 
 fn available_memory() -> Option<u64> {
+    #[cfg(test)]
+    if let Some(bytes) = crate::simulation::if_simulated(|world| world.machine.available_memory()) {
+        return Some(bytes);
+    }
     let text = fs::read_to_string("/proc/meminfo").ok()?;
     let amount = text.lines().find_map(|line| line.strip_prefix("MemAvailable:"))?;
     amount.trim_end_matches("kB").trim().parse::<u64>().ok()?.checked_mul(1024)

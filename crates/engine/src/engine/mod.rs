@@ -186,6 +186,8 @@ impl Engine {
             started_at: now(),
             root_lock: Mutex::new(Some(root)),
         });
+        #[cfg(test)]
+        crate::simulation::if_simulated(|world| world.engine = Some(shared.clone()));
         let engine = Self {
             _stops_when_dropped: Arc::new(shared.stopping.clone().drop_guard()),
             shared: shared.clone(),

@@ -1,7 +1,7 @@
 //! Pauses, updates and snapshots, whose callers wait for the machine to get there.
 
 use std::{
-    collections::{HashMap, VecDeque},
+    collections::{BTreeMap, VecDeque},
     sync::Arc,
     time::Instant,
 };
@@ -25,7 +25,7 @@ pub(super) struct Callers {
     pub(super) pausers: Vec<(bool, Reply<()>)>,
     updates: VecDeque<(Revision, Reply<()>)>,
     updating: Option<(Instant, Reply<()>)>,
-    pub(super) captures: HashMap<SandboxId, Reply<Arc<Sandbox>>>,
+    pub(super) captures: BTreeMap<SandboxId, Reply<Arc<Sandbox>>>,
 }
 
 impl Owner {

@@ -1,6 +1,8 @@
 //! Durable records, written in groups.
 
 mod database;
+#[cfg(test)]
+pub(crate) mod simulated;
 
 use std::{
     collections::BTreeMap,
@@ -88,6 +90,10 @@ pub(crate) struct Store {
 
 impl Store {
     pub(crate) fn open(directory: &Path) -> Result<(Self, Contents)> {
+        #[cfg(test)]
+        if let Some(opened) = crate::simulation::if_simulated(|world| world.disk.open()) {
+            return Ok(opened);
+        }
         let (database, contents) = Database::open(directory)
             .context(|| format!("cannot open the store in {}", directory.display()))?;
         let (submissions, queue) = mpsc::channel();
@@ -151,27 +157,34 @@ fn write_until_closed(
             false => queue.recv_timeout(RETRY_AFTER),
         };
         open = !matches!(first, Err(RecvTimeoutError::Disconnected));
-        let group: Vec<_> = first.into_iter().chain(queue.try_iter()).collect();
-        let mut batch = owed.clone();
-        for submission in &group {
-            batch.extend(submission.batch.clone());
-            if submission.keep_trying {
-                owed.extend(submission.batch.clone());
-            }
+        write_group(first.into_iter().chain(queue.try_iter()).collect(), &mut owed, |batch| {
+            let written = database.write(batch);
+            short.store(!database.has_reserve(), Ordering::Relaxed);
+            written
+        });
+    }
+}
+
+/// Writes submissions as one batch, on top of the saves that are `owed` since a write failed.
+fn write_group(group: Vec<Submission>, owed: &mut Batch, write: impl FnOnce(&Batch) -> Result<()>) {
+    let mut batch = owed.clone();
+    for submission in &group {
+        batch.extend(submission.batch.clone());
+        if submission.keep_trying {
+            owed.extend(submission.batch.clone());
         }
-        // Two for each submission, so that their number does not depend on the grouping.
-        let points: Vec<_> = group.iter().map(|_| crash_point::around("store write")).collect();
-        let result = database.write(&batch).context(|| "cannot write to the store");
-        drop(points);
-        match &result {
-            Ok(()) => owed.clear(),
-            Err(error) if !group.is_empty() => tracing::error!(%error),
-            Err(_) => {}
-        }
-        short.store(!database.has_reserve(), Ordering::Relaxed);
-        for submission in group {
-            let _ = submission.done.send(result.clone());
-        }
+    }
+    // Two for each submission, so that their number does not depend on the grouping.
+    let points: Vec<_> = group.iter().map(|_| crash_point::around("store write")).collect();
+    let result = write(&batch).context(|| "cannot write to the store");
+    drop(points);
+    match &result {
+        Ok(()) => owed.clear(),
+        Err(error) if !group.is_empty() => tracing::error!(%error),
+        Err(_) => {}
+    }
+    for submission in group {
+        let _ = submission.done.send(result.clone());
     }
 }
 

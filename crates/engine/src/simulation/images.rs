@@ -1,0 +1,246 @@
+//! The fake store of images.
+
+use std::path::Path;
+
+use async_trait::async_trait;
+use cubelet_sandbox_core::{
+    Error, ErrorKind, Result, SandboxId,
+    adapter::{
+        Attempt, DiskUsage, Holding, HoldingKind, Image, ImageInventory, Images, Overlay, Progress,
+        RootFs, StoredImage,
+    },
+    spec::PullPolicy,
+};
+
+use super::{
+    World,
+    machine::{Machine, ROOTFS_BYTES},
+    runtime::not_simulated,
+    specs::MISSING_IMAGE,
+    world::{Fake, call},
+};
+
+const OF_SNAPSHOT: &str = "snapshot";
+
+fn not_found(what: &str) -> Error {
+    Error::new(ErrorKind::NotFound, format_args!("there is no such {what}"))
+}
+
+fn image(id: &str) -> Image {
+    let mut image = Image::default();
+    id.clone_into(&mut image.id);
+    image
+}
+
+/// Its one mount tells the fake runtime which root filesystem it is.
+fn mounts(rootfs: &Attempt) -> RootFs {
+    let (mut mounts, mut overlay) = (RootFs::default(), Overlay::default());
+    overlay.target = rootfs.number.to_string();
+    mounts.overlays.push(overlay);
+    mounts
+}
+
+impl Machine {
+    fn uses(&self, image: &str) -> bool {
+        (self.sandboxes.values())
+            .any(|held| held.images.contains(image) || held.rootfs.values().any(|own| own == image))
+    }
+
+    fn runs_on(&mut self, rootfs: &Attempt) -> bool {
+        let process = self.of(rootfs.sandbox).processes.get(&rootfs.container);
+        process.is_some_and(|process| process.rootfs == rootfs.number)
+    }
+}
+
+impl World {
+    fn remove_rootfs(&mut self, rootfs: &Attempt) {
+        let is_used = self.machine.runs_on(rootfs);
+        self.require(!is_used, format_args!("the files of {rootfs:?} are removed while it runs"));
+        self.machine.of(rootfs.sandbox).rootfs.remove(rootfs);
+    }
+}
+
+#[async_trait]
+impl Images for Fake {
+    fn check_reference(&self, _: &str) -> Result<()> {
+        Ok(())
+    }
+
+    async fn acquire(
+        &self,
+        reference: &str,
+        _: PullPolicy,
+        holder: Option<SandboxId>,
+        _: Progress,
+    ) -> Result<Image> {
+        call("acquire", holder.unwrap_or_default(), |world| {
+            if reference == MISSING_IMAGE {
+                return Err(not_found("image"));
+            }
+            world.machine.images.entry(reference.to_owned()).or_insert_with(World::now);
+            holder.map(|holder| world.machine.of(holder).images.insert(reference.to_owned()));
+            Ok(image(reference))
+        })
+        .await
+    }
+
+    async fn import(&self, _: &Path, _: Option<&str>) -> Result<Vec<Image>> {
+        not_simulated()
+    }
+
+    async fn list(&self) -> Result<Vec<Image>> {
+        not_simulated()
+    }
+
+    async fn remove(&self, _: &str) -> Result<()> {
+        not_simulated()
+    }
+
+    async fn create_rootfs(&self, rootfs: &Attempt, image: &Image) -> Result<RootFs> {
+        call("create_rootfs", rootfs.sandbox, |world| {
+            world.require_record(rootfs.sandbox);
+            let is_there = image.id == OF_SNAPSHOT || world.machine.images.contains_key(&image.id);
+            world.require(is_there, format_args!("the image of {rootfs:?} was collected"));
+            world.remove_rootfs(rootfs);
+            world.machine.of(rootfs.sandbox).rootfs.insert(rootfs.clone(), image.id.clone());
+            Ok(mounts(rootfs))
+        })
+        .await
+    }
+
+    async fn reopen_rootfs(&self, rootfs: &Attempt) -> Result<RootFs> {
+        call("reopen_rootfs", rootfs.sandbox, |world| {
+            let found = world.machine.of(rootfs.sandbox).rootfs.get(rootfs);
+            found.map(|_| mounts(rootfs)).ok_or_else(|| not_found("root filesystem"))
+        })
+        .await
+    }
+
+    async fn remove_rootfs(&self, rootfs: &Attempt) -> Result<()> {
+        call("remove_rootfs", rootfs.sandbox, |world| {
+            world.remove_rootfs(rootfs);
+            Ok(())
+        })
+        .await
+    }
+
+    async fn release(&self, id: SandboxId) -> Result<()> {
+        call("release", id, |world| {
+            world.machine.of(id).images.clear();
+            Ok(())
+        })
+        .await
+    }
+
+    async fn purge(&self, id: SandboxId) -> Result<()> {
+        call("purge files", id, |world| {
+            world
+                .machine
+                .of(id)
+                .rootfs
+                .clone()
+                .keys()
+                .for_each(|rootfs| world.remove_rootfs(rootfs));
+            Ok(())
+        })
+        .await
+    }
+
+    async fn rootfs_usage(&self, id: SandboxId) -> Result<DiskUsage> {
+        call("rootfs_usage", id, |world| {
+            Ok(DiskUsage {
+                bytes: world.machine.of(id).rootfs.len() as u64 * ROOTFS_BYTES,
+                inodes: 0,
+            })
+        })
+        .await
+    }
+
+    async fn inventory(&self) -> Result<ImageInventory> {
+        call("inventory", SandboxId::default(), |world| {
+            let mut inventory = ImageInventory::default();
+            inventory.directory.clone_from(&world.root);
+            inventory.images.extend(world.machine.images.iter().map(|(id, added_at)| {
+                let mut stored = StoredImage::default();
+                (stored.image, stored.in_use) = (image(id), world.machine.uses(id));
+                stored.image.added_at = *added_at;
+                stored
+            }));
+            Ok(inventory)
+        })
+        .await
+    }
+
+    async fn collect(&self, id: &str) -> Result<()> {
+        call("collect", SandboxId::default(), |world| {
+            if world.machine.uses(id) {
+                return Err(Error::new(ErrorKind::FailedPrecondition, "it is in use"));
+            }
+            world.machine.images.remove(id).map(drop).ok_or_else(|| not_found("image"))
+        })
+        .await
+    }
+
+    async fn holdings(&self) -> Result<Vec<Holding>> {
+        call("image holdings", SandboxId::default(), |world| {
+            let mut found =
+                world.machine.holdings(HoldingKind::Mount, |held| !held.rootfs.is_empty());
+            let snapshots = world.machine.snapshots.keys();
+            found
+                .extend(snapshots.map(|id| Holding::new(HoldingKind::Snapshot, "fake", Some(*id))));
+            Ok(found)
+        })
+        .await
+    }
+
+    async fn capture(&self, rootfs: &Attempt, snapshot: SandboxId) -> Result<()> {
+        call("capture", rootfs.sandbox, |world| {
+            let is_still =
+                world.machine.of(rootfs.sandbox).frozen || !world.machine.runs_on(rootfs);
+            world.require(is_still, format_args!("{rootfs:?} is captured while it writes"));
+            world
+                .machine
+                .of(rootfs.sandbox)
+                .rootfs
+                .get(rootfs)
+                .ok_or_else(|| not_found("root filesystem"))?;
+            world.machine.snapshots.insert(snapshot, false);
+            Ok(())
+        })
+        .await
+    }
+
+    async fn seal_snapshot(&self, snapshot: SandboxId) -> Result<DiskUsage> {
+        call("seal_snapshot", snapshot, |world| {
+            *world.machine.snapshots.get_mut(&snapshot).ok_or_else(|| not_found("snapshot"))? =
+                true;
+            Ok(DiskUsage::default())
+        })
+        .await
+    }
+
+    async fn acquire_snapshot(
+        &self,
+        snapshot: SandboxId,
+        _: &str,
+        holder: SandboxId,
+    ) -> Result<Image> {
+        call("acquire_snapshot", holder, |world| {
+            let is_sealed = world.machine.snapshots.get(&snapshot) == Some(&true);
+            world.require(
+                is_sealed,
+                format_args!("{holder} rests on snapshot {snapshot}, which has no files"),
+            );
+            Ok(image(OF_SNAPSHOT))
+        })
+        .await
+    }
+
+    async fn remove_snapshot(&self, snapshot: SandboxId) -> Result<()> {
+        call("remove_snapshot", snapshot, |world| {
+            world.machine.snapshots.remove(&snapshot);
+            Ok(())
+        })
+        .await
+    }
+}

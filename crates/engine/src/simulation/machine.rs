@@ -1,0 +1,166 @@
+//! What the fake adapters have made, and what befalls it.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
+
+use cubelet_events::EventKind;
+use cubelet_gc_policy::{Filesystem, Space};
+use cubelet_sandbox_core::{
+    SandboxId, Timestamp,
+    adapter::{Attempt, ContainerReport, Exit, Holding, HoldingKind},
+};
+use tokio::{simulation::elapsed, sync::mpsc};
+
+use super::{World, world::one_in};
+use crate::RuntimeEvent;
+
+pub(super) const PROCESS_BYTES: u64 = 100 << 20;
+pub(super) const ROOTFS_BYTES: u64 = 1 << 30;
+const DISK_BYTES: u64 = 10 << 30;
+
+#[derive(Default)]
+pub(crate) struct Machine {
+    pub(super) sandboxes: BTreeMap<SandboxId, Held>,
+    /// When each image came.
+    pub(super) images: BTreeMap<String, Timestamp>,
+    /// Whether each snapshot is sealed.
+    pub(super) snapshots: BTreeMap<SandboxId, bool>,
+    /// Every run that has ever started.
+    pub(super) started: BTreeSet<Attempt>,
+    pub(super) hints: Option<mpsc::UnboundedSender<RuntimeEvent>>,
+    pub(super) pressure: Option<Pressure>,
+}
+
+/// Until a time, something else has taken all but this much of the memory or the disk.
+#[derive(Clone, Copy)]
+pub(super) struct Pressure {
+    pub(super) until: Duration,
+    pub(super) on_disk: bool,
+    pub(super) left_bytes: u64,
+}
+
+/// What one sandbox has of the machine.
+#[derive(Debug, Default, PartialEq)]
+pub(super) struct Held {
+    pub(super) cgroup: bool,
+    pub(super) frozen: bool,
+    pub(super) monitor: bool,
+    /// This engine gets hints about it.
+    pub(super) watched: bool,
+    pub(super) directory: bool,
+    /// What the monitor has recorded of each container's latest run.
+    pub(super) reports: BTreeMap<String, ContainerReport>,
+    pub(super) processes: BTreeMap<String, Process>,
+    pub(super) link: bool,
+    pub(super) ports: Vec<u16>,
+    /// The image of each root filesystem.
+    pub(super) rootfs: BTreeMap<Attempt, String>,
+    pub(super) images: BTreeSet<String>,
+}
+
+#[derive(Debug, PartialEq)]
+pub(super) struct Process {
+    pub(super) number: u32,
+    pub(super) rootfs: u32,
+    pub(super) memory_limit: Option<u64>,
+    pub(super) ignores_signals: bool,
+    /// When it will exit, unless it is frozen, and with what code.
+    pub(super) fate: Option<(Duration, i32)>,
+}
+
+impl Machine {
+    pub(super) fn of(&mut self, id: SandboxId) -> &mut Held {
+        self.sandboxes.entry(id).or_default()
+    }
+
+    pub(super) fn drop_empty_entries(&mut self) {
+        let nothing = Held::default();
+        self.sandboxes.retain(|_, held| *held != nothing);
+    }
+
+    pub(super) fn holdings(&self, kind: HoldingKind, has: impl Fn(&Held) -> bool) -> Vec<Holding> {
+        let found = self.sandboxes.iter().filter(|(_, held)| has(held));
+        found.map(|(id, _)| Holding::new(kind, "fake", Some(*id))).collect()
+    }
+
+    pub(super) fn hint(&mut self, id: SandboxId, kind: EventKind) {
+        if self.of(id).watched
+            && let Some(hints) = &self.hints
+        {
+            let _ = hints.send(RuntimeEvent::new(id, kind));
+        }
+    }
+
+    pub(super) fn end_process(&mut self, id: SandboxId, container: &str, code: i32) {
+        let held = self.of(id);
+        let Some(process) = held.processes.remove(container) else { return };
+        if let Some(report) = held.reports.get_mut(container).filter(|_| held.monitor) {
+            report.exit = Some(Exit { code, at: World::now() });
+        }
+        self.hint(
+            id,
+            EventKind::Exited { container: container.to_owned(), attempt: process.number },
+        );
+    }
+
+    /// The process that exits next by itself.
+    pub(super) fn next_exit(&self) -> Option<(Duration, SandboxId, &str, i32)> {
+        let awake = self.sandboxes.iter().filter(|(_, held)| !held.frozen);
+        let fates = awake.flat_map(|(id, held)| {
+            (held.processes.iter()).filter_map(|(name, process)| {
+                process.fate.map(|(at, code)| (at, *id, name.as_str(), code))
+            })
+        });
+        fates.min()
+    }
+
+    /// Its processes go on.
+    pub(super) fn kill_monitor(&mut self, id: SandboxId) {
+        self.hint(id, EventKind::Lost);
+        let held = self.of(id);
+        (held.monitor, held.watched) = (false, false);
+    }
+
+    /// Forgets what the adapters had only in the engine's memory.
+    pub(super) fn lose_engine(&mut self) {
+        self.hints = None;
+        for held in self.sandboxes.values_mut() {
+            held.watched = false;
+            held.images.clear();
+        }
+    }
+
+    pub(super) fn reboot(&mut self) {
+        for held in self.sandboxes.values_mut() {
+            let Held { directory, mut reports, rootfs, .. } = std::mem::take(held);
+            // A monitor does not wait for its records to reach the disk.
+            reports.retain(|_, _| !one_in(3));
+            *held = Held { directory, reports, rootfs, ..Held::default() };
+        }
+    }
+
+    pub(super) fn used_bytes(&self, on_disk: bool) -> u64 {
+        let of = |held: &Held| match on_disk {
+            true => held.rootfs.len() as u64 * ROOTFS_BYTES,
+            false => held.processes.len() as u64 * PROCESS_BYTES,
+        };
+        self.sandboxes.values().map(of).sum()
+    }
+
+    fn available(&self, on_disk: bool, plenty: u64) -> u64 {
+        let pressure = self.pressure.filter(|it| it.on_disk == on_disk && elapsed() < it.until);
+        pressure.map_or(plenty, |it| it.left_bytes.saturating_sub(self.used_bytes(on_disk)))
+    }
+
+    pub(crate) fn available_memory(&self) -> u64 {
+        self.available(false, 1 << 30)
+    }
+
+    pub(crate) fn filesystem(&self) -> (Filesystem, Space) {
+        let free = self.available(true, DISK_BYTES).min(DISK_BYTES);
+        let disk = Filesystem::new(Space::new(DISK_BYTES, 0), Space::new(free, 0));
+        (disk, Space::new(DISK_BYTES - free, 0))
+    }
+}
