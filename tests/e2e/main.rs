@@ -23,6 +23,7 @@ mod pools;
 mod recovery;
 mod run;
 mod sdk;
+mod soak;
 mod support;
 mod unruly;
 mod upgrades;

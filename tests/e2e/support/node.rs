@@ -133,6 +133,10 @@ impl Node {
         self.ok("ls");
     }
 
+    pub(crate) fn daemon_pid(&self) -> u32 {
+        self.daemon.as_ref().unwrap().id()
+    }
+
     /// `kill -9`.
     pub(crate) fn crash(&mut self) {
         self.end_with(Signal::SIGKILL);
@@ -156,7 +160,8 @@ impl Node {
 
     /// `cubelet` with these words as its arguments.
     pub(crate) fn command(&self, words: &str) -> Command {
-        let mut command = Command::new(program("cubelet"));
+        let chosen = env::var_os("CUBELET_TEST_BINARY").map(PathBuf::from);
+        let mut command = Command::new(chosen.unwrap_or_else(|| program("cubelet")));
         command.args(words.split_whitespace()).current_dir(&self.scratch);
         command.env("CUBELET_ROOT", &self.root).env("CUBELET_SOCKET", &self.socket);
         command
