@@ -95,6 +95,8 @@ impl Commands {
             open(&fifos, command).context(|| "cannot make a command's FIFOs")?;
         // Input waits in the FIFO until the shim has opened it.
         let (spare_reader, input) = input.unzip();
+        let (end, until_end) = mpsc::channel(1);
+        let input = input.map(|fifo| (fifo, end));
         let task = tasks.task(run).command(format!("command-{}", id.0));
 
         // In a task of its own, so that a caller who hangs up leaves nothing half made.
@@ -114,7 +116,7 @@ impl Commands {
                 }
                 let last = relay(&task, &mut output, &sender, command.terminal.is_some()).await;
                 lock(&running).remove(&key);
-                drop(spare_reader);
+                drop((spare_reader, until_end));
                 // Deleting it closes its pipes, which would end what it has left running.
                 let discard = output.for_each(|_| async {});
                 let _ = tokio::join!(async move { sender.send(last).await }, discard);
@@ -180,14 +182,19 @@ async fn relay(
     Ok(Output::Exit(exit.code))
 }
 
-struct FifoInput(Option<pipe::Sender>);
+/// The channel closes at the command's end. The FIFO does not: the shim holds it for as long as
+/// anything that the command started is left.
+struct FifoInput(Option<(pipe::Sender, mpsc::Sender<()>)>);
 
 #[async_trait]
 impl Input for FifoInput {
     async fn write(&mut self, data: &[u8]) -> Result<()> {
-        if let Some(fifo) = &mut self.0
-            && fifo.write_all(data).await.is_err()
-        {
+        let Some((fifo, end)) = &mut self.0 else { return Ok(()) };
+        let is_open = tokio::select! {
+            written = fifo.write_all(data) => written.is_ok(),
+            () = end.closed() => false,
+        };
+        if !is_open {
             self.0 = None;
         }
         Ok(())
