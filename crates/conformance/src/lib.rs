@@ -16,19 +16,24 @@
 //! cubelet_conformance::suite!(run);
 //! ```
 //!
-//! A case that needs what the class [lacks](Runtime::lacks) says so, and passes. After each, the class
-//! may report no holdings. Cases use the same sandbox IDs and ports, so give each a host of its own, or
-//! run them one at a time.
+//! A case that needs what the class [lacks](Runtime::lacks) puts the class in an engine, which has to
+//! refuse that by name and go on serving the rest. After each case, the class may report no holdings.
+//! Cases use the same sandbox IDs and ports, so give each a host of its own, or run them one at a time.
 
 #![forbid(unsafe_code)]
 
 mod cases;
+#[doc(hidden)]
+pub mod driver;
 mod image;
+#[doc(hidden)]
 pub mod output;
+mod refusal;
 mod rig;
 
 use std::{fmt, path::Path, sync::Arc, time::Duration};
 
+use cubelet_engine::RuntimeClass;
 use cubelet_events::Event;
 use cubelet_sandbox_core::{
     SandboxId,
@@ -36,7 +41,7 @@ use cubelet_sandbox_core::{
 };
 use futures_util::FutureExt;
 
-use self::rig::Rig;
+use self::{driver::Served, rig::Rig};
 
 /// Makes a `#[test]` of each case, which passes its [`Case`] to this function or closure.
 #[macro_export]
@@ -55,15 +60,12 @@ macro_rules! suite {
     };
 }
 
-trait Served: Runtime<Event = Event<SandboxId>> + Guest {}
-
-impl<T: Runtime<Event = Event<SandboxId>> + Guest> Served for T {}
-
 /// The runtime class under test.
 pub struct Class {
     name: String,
     runtime: Arc<dyn Served>,
     images: Arc<dyn Images>,
+    in_engine: RuntimeClass,
 }
 
 impl Class {
@@ -73,7 +75,9 @@ impl Class {
         runtime: impl Runtime<Event = Event<SandboxId>> + Guest,
         images: impl Images,
     ) -> Self {
-        Self { name: name.into(), runtime: Arc::new(runtime), images: Arc::new(images) }
+        let (name, runtime, images) = (name.into(), Arc::new(runtime), Arc::new(images));
+        let in_engine = RuntimeClass::new(&name, runtime.clone(), images.clone());
+        Self { name, runtime, images, in_engine }
     }
 }
 
@@ -113,9 +117,11 @@ impl Case {
         let start = || start().boxed_local();
         let whole = async {
             let mut rig = Rig::new(&dir.join("conformance"), busybox, &start).await;
-            match cases::needs(self.name).iter().find(|feature| !rig.has(**feature)) {
-                Some(feature) => eprintln!("left out: the class does not support {feature}"),
-                None => cases::run(self.name, &mut rig).await,
+            let mut lacking = cases::needs(self.name).to_vec();
+            lacking.retain(|feature| !rig.has(*feature));
+            match lacking.is_empty() {
+                true => cases::run(self.name, &mut rig).await,
+                false => refusal::check(&rig, &lacking).await,
             }
             rig.finish().await;
         };

@@ -1,4 +1,4 @@
-//! Reading what processes give out, for an adapter's own tests too. Each panics on a failure.
+//! Reading what processes give out. Each panics on a failure.
 
 use std::fs;
 

@@ -12,20 +12,14 @@ use std::{
 use cubelet_events::{Event, EventKind};
 use cubelet_sandbox_core::{
     SandboxId,
-    adapter::{
-        Attempt, BoxStream, Command, ContainerConfig, ContainerReport, Feature, Image, Limits,
-        Process, SandboxConfig,
-    },
+    adapter::{Attempt, BoxStream, ContainerConfig, Feature, Image},
     spec::PullPolicy,
 };
 use futures_util::{StreamExt, future::LocalBoxFuture};
 
-use crate::{
-    Class, image,
-    output::{Ended, finish, shell},
-};
+pub(crate) use crate::driver::{Driver, FOREVER};
+use crate::{Class, driver::Served, image, output::shell};
 
-pub(crate) const FOREVER: &str = "exec sleep 100000";
 const POLL: Duration = Duration::from_millis(20);
 
 pub(crate) type Start<'a> = &'a dyn Fn() -> LocalBoxFuture<'a, Class>;
@@ -44,6 +38,27 @@ impl Deref for Rig<'_> {
 
     fn deref(&self) -> &Class {
         self.class.as_ref().expect("a daemon is up")
+    }
+}
+
+impl Driver for Rig<'_> {
+    fn runtime(&self) -> &dyn Served {
+        &*self.runtime
+    }
+
+    fn class(&self) -> &str {
+        &self.name
+    }
+
+    fn new_id(&self) -> SandboxId {
+        let mut sandboxes = self.sandboxes.borrow_mut();
+        let id = SandboxId::from_bits(sandboxes.len() as u64 + 1);
+        sandboxes.push(id);
+        id
+    }
+
+    async fn script(&self, script: &str) -> ContainerConfig {
+        self.container(self.sandbox().await, "main", 0, script).await
     }
 }
 
@@ -81,26 +96,6 @@ impl<'a> Rig<'a> {
         self.events = Some(self.runtime.events()).into();
     }
 
-    pub(crate) fn new_id(&self) -> SandboxId {
-        let mut sandboxes = self.sandboxes.borrow_mut();
-        let id = SandboxId::from_bits(sandboxes.len() as u64 + 1);
-        sandboxes.push(id);
-        id
-    }
-
-    pub(crate) async fn sandbox(&self) -> SandboxId {
-        self.create(self.new_id(), &Limits::default()).await
-    }
-
-    pub(crate) async fn create(&self, id: SandboxId, limits: &Limits) -> SandboxId {
-        let mut config = SandboxConfig::default();
-        (config.id, config.class) = (id, self.name.clone());
-        (config.hostname, config.shm_bytes) = ("box".into(), 1 << 20);
-        self.runtime.create_cgroup(id, limits).await.unwrap();
-        self.runtime.create_sandbox(&config).await.unwrap();
-        id
-    }
-
     /// In the engine's order, and each step twice, as an undo may be.
     pub(crate) async fn destroy(&self, id: SandboxId) {
         for _ in 0..2 {
@@ -110,11 +105,6 @@ impl<'a> Rig<'a> {
             self.runtime.remove_sandbox(id).await.unwrap();
             self.images.purge(id).await.unwrap();
         }
-    }
-
-    /// An attached container of a new sandbox, which runs a shell script.
-    pub(crate) async fn script(&self, script: &str) -> ContainerConfig {
-        self.container(self.sandbox().await, "main", 0, script).await
     }
 
     pub(crate) async fn container(
@@ -146,44 +136,10 @@ impl<'a> Rig<'a> {
         config
     }
 
-    pub(crate) async fn start(&self, config: &ContainerConfig) -> Process {
-        self.runtime.start_container(config).await.unwrap().unwrap()
-    }
-
-    /// Starts a container with nobody attached.
-    pub(crate) async fn detach(&self, mut config: ContainerConfig) -> Attempt {
-        config.attach = false;
-        assert!(self.runtime.start_container(&config).await.unwrap().is_none());
-        config.attempt
-    }
-
-    /// A running container that does nothing.
-    pub(crate) async fn idle(&self) -> Attempt {
-        self.detach(self.script(FOREVER).await).await
-    }
-
-    pub(crate) async fn run(&self, config: &ContainerConfig) -> Ended {
-        finish(self.start(config).await).await
-    }
-
-    pub(crate) async fn exec(&self, container: &Attempt, command: &Command) -> Ended {
-        finish(self.runtime.exec(container, command).await.unwrap()).await
-    }
-
-    /// The output of a script that has to succeed.
-    pub(crate) async fn sh(&self, container: &Attempt, script: &str) -> String {
-        self.exec(container, &shell(script)).await.success()
-    }
-
     /// Waits until the container has this many live processes of `tail`.
     pub(crate) async fn await_tails(&self, container: &Attempt, count: usize) {
         let tails = "cat /proc/[0-9]*/stat 2>/dev/null | grep -c '(tail) [^Z]'";
         self.sh(container, &format!("until [ $({tails}) = {count} ]; do sleep 0.05; done")).await;
-    }
-
-    pub(crate) async fn report(&self, container: &Attempt) -> ContainerReport {
-        let reports = self.runtime.inspect(container.sandbox).await.unwrap().containers;
-        reports.into_iter().find(|report| report.name == container.container).unwrap()
     }
 
     /// Looks again only after an event, as the engine does.

@@ -72,7 +72,9 @@ pub(crate) async fn a_signal_reaches_the_whole_group_past_blocked_input(rig: &Ri
     written.and(signalled).unwrap();
     let id = process.id;
     assert_eq!(finish(process).await.code, 143);
-    rig.await_tails(&container, 0).await;
+    if rig.has(Feature::GroupSignals) {
+        rig.await_tails(&container, 0).await;
+    }
     rig.runtime.signal(container.sandbox, id, Signal::TERM).await.unwrap();
 }
 

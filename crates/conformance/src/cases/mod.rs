@@ -31,7 +31,7 @@ macro_rules! with_cases {
             commands::a_command_exits_as_it_would_in_a_shell []
             commands::a_command_may_have_its_own_user_directory_and_variables []
             commands::a_command_streams_both_ways_at_once []
-            commands::a_signal_reaches_the_whole_group_past_blocked_input [GroupSignals]
+            commands::a_signal_reaches_the_whole_group_past_blocked_input []
             commands::what_a_command_leaves_running_neither_delays_its_exit_nor_loses_its_output_pipe []
             commands::commands_end_with_their_container_and_no_more_start []
             commands::a_terminal_has_its_size_is_resized_and_passes_ctrl_c [Terminals]

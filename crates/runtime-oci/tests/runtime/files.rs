@@ -8,7 +8,7 @@ use cubelet_sandbox_core::{
 };
 use cubelet_test_host::eventually;
 
-use crate::rig::{Rig, pids_of, with_rig};
+use crate::rig::{Driver, Rig, pids_of, with_rig};
 
 fn write(path: &str) -> FileOperation {
     FileOperation::Write { path: path.into(), metadata: Default::default(), gzip: false }

@@ -9,7 +9,7 @@ use cubelet_sandbox_core::{
 use cubelet_test_host::eventually;
 use futures_util::{StreamExt, TryStreamExt};
 
-use crate::rig::{Rig, pids_of, read_all, settings, shell, with_rig};
+use crate::rig::{Driver, Rig, pids_of, read_all, settings, shell, with_rig};
 
 type Reader = BoxStream<Result<Output>>;
 

@@ -8,21 +8,19 @@ use std::{
     time::Duration,
 };
 
-pub(crate) use cubelet_conformance::output::*;
+pub(crate) use cubelet_conformance::{driver::*, output::*};
 use cubelet_events::{Event, EventKind};
 use cubelet_runtime_oci::{BuiltinRuntime, Dialect, ExternalRuntime, Settings};
 use cubelet_sandbox_core::{
     InstanceId, SandboxId,
     adapter::{
-        Attempt, BoxStream, Command, ContainerConfig, ContainerReport, Guest, Limits, Overlay,
-        Process, Runtime, SandboxConfig,
+        Attempt, BoxStream, Command, ContainerConfig, Limits, Overlay, Runtime, SandboxConfig,
     },
 };
 use cubelet_test_host::{Inventory, isolated, require, scaled, sh};
 use futures_util::StreamExt;
 
 pub(crate) const INSTANCE: InstanceId = InstanceId::from_bits(0xc0_ffee);
-pub(crate) const FOREVER: &str = "exec sleep 100000";
 
 pub(crate) struct Rig {
     pub(crate) runtime: BuiltinRuntime,
@@ -108,29 +106,31 @@ fn make_image(scratch: &Path) -> PathBuf {
     image
 }
 
-impl Rig {
-    /// Drops the runtime without a shutdown, as a daemon that dies does, and starts another.
-    pub(crate) async fn restart(&mut self, settings: Settings) {
-        self.runtime = start_runtime(&self.dir, settings).await;
+impl Driver for Rig {
+    fn runtime(&self) -> &dyn Served {
+        &self.runtime
     }
 
-    pub(crate) fn new_id(&self) -> SandboxId {
+    fn class(&self) -> &str {
+        self.class
+    }
+
+    fn new_id(&self) -> SandboxId {
         let mut sandboxes = self.sandboxes.borrow_mut();
         let id = SandboxId::from_bits(sandboxes.len() as u64 + 1);
         sandboxes.push(id);
         id
     }
 
-    pub(crate) async fn sandbox(&self) -> SandboxId {
-        self.create(self.new_id(), &Limits::default()).await
+    async fn script(&self, script: &str) -> ContainerConfig {
+        self.container(self.sandbox().await, "main", 0, script)
     }
+}
 
-    pub(crate) async fn create(&self, id: SandboxId, limits: &Limits) -> SandboxId {
-        self.runtime.create_cgroup(id, limits).await.unwrap();
-        let mut config = sandbox_config(id);
-        config.class = self.class.into();
-        self.runtime.create_sandbox(&config).await.unwrap();
-        id
+impl Rig {
+    /// Drops the runtime without a shutdown, as a daemon that dies does, and starts another.
+    pub(crate) async fn restart(&mut self, settings: Settings) {
+        self.runtime = start_runtime(&self.dir, settings).await;
     }
 
     /// Each step twice, as an undo may be.
@@ -140,11 +140,6 @@ impl Rig {
             self.runtime.remove_cgroup(id).await.unwrap();
             self.runtime.remove_sandbox(id).await.unwrap();
         }
-    }
-
-    /// An attached container of a new sandbox, which runs a shell script.
-    pub(crate) async fn script(&self, script: &str) -> ContainerConfig {
-        self.container(self.sandbox().await, "main", 0, script)
     }
 
     pub(crate) fn container(
@@ -182,35 +177,6 @@ impl Rig {
         overlay
     }
 
-    pub(crate) async fn start(&self, config: &ContainerConfig) -> Process {
-        self.runtime.start_container(config).await.unwrap().unwrap()
-    }
-
-    /// Starts a container with nobody attached.
-    pub(crate) async fn detach(&self, mut config: ContainerConfig) -> Attempt {
-        config.attach = false;
-        assert!(self.runtime.start_container(&config).await.unwrap().is_none());
-        config.attempt
-    }
-
-    /// A running container that does nothing.
-    pub(crate) async fn idle(&self) -> Attempt {
-        self.detach(self.script(FOREVER).await).await
-    }
-
-    pub(crate) async fn run(&self, config: &ContainerConfig) -> Ended {
-        finish(self.start(config).await).await
-    }
-
-    pub(crate) async fn exec(&self, container: &Attempt, command: &Command) -> Ended {
-        finish(self.runtime.exec(container, command).await.unwrap()).await
-    }
-
-    /// The output of a script that has to succeed.
-    pub(crate) async fn sh(&self, container: &Attempt, script: &str) -> String {
-        self.exec(container, &shell(script)).await.success()
-    }
-
     /// The output of a container's command, which has to be the same for its first process and for
     /// an exec.
     pub(crate) async fn run_both_ways(&self, config: &ContainerConfig) -> String {
@@ -228,11 +194,6 @@ impl Rig {
         let idle = self.detach(idle).await;
         assert_eq!(self.exec(&idle, &Command::new(&config.command.argv)).await.success(), first);
         first
-    }
-
-    pub(crate) async fn report(&self, container: &Attempt) -> ContainerReport {
-        let reports = self.runtime.inspect(container.sandbox).await.unwrap().containers;
-        reports.into_iter().find(|report| report.name == container.container).unwrap()
     }
 
     pub(crate) async fn exit_code(&self, container: &Attempt) -> i32 {

@@ -1,0 +1,82 @@
+//! Short ways to run things in a test. Each panics on a failure.
+
+use cubelet_events::Event;
+use cubelet_sandbox_core::{
+    SandboxId,
+    adapter::{
+        Attempt, Command, ContainerConfig, ContainerReport, Guest, Limits, Process, Runtime,
+        SandboxConfig,
+    },
+};
+
+use crate::output::{Ended, finish, shell};
+
+/// A script that does nothing.
+pub const FOREVER: &str = "exec sleep 100000";
+
+/// All that a class's runtime implements.
+pub trait Served: Runtime<Event = Event<SandboxId>> + Guest {}
+
+impl<T: Runtime<Event = Event<SandboxId>> + Guest> Served for T {}
+
+/// A runtime under test, with an image to run.
+#[expect(async_fn_in_trait, missing_docs, reason = "it serves only our own tests")]
+pub trait Driver {
+    fn runtime(&self) -> &dyn Served;
+
+    /// The runtime class of new sandboxes.
+    fn class(&self) -> &str;
+
+    /// The ID of a sandbox that is removed at the test's end.
+    fn new_id(&self) -> SandboxId;
+
+    /// An attached container of a new sandbox, which runs a shell script.
+    async fn script(&self, script: &str) -> ContainerConfig;
+
+    async fn sandbox(&self) -> SandboxId {
+        self.create(self.new_id(), &Limits::default()).await
+    }
+
+    async fn create(&self, id: SandboxId, limits: &Limits) -> SandboxId {
+        let mut config = SandboxConfig::default();
+        (config.id, config.class) = (id, self.class().to_owned());
+        (config.hostname, config.shm_bytes) = ("box".into(), 1 << 20);
+        self.runtime().create_cgroup(id, limits).await.unwrap();
+        self.runtime().create_sandbox(&config).await.unwrap();
+        id
+    }
+
+    async fn start(&self, config: &ContainerConfig) -> Process {
+        self.runtime().start_container(config).await.unwrap().unwrap()
+    }
+
+    /// Starts a container with nobody attached.
+    async fn detach(&self, mut config: ContainerConfig) -> Attempt {
+        config.attach = false;
+        assert!(self.runtime().start_container(&config).await.unwrap().is_none());
+        config.attempt
+    }
+
+    /// A running container that does nothing.
+    async fn idle(&self) -> Attempt {
+        self.detach(self.script(FOREVER).await).await
+    }
+
+    async fn run(&self, config: &ContainerConfig) -> Ended {
+        finish(self.start(config).await).await
+    }
+
+    async fn exec(&self, container: &Attempt, command: &Command) -> Ended {
+        finish(self.runtime().exec(container, command).await.unwrap()).await
+    }
+
+    /// The output of a script that has to succeed.
+    async fn sh(&self, container: &Attempt, script: &str) -> String {
+        self.exec(container, &shell(script)).await.success()
+    }
+
+    async fn report(&self, container: &Attempt) -> ContainerReport {
+        let reports = self.runtime().inspect(container.sandbox).await.unwrap().containers;
+        reports.into_iter().find(|report| report.name == container.container).unwrap()
+    }
+}
