@@ -62,7 +62,9 @@ pub(crate) async fn relay(shared: &Shared) {
             relayed = relayed.max(event.time);
             let about = match event.namespace.is_empty() {
                 // kubectl finds a node's events by its name in the place of a UID.
-                true => Some(json!({ "kind": "Node", "name": shared.name, "uid": shared.name })),
+                true => Some(
+                    json!({ "apiVersion": "v1", "kind": "Node", "name": shared.name, "uid": shared.name }),
+                ),
                 false => shared.pods.reference(&event),
             };
             // A pod's status tells of a good end, and each Event is a write to etcd.

@@ -3,7 +3,7 @@
 use nix::sys::signal::Signal;
 
 use super::*;
-use crate::support::{pid_of, signal};
+use crate::support::{mount_disk, parent_of, pid_of, signal};
 
 #[test]
 fn pods_outlast_faults() {
@@ -24,8 +24,10 @@ fn pods_outlast_faults() {
         assert_eq!(processes(), before);
         assert_eq!(cluster.get("pod steady")["status"]["containerStatuses"][0]["restartCount"], 0);
         cluster.cubelet("node-1", "rm --force own").finish().ok();
+        a_reboot_leaves_no_address_on_the_plugins_books(cluster);
         a_pod_that_is_removed_on_the_machine_ends(cluster);
         collection_pressure_and_a_broken_network_are_reported(cluster);
+        a_full_disk_is_reported_and_relieved_by_an_eviction(cluster);
     });
 }
 
@@ -89,7 +91,7 @@ fn what_happened_while_the_daemon_was_away_is_settled(cluster: &Cluster) {
     // The scheduler takes its time to come back from an outage.
     cluster.start(&pod(
         "once",
-        "exec sleep 7004",
+        "echo last words; exec sleep 7004",
         json!({ "nodeName": "node-1", "restartPolicy": "Never" }),
     ));
     cluster.start(&pod("leaving", STAY, json!({ "nodeName": "node-1" })));
@@ -141,6 +143,32 @@ fn an_expired_watch_is_listed_again(cluster: &Cluster) {
     assert!(lists() > before);
 }
 
+fn a_reboot_leaves_no_address_on_the_plugins_books(cluster: &Cluster) {
+    let ports = json!([{ "containerPort": 80, "hostPort": 8085 }]);
+    let more = json!({ "nodeName": "node-1", "container": { "ports": ports } });
+    cluster.start(&pod("doomed", "exec sleep 7005", more));
+    let leases = || sh("find /run/cni/node-1 -name '10.*' -printf '%f\n'").trim().to_owned();
+    eventually("the two that run have an address", || leases().lines().count() == 2);
+
+    // Processes and mounts go, and the plugins' files stay, as they do below /var/lib.
+    cluster.script("stop node-1");
+    for program in ["sleep 7002", "sleep 7005"] {
+        let own = pid_of(program).unwrap();
+        signal(parent_of(own), Signal::SIGKILL);
+        let _ = nix::sys::signal::kill(nix::unistd::Pid::from_raw(own), Signal::SIGKILL);
+    }
+    sh(&format!("umount '{}'/node-1/root/cni/*.netns", cluster.dir.display()));
+    cluster.ok("delete pod doomed --force");
+    cluster.script("start node-1");
+
+    cluster.until("steady", "containerStatuses[0].restartCount", "1");
+    cluster.wait("pod/steady", "condition=Ready");
+    let address = cluster.ok("get pod steady -o jsonpath={.status.podIP}");
+    eventually("only the pod that is back has an address", || leases() == address);
+    assert!(cluster.exec("steady", "busybox ip address show eth0").ok().contains(&address));
+    assert!(!sh("ip netns exec node-1 iptables-save").contains("8085"));
+}
+
 fn a_pod_that_is_removed_on_the_machine_ends(cluster: &Cluster) {
     cluster.cubelet("node-1", "rm --force steady").finish().ok();
     cluster.until("steady", "phase", "Failed");
@@ -152,12 +180,44 @@ fn collection_pressure_and_a_broken_network_are_reported(cluster: &Cluster) {
     let policy =
         "evictionHard: {memory.available: 99.99%}, deadContainerTTL: 1s, containerGCPeriod: 1s";
     cluster.configure("node-1", &format!("node: {{{policy}}}"));
-    fs::remove_dir_all(cluster.dir.join("node-1/cni")).unwrap();
+    fs::rename(cluster.dir.join("node-1/cni"), cluster.dir.join("node-1/cni.away")).unwrap();
     cluster.script("start node-1");
     cluster.wait("node/node-1", "condition=MemoryPressure");
     for text in ["there is no CNI configuration", "NodeHasInsufficientMemory", "default/brief"] {
         cluster.until_described("node/node-1", text);
     }
     // A pod that has ended stays for as long as its object, and is not made again.
+    cluster.cubelet("node-1", "gc").finish().ok();
     assert_eq!(cluster.sandboxes("node-1"), ["once"]);
+    assert_eq!(cluster.ok("logs once"), "last words");
+    fs::rename(cluster.dir.join("node-1/cni.away"), cluster.dir.join("node-1/cni")).unwrap();
+}
+
+fn a_full_disk_is_reported_and_relieved_by_an_eviction(cluster: &Cluster) {
+    cluster.ok("delete pods --all");
+    cluster.assert_empty("node-1");
+    cluster.script("stop node-1");
+    let (path, config) = (|name| cluster.dir.join("node-1").join(name), "config.yaml");
+    mount_disk(&path("disk"), &path("root"), "216M");
+    let policy = "memory.available: 99.99%";
+    let text = fs::read_to_string(path(config)).unwrap().replace(policy, "nodefs.available: 100Mi");
+    fs::write(path(config), text).unwrap();
+    cluster.script("start node-1");
+    cluster.wait("node/node-1", "condition=MemoryPressure=False");
+
+    let here = json!({ "nodeName": "node-1" });
+    cluster.start(&pod("modest", STAY, here.clone()));
+    cluster.apply(&pod("greedy", &format!("head -c 130M /dev/zero >/big; {STAY}"), here));
+    cluster.until("greedy", "reason", "Evicted");
+    cluster.until_described("pod/greedy", "nodefs.available");
+    for reason in ["NodeHasDiskPressure", "Evicted", "NodeHasNoDiskPressure"] {
+        eventually(reason, || cluster.ok("events --for node/node-1").contains(reason));
+    }
+
+    // No eviction can free this, so the pressure lasts.
+    sh(&format!("fallocate -l 130M '{}'", path("root/foreign").display()));
+    cluster.wait("node/node-1", "condition=DiskPressure");
+    assert_eq!(cluster.exec("modest", "echo spared").ok(), "spared");
+    fs::remove_file(path("root/foreign")).unwrap();
+    cluster.wait("node/node-1", "condition=DiskPressure=False");
 }
