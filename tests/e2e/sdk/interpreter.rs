@@ -5,12 +5,12 @@ use std::process::Command;
 use cubelet_test_host::prepared;
 
 use super::harness::{
-    NEWEST, YEAR_OLD, attend, client, js_suite, node_test, on_sdk_host, pytest, python_suite,
-    repository, serve,
+    NEWEST, YEAR_OLD, attend, client, js_suite, node_test, on_sdk_host, pytest, python,
+    python_suite, repository, serve,
 };
 use crate::{
     network::outside_world,
-    support::{Node, require, sh},
+    support::{Node, Run, markdown::Page, require, sh},
 };
 
 fn build(node: &Node) -> Command {
@@ -57,6 +57,11 @@ fn the_template_builds_and_runs_code_for_every_sdk() {
         let built = node.ok("ls snapshots -q");
         attend(node, &mut build);
         assert_eq!(node.ok("ls snapshots -q"), built, "the same recipe was built twice");
+
+        let manual = Page::read("docs/code-interpreter.md");
+        let printed = python(node, NEWEST).arg("-").feed(manual.example("python").as_bytes()).ok();
+        assert!(printed.replace(".0", "").starts_with("[(0, 1), (1, 4), (2, 9)] "), "{printed}");
+        node.command("apply --dry-run -f -").feed(manual.example("yaml").as_bytes()).ok();
 
         pytest(node, NEWEST, "test_interpreter.py");
         node_test(node, NEWEST, "interpreter.test.mjs");

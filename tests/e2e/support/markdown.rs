@@ -51,4 +51,10 @@ impl Page {
         }
         page
     }
+
+    /// Its first example in a language.
+    pub(crate) fn example(&self, language: &str) -> &str {
+        let found = self.examples.iter().find(|example| example.language == language);
+        &found.unwrap_or_else(|| panic!("{} has no example in {language}", self.path)).text
+    }
 }
