@@ -4,6 +4,7 @@ mod branches;
 mod cleanup;
 mod cluster;
 mod declared;
+mod deletion;
 mod drain;
 mod images;
 mod processes;

@@ -283,25 +283,10 @@ impl Owner {
     }
 
     fn perform(&mut self, task: Task) {
-        let (workflows, shown) = (self.workflows.clone(), || self.view.borrow().sandbox.clone());
+        let shown = self.view.borrow().sandbox.clone();
         let span = if self.cause.is_none() { Span::current() } else { self.cause.clone() };
-        let abort = match task {
-            Task::Capture { snapshot, freeze } => {
-                let runs = self.machine.runs_to_capture();
-                let work = async move { workflows.capture(&runs?, snapshot, freeze).await };
-                self.tasks.spawn(work.instrument(span))
-            }
-            Task::Start { container, attempt } => {
-                let (sandbox, rootfs) = (shown(), self.machine.rootfs_plan(container));
-                let work =
-                    async move { workflows.start(&sandbox, container, attempt, rootfs).await };
-                self.tasks.spawn(work.instrument(span))
-            }
-            _ => {
-                let sandbox = self.machine.target_of(task).map_or_else(shown, Arc::new);
-                self.tasks.spawn(workflows.perform(task, sandbox).instrument(span))
-            }
-        };
+        let work = self.workflows.clone().perform(task, &self.machine, shown);
+        let abort = self.tasks.spawn(work.instrument(span));
         self.running.insert(abort.id(), (task, abort, Instant::now()));
     }
 

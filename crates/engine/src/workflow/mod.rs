@@ -9,16 +9,18 @@ mod volumes;
 
 use std::{
     collections::HashMap,
+    future::ready,
     path::PathBuf,
     sync::{Arc, Mutex},
     time::Instant,
 };
 
 use cubelet_sandbox_core::{
-    Error, Result, Sandbox, SandboxId, Source,
+    Result, Sandbox, SandboxId, Source,
     adapter::{Attempt, Image, Process, Progress, TerminalSize},
-    machine::{Outcome, Task},
+    machine::{Machine, Outcome, Task},
 };
+use futures_util::{FutureExt, TryFutureExt, future::BoxFuture};
 use tracing::{Instrument, Span};
 
 pub(crate) use self::environment::network_request;
@@ -74,6 +76,13 @@ pub type FaultInjector = Arc<dyn Fn(Step, Moment) -> Result<()> + Send + Sync>;
 
 pub(crate) fn step_span(name: &str, subject: SandboxId) -> Span {
     tracing::debug_span!("step", otel.name = name, id = %subject)
+}
+
+type Work = BoxFuture<'static, Result<Outcome>>;
+
+/// Work that has nothing to report but its end.
+fn done(work: impl Future<Output = Result<()>> + Send + 'static) -> Work {
+    work.map_ok(|()| Outcome::Done).boxed()
 }
 
 /// What a sandbox's creator wants beyond the spec. None of it outlasts the create.
@@ -137,40 +146,59 @@ impl Workflows {
         self.shared.adapters.recorded_class(&self.class)
     }
 
-    pub(crate) async fn perform(
+    /// Takes what a task needs from the machine now, and returns the work.
+    pub(crate) fn perform(
         self: Arc<Self>,
         task: Task,
-        sandbox: Arc<Sandbox>,
-    ) -> Result<Outcome> {
-        let runtime = &self.class()?.runtime;
+        machine: &Machine,
+        shown: Arc<Sandbox>,
+    ) -> Work {
+        let runtime = match self.class() {
+            Ok(class) => class.runtime.clone(),
+            Err(error) => return ready(Err(error)).boxed(),
+        };
+        let sandbox = machine.target_of(task).map_or(shown, Arc::new);
         match task {
-            Task::Prepare => return self.prepare(&sandbox).await,
-            Task::Pull { container } => return self.pull(&sandbox, container).await,
-            Task::Fetch { container } => self.acquire_image(&sandbox, container).await.map(drop),
-            Task::Adjust { limits, rules } => self.adjust(&sandbox, limits, rules).await,
-            Task::Capture { .. } | Task::Start { .. } => {
-                Err(Error::internal("this task needs more than the sandbox"))
+            Task::Prepare => async move { self.prepare(&sandbox).await }.boxed(),
+            Task::Pull { container } => async move { self.pull(&sandbox, container).await }.boxed(),
+            Task::Start { container, attempt } => {
+                let rootfs = machine.rootfs_plan(container);
+                async move { self.start(&sandbox, container, attempt, rootfs).await }.boxed()
             }
-            Task::Measure => return self.measure(&sandbox).await,
-            Task::Release => return self.release(&sandbox).await,
+            Task::Capture { snapshot, freeze } => {
+                let runs = machine.runs_to_capture();
+                async move { self.capture(&runs?, snapshot, freeze).await }.boxed()
+            }
+            Task::Measure => async move { self.measure(&sandbox).await }.boxed(),
+            Task::Release => async move { self.release(&sandbox).await }.boxed(),
+            Task::Fetch { container } => {
+                done(async move { self.acquire_image(&sandbox, container).await.map(drop) })
+            }
+            Task::Adjust { limits, rules } => {
+                done(async move { self.adjust(&sandbox, limits, rules).await })
+            }
             Task::Act { container, attempt, purpose } => {
-                self.act(&sandbox, container, attempt, purpose).await
+                done(async move { self.act(&sandbox, container, attempt, purpose).await })
             }
             Task::Signal { container, attempt, signal } => {
-                runtime.signal_container(&self.attempt(&sandbox, container, attempt), signal).await
+                let run = self.attempt(&sandbox, container, attempt);
+                done(async move { runtime.signal_container(&run, signal).await })
             }
             Task::SetPaused(paused) => {
                 let name = if paused { "freeze" } else { "thaw" };
-                self.timed(name, runtime.set_paused(self.id, paused)).await
+                done(async move { self.timed(name, runtime.set_paused(self.id, paused)).await })
             }
-            // Its files stay as they are until it is supplied again.
-            Task::Refresh if self.shared.supplies(&sandbox).is_err() => Ok(()),
-            Task::Refresh => self.fill_memory_volumes(&sandbox).await,
-            Task::Vacate => self.vacate().await,
-            Task::Sweep => self.sweep().await,
-            Task::Purge => self.purge().await,
+            Task::Refresh => done(async move {
+                match self.shared.supplies(&sandbox) {
+                    Ok(_) => self.fill_memory_volumes(&sandbox).await,
+                    // Its files stay as they are until it is supplied again.
+                    Err(_) => Ok(()),
+                }
+            }),
+            Task::Vacate => done(async move { self.vacate().await }),
+            Task::Sweep => done(async move { self.sweep().await }),
+            Task::Purge => done(async move { self.purge().await }),
         }
-        .map(|()| Outcome::Done)
     }
 
     fn attempt(&self, sandbox: &Sandbox, container: usize, number: u32) -> Attempt {

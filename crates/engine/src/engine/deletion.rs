@@ -1,0 +1,115 @@
+//! Deleting objects, users before what they use.
+
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
+
+use cubelet_sandbox_core::{
+    Result, Sandbox,
+    machine::Input,
+    object::{Kind, Object, ObjectKey},
+};
+use futures_util::future::{join_all, try_join_all};
+
+use super::{Engine, Shared};
+use crate::{Action, Applied, now, store::Transaction};
+
+impl Shared {
+    pub(super) async fn delete(
+        self: Arc<Self>,
+        keys: Vec<ObjectKey>,
+        grace: Option<Duration>,
+        dry_run: bool,
+    ) -> Result<Vec<Applied>> {
+        let gate = self.objects.gate.write().await;
+        let mut edit = self.objects.edit().await;
+        let (mut applied, mut ending, mut sets) = (Vec::new(), Vec::new(), Vec::new());
+        for key in keys {
+            let owner = (key.kind == Kind::Sandbox)
+                .then(|| self.registry.named(&key.namespace, &key.name))
+                .flatten();
+            let object = edit.get(&key);
+            let exists = owner.is_some() || object.is_some();
+            ending.extend(owner);
+            match (key.kind, object.filter(|_| !dry_run)) {
+                (Kind::Set, Some(set)) => {
+                    let mut marked = Object::clone(&set);
+                    marked.metadata.deletion_timestamp.get_or_insert(now());
+                    edit.put(marked);
+                    sets.push(set);
+                }
+                (Kind::Template, Some(template)) => {
+                    ending.extend(self.remove_template(&mut edit, &template).await);
+                }
+                (Kind::SandboxClaim, Some(claim)) => {
+                    ending.extend(self.not_handed_over(&claim));
+                    edit.remove(&key);
+                    self.journal.forget(claim.metadata.uid);
+                }
+                _ => {}
+            }
+            applied
+                .push(Applied::new(key, if exists { Action::Deleted } else { Action::NotFound }));
+        }
+        if dry_run {
+            return Ok(applied);
+        }
+        edit.commit(&self.store, Transaction::default()).await?;
+        join_all(ending.iter().map(|owner| owner.submit(Input::Delete { grace }))).await;
+        for set in &sets {
+            let all =
+                |members: &[&Sandbox]| (members.iter().map(|it| it.metadata.uid).collect(), ());
+            self.reserve(&set.metadata, all).0.delete(grace).await;
+        }
+        drop((edit, gate));
+        self.objects.wake();
+
+        try_join_all(ending.iter().map(|owner| owner.until(|view| view.gone))).await?;
+        self.until_gone(&sets).await?;
+        self.delete_what_they_used(&applied).await?;
+        self.reconsider(&applied).await;
+        Ok(applied)
+    }
+
+    async fn until_gone(&self, objects: &[Arc<Object>]) -> Result<()> {
+        let is_gone = |object: &Arc<Object>| self.objects.again(object).is_none();
+        self.until_objects(|| objects.iter().all(is_gone).then_some(Ok(()))).await
+    }
+
+    async fn delete_what_they_used(&self, deleted: &[Applied]) -> Result<()> {
+        let found = deleted
+            .iter()
+            .filter(|each| each.action == Action::Deleted && each.key.kind < Kind::Sandbox);
+        let keys: BTreeSet<_> = found.map(|each| &each.key).collect();
+        let gate = self.objects.gate.write().await;
+        let (mut edit, mut snapshots) = (self.objects.edit().await, Vec::new());
+        for key in keys.into_iter().rev() {
+            match key.kind {
+                Kind::Claim => edit.remove_claim(self, key)?,
+                Kind::Volume => edit.remove_volume(key)?,
+                Kind::Snapshot => snapshots.extend(edit.get(key)),
+                Kind::Template => {}
+                _ => edit.remove(key),
+            }
+        }
+        self.remove_snapshots(&mut edit, &snapshots)?;
+        edit.bind_claims();
+        edit.commit(&self.store, Transaction::default()).await?;
+        drop((edit, gate));
+        self.objects.wake();
+        self.until_gone(&snapshots).await?;
+        self.reclaim_volumes().await
+    }
+}
+
+impl Engine {
+    /// Deletes objects, users before what they use, and returns once they are gone. `grace` is as for
+    /// [`Engine::destroy`]. A claim that another sandbox uses, a volume that is bound, and a snapshot
+    /// that something rests on are refused.
+    pub async fn delete_objects(
+        &self,
+        keys: Vec<ObjectKey>,
+        grace: Option<Duration>,
+        dry_run: bool,
+    ) -> Result<Vec<Applied>> {
+        self.to_its_end(self.shared.clone().delete(keys, grace, dry_run)).await
+    }
+}
