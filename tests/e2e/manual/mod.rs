@@ -160,7 +160,7 @@ pages! {
 
 #[test]
 fn every_page_with_an_example_to_run_is_followed() {
-    // Its template takes a minute to build, which only `sdk::interpreter` does.
+    // Its template takes a minute to build, so `sdk::interpreter` runs its examples.
     let elsewhere = "docs/code-interpreter.md";
     let mut pages = Page::all();
     pages.retain(|page| page.path != elsewhere && !FOLLOWED.contains(&&*page.path));
