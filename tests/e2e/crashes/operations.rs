@@ -15,7 +15,7 @@ use super::{
 use crate::pools::Freezer;
 use crate::support::{
     Background, Finished, Node, Run, busybox_layout, eventually,
-    manifests::{exec, object, shell, with},
+    manifests::{FIRST, exec, object, shell, with},
     require, sh, signal,
 };
 
@@ -155,11 +155,11 @@ impl Operation for Restart {
     }
 
     fn check(&mut self, node: &Node, outcome: &Outcome) {
-        let victim = victim(node).expect("the sandbox is lost");
+        assert!(victim(node).is_some(), "the sandbox is lost");
         if outcome.spared_containers() {
-            assert!(is_running(&victim), "{victim:#}");
-            assert_eq!(container(&victim)["restartCount"], 1);
-            assert_eq!(container(&victim)["lastState"]["terminated"]["exitCode"], 137);
+            node.until("victim", &format!("{FIRST}/restartCount"), 1);
+            node.until("victim", &format!("{FIRST}/lastState/terminated/exitCode"), 137);
+            node.ok("exec victim -- true");
         }
     }
 }
@@ -180,9 +180,11 @@ impl Operation for SetPaused {
 
     fn check(&mut self, node: &Node, outcome: &Outcome) {
         if outcome.spared_containers() {
-            let is_shown_paused = node.names("--state paused") == ["victim"];
-            assert_eq!(is_shown_paused, Freezer::of("sleep 1000").is_frozen());
-            assert!(is_shown_paused == self.0 || !outcome.is_acknowledged());
+            let is_frozen = Freezer::of("sleep 1000").is_frozen();
+            assert!(is_frozen == self.0 || !outcome.is_acknowledged());
+            eventually("the status agrees with the kernel", || {
+                node.names("--state paused").is_empty() != is_frozen
+            });
         }
         node.attempt("resume victim");
         until_status_is_true(node);
@@ -357,7 +359,7 @@ pub(super) struct Collect;
 impl Operation for Collect {
     fn node_settings(&self) -> &str {
         "maximumDeadContainersPerContainer: 0, deadContainerTTL: 1ms, containerGCPeriod: 1h,
-         imageMinimumGCAge: 0s, imageMaximumGCAge: 1ms"
+         imageMinimumGCAge: 0s, imageMaximumGCAge: 1ms, imageGCHighThresholdPercent: 100"
     }
 
     fn stage(&mut self, node: &mut Node) {

@@ -106,6 +106,18 @@ fn an_update_is_finished_after_a_crash_at_any_stage() {
 }
 
 #[test]
+fn a_reboot_during_the_pull_lets_no_missing_image_through() {
+    let is_fetch: fn(&Task) -> bool = |task| matches!(task, Task::Fetch { .. });
+    let mut world = World::new(json!({"restartPolicy": "Always"}));
+    world.until(1000).rule(is_fetch, Fate::Hangs);
+    world.update(|spec| spec.containers[0].image = "new".to_owned()).until(2000);
+    world.host.reboot(2000);
+    world.restart(0, 3000).until(20_000);
+    assert_eq!(world.machine.sandbox().spec.containers[0].image, "app");
+    assert!(world.machine.is_updating());
+}
+
+#[test]
 fn a_paused_sandbox_takes_new_limits_but_no_new_image() {
     let mut world = running();
     world.send(Input::SetPaused(true)).until(2000).update(enlarge_and_replace).until(3000);

@@ -1,4 +1,11 @@
 //! What the daemon, the launcher and the monitors say to each other.
+//!
+//! Monitors outlive an upgrade, so no message to or from one is ever renamed or changed. An old
+//! monitor ignores a field that it does not know, and refuses such a request. So whatever must
+//! not be ignored needs a request of its own.
+
+#[cfg(test)]
+mod tests;
 
 use std::path::PathBuf;
 
