@@ -91,8 +91,8 @@ impl Engine {
         }
         let mut command = command.clone();
         command.env.splice(..0, self.get(target)?.spec.command_env.clone());
-        let run = self.enter(target, container, true).await?;
-        self.guest(target)?.exec(&run, &command).await
+        let (guest, command) = (&self.guest(target)?, &command);
+        self.start_in(target, container, |run| async move { guest.exec(&run, command).await }).await
     }
 
     /// Like [`Engine::exec`], for a command that outlives its caller and the engine. Returns it
@@ -106,8 +106,9 @@ impl Engine {
         kept.validate()?;
         self.require(target, Feature::KeptCommands)?;
         kept.command.env.splice(..0, self.get(target)?.spec.command_env.clone());
-        let run = self.enter(target, container, true).await?;
-        self.guest(target)?.start_kept(&run, &kept).await
+        let (guest, kept) = (&self.guest(target)?, &kept);
+        self.start_in(target, container, |run| async move { guest.start_kept(&run, kept).await })
+            .await
     }
 
     /// The commands of [`Engine::start_kept`] that still run, oldest first.
@@ -154,8 +155,9 @@ impl Engine {
         operation: &FileOperation,
     ) -> Result<Box<dyn FileCall>> {
         self.require(target, Feature::FileOperations)?;
-        let run = self.enter(target, container, true).await?;
-        self.guest(target)?.files(&run, user, operation).await
+        let guest = &self.guest(target)?;
+        let start = |run| async move { guest.files(&run, user, operation).await };
+        self.start_in(target, container, start).await
     }
 
     /// Connects to a server that is bound to the sandbox's own 127.0.0.1, ::1 or address, whatever
@@ -233,6 +235,24 @@ impl Engine {
 
     fn guest(&self, target: &SandboxRef) -> Result<Arc<dyn Guest>> {
         Ok(self.shared.registry.find(target)?.workflows.class()?.guest.clone())
+    }
+
+    /// Starts something in a container that runs. A snapshot can freeze it just after it was
+    /// entered. The runtime then refuses, having started nothing, and is asked again.
+    async fn start_in<T, Started: Future<Output = Result<T>>>(
+        &self,
+        target: &SandboxRef,
+        container: &str,
+        start: impl Fn(Attempt) -> Started,
+    ) -> Result<T> {
+        let mut tries_left = 3;
+        loop {
+            tries_left -= 1;
+            match start(self.enter(target, container, true).await?).await {
+                Err(error) if error.kind() == ErrorKind::FailedPrecondition && tries_left > 0 => {}
+                started => return started,
+            }
+        }
     }
 
     /// Waits out the short freeze of a snapshot.
