@@ -27,6 +27,9 @@ cubelet() {
   case "$1 ${2-}" in
   serve*) start_daemon "$@" ;;
   "logs -f") timeout 1 "$CUBELET" "$@" || (($? == 124)) ;;
+  # A shell can miss a Ctrl-D that is typed before its prompt.
+  "exec -it") "$CUBELET" "$@" <<<exit ;;
+  run*) if [[ " $* " == *" -it "* ]]; then "$CUBELET" "$@" <<<exit; else "$CUBELET" "$@"; fi ;;
   *) "$CUBELET" "$@" ;;
   esac || {
     echo "cubelet $*" >>"$SCRATCH/failed"

@@ -37,6 +37,10 @@ fn the_active_deadline_fails_a_pod_for_good_even_if_it_passes_while_the_daemon_i
         };
         let missed = deadline(&node.inspect("missed"));
         node.ready("far");
+        // containerd 1.6 loses a shim whose create is cut off.
+        for name in ["missed", "met"] {
+            eventually("its start", || node.inspect(name)["status"]["phase"] != "Pending");
+        }
         node.crash();
         eventually("the deadline has passed", || now() > missed);
         node.start();
