@@ -87,7 +87,7 @@ impl Node {
     }
 
     /// The IDs of the sandboxes whose owner has this value in a field, sorted.
-    fn owned_by(&self, field: &str, value: &str) -> Vec<String> {
+    pub(crate) fn owned_by(&self, field: &str, value: &str) -> Vec<String> {
         let all = self.json("ls -o json");
         let all = all.as_array().unwrap().iter().map(|each| &each["metadata"]);
         let owned = all.filter(|each| each["ownerReferences"][0][field] == value);

@@ -240,7 +240,7 @@ pub(super) fn check(node: &mut Node, from: &Path) {
     node.ok("clone chained --name fresh");
     assert_eq!(node.exec("fresh", "test ! -e /doomed && cat /file"), "written\nmore");
     assert_eq!(node.sh(&format!("run --rm -v {TOOLS}:/bin:ro spare:2"), "echo $TAG"), "2");
-    let claimed = node.claimed();
+    let claimed = node.owned_by("name", "job");
     node.ready(&claimed[0]);
     assert_eq!(node.exec(&claimed[0], "echo $JOB $(cat /built)"), "17 built");
     assert_eq!(node.exec(&node.ok("claim pool"), "cat /built"), "built");
