@@ -11,6 +11,7 @@ fn two_nodes_carry_the_cluster_s_workloads() {
         a_host_port_is_published(cluster);
         a_drained_node_s_pods_come_up_on_the_other(cluster);
         a_job_completes(cluster);
+        a_machine_that_is_drained_by_hand_is_not_ready(cluster);
     });
 }
 
@@ -116,4 +117,12 @@ fn a_job_completes(cluster: &Cluster) {
     }));
     cluster.wait("job/parts", "condition=Complete");
     assert_eq!(cluster.ok("logs -l batch.kubernetes.io/job-completion-index=1"), "part 1");
+}
+
+fn a_machine_that_is_drained_by_hand_is_not_ready(cluster: &Cluster) {
+    cluster.cubelet("node-1", "drain").finish().ok();
+    cluster.wait("node/node-1", "condition=Ready=False");
+    cluster.until_described("node/node-1", "the node is drained");
+    cluster.cubelet("node-1", "drain --undo").finish().ok();
+    cluster.wait("node/node-1", "condition=Ready");
 }

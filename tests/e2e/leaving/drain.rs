@@ -11,7 +11,7 @@ use serde_json::json;
 
 use super::{assert_ended_politely, start_polite, start_pool};
 use crate::support::{
-    Run,
+    Node, Run,
     manifests::{FIRST, IDLE, assert_holds, shell, with_daemon},
     on_host, on_node, pid_of, sh,
 };
@@ -63,39 +63,56 @@ fn a_second_drain_cuts_the_first_short_and_a_reboot_ends_both() {
     });
 }
 
+/// Runs the daemon as a service, and stops it while systemd says that the machine is in `state`.
 /// `scripts/test-service` does this under a real systemd.
+fn serve_until(node: &Node, state: &str, meanwhile: impl FnOnce()) {
+    let manager = UnixDatagram::bind(node.path(&format!("notify-{state}"))).unwrap();
+    manager.set_read_timeout(Some(scaled(Duration::from_secs(30)))).unwrap();
+    let hear = || {
+        let mut notice = [0; 64];
+        let length = manager.recv(&mut notice).unwrap();
+        String::from_utf8_lossy(&notice[..length]).into_owned()
+    };
+    let systemctl = node.write("bin/systemctl", &format!("#!/bin/sh\necho {state}\n"));
+    sh(&format!("chmod +x {systemctl}"));
+
+    let mut serve = node.command("serve --log-level error");
+    serve.env("NOTIFY_SOCKET", node.path(&format!("notify-{state}")));
+    let path = format!("{}:{}", node.path("bin"), std::env::var("PATH").unwrap());
+    let mut daemon = serve.env("PATH", path).background();
+    assert_eq!(hear(), "READY=1");
+    meanwhile();
+    // Only now, or the runtime would ask systemd for a scope.
+    fs::create_dir_all("/run/systemd/system").unwrap();
+    sh(&format!("kill {}", daemon.pid()));
+    assert_eq!((hear(), daemon.wait().0), ("STOPPING=1".to_owned(), Some(0)));
+    fs::remove_dir_all("/run/systemd").unwrap();
+}
+
 #[test]
 fn a_service_says_when_it_is_ready_and_ends_sandboxes_only_at_a_shutdown() {
     on_host(|node| {
-        let manager = UnixDatagram::bind(node.path("notify")).unwrap();
-        manager.set_read_timeout(Some(scaled(Duration::from_secs(30)))).unwrap();
-        let hear = || {
-            let mut notice = [0; 64];
-            let length = manager.recv(&mut notice).unwrap();
-            String::from_utf8_lossy(&notice[..length]).into_owned()
-        };
-        let systemctl = node.write("bin/systemctl", "#!/bin/sh\ncat /run/systemd/system/state\n");
-        sh(&format!("chmod +x {systemctl}"));
-        let serve_until = |state: &str, meanwhile: &dyn Fn()| {
-            let mut serve = node.command("serve --log-level error");
-            serve.env("NOTIFY_SOCKET", node.path("notify"));
-            let path = format!("{}:{}", node.path("bin"), std::env::var("PATH").unwrap());
-            let mut daemon = serve.env("PATH", path).background();
-            assert_eq!(hear(), "READY=1");
-            meanwhile();
-            // Only now, or the runtime would ask systemd for a scope.
-            sh(&format!("mkdir -p /run/systemd/system; echo {state} >/run/systemd/system/state"));
-            sh(&format!("kill {}", daemon.pid()));
-            assert_eq!((hear(), daemon.wait().0), ("STOPPING=1".to_owned(), Some(0)));
-            fs::remove_dir_all("/run/systemd").unwrap();
-        };
-
-        serve_until("running", &|| start_polite(node, "web", "--restart on-failure"));
+        serve_until(node, "running", || start_polite(node, "web", "--restart on-failure"));
         assert_eq!(node.read("host/web"), "up\n");
-        serve_until("stopping", &|| ());
+        serve_until(node, "stopping", || ());
         assert_ended_politely(node, "web");
         node.assert_host_is_clean();
         node.start();
         node.until_written("web", "ended\nup\n");
+    });
+}
+
+#[test]
+fn a_shutdown_cuts_a_long_grace_period_short() {
+    on_host(|node| {
+        serve_until(node, "stopping", || {
+            let deaf = "trap 'echo told' TERM; echo up; while :; do sleep 1000 & wait; done";
+            node.sh("run -d --name deaf --stop-timeout 600000 host", deaf);
+            node.until_logged("deaf", "up");
+        });
+        node.assert_host_is_clean();
+        node.start();
+        assert_eq!(node.ok("logs deaf"), "up\ntold");
+        node.until("deaf", &format!("{FIRST}/state/terminated/exitCode"), 137);
     });
 }
