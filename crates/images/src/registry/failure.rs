@@ -8,17 +8,19 @@ pub(super) struct Failure {
     pub(super) error: Error,
     /// If it may pass, the least time to wait.
     pub(super) retry_after: Option<Duration>,
+    /// A connection failed, but only after the first server had answered with a redirect.
+    pub(super) after_redirect: bool,
 }
 
 impl From<Error> for Failure {
     fn from(error: Error) -> Self {
-        Self { error, retry_after: None }
+        Self { error, retry_after: None, after_redirect: false }
     }
 }
 
 impl Failure {
     pub(super) fn passing(error: Error) -> Self {
-        Self { error, retry_after: Some(Duration::ZERO) }
+        Self { retry_after: Some(Duration::ZERO), ..error.into() }
     }
 
     /// A registry that is unreachable at first gets no retry, since the name is most likely wrong.

@@ -49,13 +49,16 @@ impl Http {
     pub(super) async fn send(&self, request: RequestBuilder) -> Result<Response, Failure> {
         let mut request = request.build().map_err(|error| Error::invalid(error.without_url()))?;
         let first = request.url().clone();
-        for _ in 0..=MAX_REDIRECTS {
+        for hop in 0..=MAX_REDIRECTS {
             let (url, next) = (request.url().clone(), request.try_clone());
             let patience = self.settings.stall_timeout() + self.settings.connect_timeout();
             let response = timeout(patience, self.client.execute(request))
                 .await
                 .map_err(|_| Failure::stalled(&host_of(&url)))?
-                .map_err(|error| self.failure(&url, error))?;
+                .map_err(|error| Failure {
+                    after_redirect: hop > 0,
+                    ..self.failure(&url, error)
+                })?;
             let location = (response.headers().get(LOCATION))
                 .filter(|_| response.status().is_redirection())
                 .and_then(|location| url.join(location.to_str().ok()?).ok());
@@ -68,7 +71,9 @@ impl Http {
             }
             *request.url_mut() = location;
         }
-        Err(Error::invalid(format_args!("{} redirects without end", host_of(&first))).into())
+        let host = host_of(&first);
+        let why = format!("{host} redirects more than {MAX_REDIRECTS} times: check its set-up");
+        Err(Error::invalid(why).into())
     }
 
     pub(super) async fn chunk(

@@ -99,10 +99,9 @@ impl Session {
                 Ok(response) if response.status() == StatusCode::BAD_REQUEST => {}
                 Ok(response) if response.url().scheme() == "https" => {}
                 Ok(_) => return Ok(plain.clone()),
-                Err(failure) if failure.error.kind() == ErrorKind::DeadlineExceeded => {
-                    return Err(failure);
-                }
-                Err(_) => {}
+                Err(Failure { error, after_redirect: false, .. })
+                    if error.kind() == ErrorKind::Unavailable => {}
+                Err(failure) => return Err(failure),
             }
         }
         Ok(self.endpoint.base.clone())
@@ -214,7 +213,7 @@ impl Session {
         let why = format!("{host} answered {status}{}: {advice}", said.unwrap_or_default());
         let retry_after = Duration::from_secs(wait.unwrap_or(0));
         let retry_after = (kind == ErrorKind::Unavailable).then_some(retry_after);
-        Failure { error: Error::new(kind, why), retry_after }
+        Failure { retry_after, ..Error::new(kind, why).into() }
     }
 }
 

@@ -181,6 +181,21 @@ fn each_limit_is_enforced_and_named() {
 }
 
 #[test]
+fn a_bad_redirect_of_the_ping_is_not_taken_for_a_lack_of_https() {
+    on_host(async || {
+        let store = open().await;
+        for (scheme, kind, words) in [
+            ("http", Unavailable, "cannot reach 127.0.0.1:5009"),
+            ("ftp", InvalidArgument, "points to 127.0.0.1:5009"),
+        ] {
+            let location = format!("location: {scheme}://127.0.0.1:5009/\r\n");
+            let server = Server::start(move |request| request.reply(307, &location, b""));
+            assert_fails(pull(&store, &server.image("app")).await, kind, words);
+        }
+    });
+}
+
+#[test]
 fn credentials_do_not_follow_a_redirect_to_another_host() {
     on_host(async || {
         let image = two_layers();
