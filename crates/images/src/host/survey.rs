@@ -14,7 +14,7 @@ use std::{
 use cubelet_sandbox_core::{Context, Result};
 
 use super::contents::{COPIED, DIRECTORIES, FILES, LINKS, TREES};
-use crate::digest::Digest;
+use crate::digest::Hasher;
 
 const MAX_FILE_BYTES: u64 = 16 << 20;
 const PLAIN_DIRECTORY: Node = Node::Directory { mode: 0o755, owner: 0 };
@@ -142,7 +142,7 @@ impl Survey {
     pub(super) fn fingerprint(&self) -> String {
         let boot = fs::read("/proc/sys/kernel/random/boot_id")
             .unwrap_or_else(|_| format!("{:?}", std::time::SystemTime::now()).into());
-        let mut hasher = Digest::of(b"").hasher();
+        let mut hasher = Hasher::sha256();
         hasher.update(&boot);
         for (path, node) in &self.nodes {
             let (kind, mode, owner, bytes) = match node {

@@ -134,7 +134,7 @@ fn in_archive<'a>(
 ) -> Result<Option<Take<File>>> {
     for _ in 0..=MAX_LINKS {
         match members.get(path) {
-            None => break,
+            None => return Ok(None),
             Some(Member::Link(target)) => path = target,
             Some(&Member::File { start, size }) => {
                 let mut file = file.try_clone()?;
@@ -143,7 +143,7 @@ fn in_archive<'a>(
             }
         }
     }
-    Ok(None)
+    Err(Error::invalid(format_args!("its links are more than {MAX_LINKS} deep")))
 }
 
 fn in_directory(dir: &File, path: &Path) -> Result<Option<Take<File>>> {

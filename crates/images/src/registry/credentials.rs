@@ -117,7 +117,10 @@ async fn read(path: &std::path::Path) -> Result<Config> {
     let mut bytes = Vec::new();
     match tokio::fs::File::open(path).await {
         Err(error) if error.kind() == io::ErrorKind::NotFound => {}
-        file => drop(file?.take(MAX_BYTES).read_to_end(&mut bytes).await?),
+        file => drop(file?.take(MAX_BYTES + 1).read_to_end(&mut bytes).await?),
+    }
+    if bytes.len() as u64 > MAX_BYTES {
+        return Err(Error::invalid("it is larger than 1 MiB"));
     }
     let bytes = bytes.strip_prefix(b"\xef\xbb\xbf").unwrap_or(&bytes).trim_ascii();
     if bytes.is_empty() {

@@ -37,3 +37,16 @@ impl Budget {
         Ok(())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn what_is_remembered_of_a_layer_is_bounded() {
+        let mut budget = Budget::new(0, "maxLayerSize", 0);
+        budget.remember(Path::new("a"), 255 << 20).unwrap();
+        let error = budget.remember(Path::new("b"), 1 << 20).unwrap_err();
+        assert_eq!(error.kind(), io::ErrorKind::QuotaExceeded);
+    }
+}

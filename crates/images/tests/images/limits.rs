@@ -1,12 +1,14 @@
-//! The limits that no setting changes.
+//! The limits on layers, sources and registries.
 
 use std::{fs, path::Path};
 
 use cubelet_sandbox_core::{ErrorKind::*, adapter::Images};
+use cubelet_test_host::sh;
 use serde_json::json;
 
 use crate::support::{
     image::{TestImage, tar, write_blob, write_index},
+    server::Server,
     *,
 };
 
@@ -58,5 +60,68 @@ fn a_source_has_limits() {
         assert_store_is_empty();
         write_index(layout, &[(0..4).fold(image, nest)]);
         store.import(layout, None).await.unwrap();
+    });
+}
+
+#[test]
+fn an_archive_is_measured_uncompressed() {
+    on_host(async || {
+        fs::write("large.tar", tar().file("large", vec![0; 200_000]).0).unwrap();
+        sh("gzip -k large.tar");
+        let store = open_with(|it| it.max_image_size = 100_000_u64.into()).await;
+        for source in ["large.tar", "large.tar.gz"] {
+            let outcome = store.import(Path::new(source), None).await;
+            assert_fails(outcome, ResourceExhausted, "maxImageSize");
+            assert_store_is_empty();
+        }
+    });
+}
+
+#[test]
+fn links_in_an_archive_are_followed_eight_deep() {
+    on_host(async || {
+        let (store, image) = (open().await, TestImage::new(&[]));
+        let through = async |links: u32| {
+            let files = tar()
+                .file("manifest.json", json!([{"Config": "0"}]).to_string())
+                .file(&links.to_string(), &image.blobs[&image.id]);
+            let archive = (0..links).fold(files, |archive, number| {
+                archive.symlink(&number.to_string(), &(number + 1).to_string())
+            });
+            fs::write("linked.tar", archive.0).unwrap();
+            store.import(Path::new("linked.tar"), None).await
+        };
+        assert_fails(through(9).await, InvalidArgument, "more than 8 deep");
+        assert_eq!(through(8).await.unwrap()[0].id, image.id);
+    });
+}
+
+#[test]
+fn a_registry_may_redirect_ten_times() {
+    on_host(async || {
+        let store = open().await;
+        for path in ["/v2/", "/v2/app/manifests/latest"] {
+            let redirecting = |times| {
+                let image = TestImage::of_file("a");
+                Server::start(move |request| match request.path == path && request.repeat < times {
+                    true => request.reply(307, &format!("location: {path}\r\n"), b""),
+                    false => request.serve(&image),
+                })
+            };
+            let outcome = pull(&store, &redirecting(11).image("app")).await;
+            assert_fails(outcome, InvalidArgument, "redirects more than 10 times");
+            pull(&store, &redirecting(10).image("app")).await.unwrap();
+        }
+    });
+}
+
+#[test]
+fn a_docker_config_that_is_too_large_is_named_in_a_refusal() {
+    on_host(async || {
+        let challenge = "www-authenticate: Basic realm=\"r\"\r\n";
+        let server = Server::start(move |request| request.reply(401, challenge, b""));
+        fs::write("docker.json", json!({"comment": "x".repeat(1 << 20)}).to_string()).unwrap();
+        let outcome = pull(&open().await, &server.image("app")).await;
+        assert_fails(outcome, PermissionDenied, "larger than 1 MiB");
     });
 }
