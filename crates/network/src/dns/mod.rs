@@ -6,7 +6,7 @@ mod resolv_conf;
 mod rules;
 mod upstream;
 
-pub use self::resolv_conf::host_resolver;
+pub use self::upstream::host_resolver;
 pub(crate) use self::{
     forwarder::{Client, Directory, Forwarder, Ports},
     rules::NameRules,

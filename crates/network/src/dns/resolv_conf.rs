@@ -1,12 +1,6 @@
 //! The format of `resolv.conf`.
 
-use std::{
-    fs,
-    net::{IpAddr, Ipv4Addr, SocketAddr, SocketAddrV6},
-    path::Path,
-};
-
-use cubelet_sandbox_core::adapter::Resolver;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr, SocketAddrV6};
 
 use super::PORT;
 
@@ -19,26 +13,6 @@ pub(crate) struct ResolvConf {
     pub(crate) servers: Vec<SocketAddr>,
     pub(crate) search: Vec<String>,
     pub(crate) options: Vec<String>,
-}
-
-/// The machine's resolver as a pod can use it, with no forwarder between. It blocks.
-///
-/// A pod cannot reach the machine's loopback, so systemd-resolved's stub gives way to its servers.
-pub fn host_resolver(resolv_conf: &Path) -> Resolver {
-    let read = |path: &Path| {
-        let conf = ResolvConf::parse(&fs::read_to_string(path).unwrap_or_default(), |_| None);
-        let mut resolver = Resolver::default();
-        resolver
-            .servers
-            .extend(conf.servers.iter().map(SocketAddr::ip).filter(|ip| !ip.is_loopback()));
-        (resolver.search, resolver.options) = (conf.search, conf.options);
-        resolver
-    };
-    let (mut resolver, behind_stub) = (read(resolv_conf), "/run/systemd/resolve/resolv.conf");
-    if resolver.servers.is_empty() {
-        resolver.servers = read(Path::new(behind_stub)).servers;
-    }
-    resolver
 }
 
 fn server(text: &str, link_index: &impl Fn(&str) -> Option<u32>) -> Option<SocketAddr> {
@@ -81,6 +55,7 @@ impl ResolvConf {
 
 #[cfg(test)]
 mod tests {
+    use cubelet_sandbox_core::adapter::Resolver;
     use proptest::prelude::*;
 
     use super::*;

@@ -9,6 +9,8 @@ use std::{
     time::{Duration, Instant},
 };
 
+use cubelet_sandbox_core::adapter::Resolver;
+
 use super::{PORT, resolv_conf::ResolvConf};
 use crate::{Settings, locked};
 
@@ -25,6 +27,26 @@ fn read(path: &Path) -> ResolvConf {
     ResolvConf::parse(&String::from_utf8_lossy(&bytes), |link| {
         nix::net::if_::if_nametoindex(link).ok()
     })
+}
+
+/// The machine's resolver as a pod can use it, with no forwarder between. It blocks.
+///
+/// A pod cannot reach the machine's loopback, so systemd-resolved's stub gives way to its servers.
+pub fn host_resolver(resolv_conf: &Path) -> Resolver {
+    let reachable = |conf: &ResolvConf| -> Vec<IpAddr> {
+        // A zone is one of the host's links, which a pod does not have.
+        let has_zone =
+            |server: &SocketAddr| matches!(server, SocketAddr::V6(it) if it.scope_id() != 0);
+        let servers = conf.servers.iter().filter(|server| !has_zone(server));
+        servers.map(SocketAddr::ip).filter(|ip| !ip.is_loopback()).collect()
+    };
+    let (conf, mut resolver) = (read(resolv_conf), Resolver::default());
+    resolver.servers = reachable(&conf);
+    if resolver.servers.is_empty() {
+        resolver.servers = reachable(&read(Path::new(BEHIND_STUB)));
+    }
+    (resolver.search, resolver.options) = (conf.search, conf.options);
+    resolver
 }
 
 fn first_routable(conf: &ResolvConf) -> Option<Ipv4Addr> {
@@ -75,5 +97,21 @@ impl Upstream {
             conf.servers.iter().find(|server| server.ip() == STUB)?;
             first_routable(&read(Path::new(BEHIND_STUB)))
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_pods_resolver_is_read_in_any_encoding_and_up_to_the_limit() {
+        let start = b"# caf\xe9\nnameserver fe80::1%lo\nnameserver 192.0.2.1\nsearch a\n";
+        let text = [&start[..], &[b'\n'; 64 << 10], b"nameserver 192.0.2.2\n"].concat();
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, text).unwrap();
+        let resolver = host_resolver(file.path());
+        assert_eq!(resolver.servers, [IpAddr::from([192, 0, 2, 1])]);
+        assert_eq!(resolver.search, ["a"]);
     }
 }
