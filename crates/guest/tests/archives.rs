@@ -196,3 +196,14 @@ fn a_pack_that_fails_halfway_cannot_be_unpacked_as_if_whole() {
     assert!(pack(&at("tree"), &mut archive).unwrap_err().to_string().contains("256"));
     assert!(unpack(&archive[..], &at("into")).unwrap_err().to_string().contains("cut short"));
 }
+
+#[test]
+fn an_entry_that_is_too_deep_is_refused() {
+    let (_dir, at) = files();
+    let (mut archive, mut header) = (tar::Builder::new(Vec::new()), Header::new_gnu());
+    header.set_size(0);
+    archive.append_data(&mut header, "d/".repeat(257) + "file", io::empty()).unwrap();
+    let error = unpack(&archive.into_inner().unwrap()[..], &at("into")).unwrap_err();
+    assert!(error.to_string().contains("directories deep"), "{error}");
+    assert!(names(&at("into")).is_empty());
+}

@@ -93,7 +93,7 @@ impl Forwarder {
         udp.set_nonblocking(true)?;
         tcp.set_nonblocking(true)?;
         let ports = Ports { udp: udp.local_addr()?.port(), tcp: tcp.local_addr()?.port() };
-        let service = Service { directory, slots: Arc::new(Semaphore::new(MAX_IN_FLIGHT)) };
+        let service = Service::new(directory);
         let mut tasks = JoinSet::new();
         tasks.spawn(service.clone().serve_udp(Arc::new(UdpSocket::from_std(udp)?)));
         tasks.spawn(service.serve_tcp(TcpListener::from_std(tcp)?));
@@ -121,6 +121,10 @@ struct Turn {
 }
 
 impl Service {
+    fn new(directory: Arc<dyn Directory>) -> Self {
+        Self { directory, slots: Arc::new(Semaphore::new(MAX_IN_FLIGHT)) }
+    }
+
     fn admit(&self, peer: SocketAddr) -> Option<Turn> {
         let IpAddr::V4(address) = peer.ip() else { return None };
         let client = self.directory.client(address)?;
@@ -266,4 +270,40 @@ async fn read_framed(stream: &mut TcpStream) -> io::Result<Vec<u8>> {
 
 async fn write_framed(stream: &mut TcpStream, message: &[u8]) -> io::Result<()> {
     stream.write_all(&[&(message.len() as u16).to_be_bytes(), message].concat()).await
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The last byte of an address is the index of its sandbox.
+    struct Sandboxes(Vec<Arc<Client>>);
+
+    impl Directory for Sandboxes {
+        fn client(&self, address: Ipv4Addr) -> Option<Arc<Client>> {
+            self.0.get(usize::from(address.octets()[3])).cloned()
+        }
+
+        fn upstream(&self) -> &Upstream {
+            unreachable!("nothing is looked up")
+        }
+
+        fn learn(&self, _: SandboxId, _: &str, _: &[Ipv4Addr]) -> Result<()> {
+            unreachable!("nothing is looked up")
+        }
+    }
+
+    #[test]
+    fn lookups_in_flight_are_bounded_for_each_sandbox_and_for_all() {
+        let client = |id| Arc::new(Client::new(SandboxId::from_bits(id), Arc::default()));
+        let service = Service::new(Arc::new(Sandboxes((0..9).map(client).collect())));
+        let flood = |sandbox: u8| -> Vec<Turn> {
+            (0..100).filter_map(|_| service.admit(([192, 0, 2, sandbox], 1).into())).collect()
+        };
+        let busy: Vec<_> = (0..8).map(flood).collect();
+        assert!(busy.iter().all(|turns| turns.len() == 64));
+        assert_eq!(flood(8).len(), 2);
+        drop(busy);
+        assert_eq!(flood(8).len(), 64);
+    }
 }

@@ -18,3 +18,17 @@ fn the_number_of_commands_is_bounded() {
         assert_eq!(error.kind(), ErrorKind::ResourceExhausted);
     });
 }
+
+#[test]
+fn the_size_of_a_command_is_bounded() {
+    with_rig(async |rig| {
+        let (container, mut command) = (rig.idle().await, shell("true"));
+        command.env.push(("LARGE".into(), "x".repeat(8 << 20)));
+        let error = rig.runtime.exec(&container, &command).await.unwrap_err();
+        assert!(
+            error.kind() == ErrorKind::InvalidArgument && error.message().contains("8 MiB"),
+            "{error}"
+        );
+        assert_eq!(rig.sh(&container, "echo unharmed").await, "unharmed\n");
+    });
+}

@@ -51,6 +51,23 @@ fn a_kept_command_has_its_input_and_missed_output_after_a_restart() {
 }
 
 #[test]
+fn only_the_end_of_missed_output_is_held() {
+    with_rig(async |rig| {
+        let container = rig.idle().await;
+        let script = "read go; seq 500000; touch /tmp/said; cat";
+        let (process, output) = keep(rig, &container, script).await;
+        drop(output);
+        write(rig, &container, &process, "\n").await;
+        rig.sh(&container, "until [ -e /tmp/said ]; do sleep 0.01; done").await;
+        let output = rig.runtime.read_kept(container.sandbox, process.id).await.unwrap();
+        rig.runtime.end_kept_input(container.sandbox, process.id).await.unwrap();
+        let held = read_all(output).await.success();
+        // What is still in the pipe, at most 1 MiB, comes on top of the limit.
+        assert!(held.ends_with("\n500000\n") && held.len() <= (256 + 1024) << 10, "{}", held.len());
+    });
+}
+
+#[test]
 fn a_kept_command_starts_as_after_a_login() {
     with_rig(async |rig| {
         let mut config = rig.script(crate::rig::FOREVER).await;

@@ -47,6 +47,16 @@ fn an_image_may_have_500_layers_with_long_names() {
 }
 
 #[test]
+fn more_than_500_layers_are_refused() {
+    with_rig(async |rig| {
+        let mut config = rig.script("true").await;
+        config.rootfs.overlays[0].lower = vec![rig.image.clone(); 501];
+        let error = rig.runtime.start_container(&config).await.unwrap_err();
+        assert!(error.message().contains("500 layers"), "{error}");
+    });
+}
+
+#[test]
 fn a_host_directory_has_the_same_owners_inside_and_its_devices_do_not_work() {
     with_each_rig(async |rig| {
         let shared = rig.dir.join("shared");
