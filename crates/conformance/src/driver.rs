@@ -1,5 +1,7 @@
 //! Short ways to run things in a test. Each panics on a failure.
 
+use std::{cell::RefCell, path::Path};
+
 use cubelet_events::Event;
 use cubelet_sandbox_core::{
     SandboxId,
@@ -9,6 +11,7 @@ use cubelet_sandbox_core::{
     },
 };
 
+pub use crate::image::{GROUPS, USERS};
 use crate::output::{Ended, finish, shell};
 
 /// A script that does nothing.
@@ -18,6 +21,43 @@ pub const FOREVER: &str = "exec sleep 100000";
 pub trait Served: Runtime<Event = Event<SandboxId>> + Guest {}
 
 impl<T: Runtime<Event = Event<SandboxId>> + Guest> Served for T {}
+
+/// The IDs of the sandboxes that a test has made.
+#[derive(Default)]
+pub struct Sandboxes(RefCell<Vec<SandboxId>>);
+
+impl Sandboxes {
+    /// Notes a new ID.
+    pub fn add(&self) -> SandboxId {
+        let mut all = self.0.borrow_mut();
+        let id = SandboxId::from_bits(all.len() as u64 + 1);
+        all.push(id);
+        id
+    }
+
+    /// Forgets them all.
+    pub fn take(&self) -> Vec<SandboxId> {
+        self.0.take()
+    }
+}
+
+/// A sandbox of the default class, whose host name is `box`.
+pub fn sandbox_config(id: SandboxId) -> SandboxConfig {
+    let mut config = SandboxConfig::default();
+    (config.id, config.hostname, config.shm_bytes) = (id, "box".into(), 1 << 20);
+    config
+}
+
+/// An attached container that runs a shell script, and logs in `dir`. It has no root filesystem yet.
+pub fn container_config(attempt: Attempt, script: &str, dir: &Path) -> ContainerConfig {
+    let Attempt { sandbox, container, number } = &attempt;
+    let mut config = ContainerConfig::default();
+    config.command = shell(script);
+    config.command.env.push(("PATH".into(), "/bin:/usr/bin".into()));
+    config.log_path = dir.join(format!("{sandbox}-{container}-{number}.log"));
+    (config.attempt, config.attach) = (attempt, true);
+    config
+}
 
 /// A runtime under test, with an image to run.
 #[expect(async_fn_in_trait, missing_docs, reason = "it serves only our own tests")]
@@ -38,9 +78,8 @@ pub trait Driver {
     }
 
     async fn create(&self, id: SandboxId, limits: &Limits) -> SandboxId {
-        let mut config = SandboxConfig::default();
-        (config.id, config.class) = (id, self.class().to_owned());
-        (config.hostname, config.shm_bytes) = ("box".into(), 1 << 20);
+        let mut config = sandbox_config(id);
+        config.class = self.class().to_owned();
         self.runtime().create_cgroup(id, limits).await.unwrap();
         self.runtime().create_sandbox(&config).await.unwrap();
         id

@@ -7,8 +7,10 @@ use serde_json::{Value, json};
 use tar::{Builder, EntryType, Header};
 
 pub(crate) const NAME: &str = "localhost/conformance:latest";
-const GROUPS: &str = "root:x:0:\nusers:x:100:\nwheel:x:10:ann\n";
-const USERS: &str = "root:x:0:0::/root:/bin/sh\nann:x:1000:100::/home/ann:/bin/sh\n";
+/// Its `/etc/group`.
+pub const GROUPS: &str = "root:x:0:\nusers:x:100:\nwheel:x:10:ann\n";
+/// Its `/etc/passwd`.
+pub const USERS: &str = "root:x:0:0::/root:/bin/sh\nann:x:1000:100::/home/ann:/bin/sh\n";
 
 fn header(kind: EntryType, mode: u32, size: usize) -> Header {
     let mut header = Header::new_gnu();

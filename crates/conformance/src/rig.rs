@@ -18,7 +18,11 @@ use cubelet_sandbox_core::{
 use futures_util::{StreamExt, future::LocalBoxFuture};
 
 pub(crate) use crate::driver::{Driver, FOREVER};
-use crate::{Class, driver::Served, image, output::shell};
+use crate::{
+    Class,
+    driver::{Sandboxes, Served, container_config},
+    image,
+};
 
 const POLL: Duration = Duration::from_millis(20);
 
@@ -30,7 +34,7 @@ pub(crate) struct Rig<'a> {
     pub(crate) dir: PathBuf,
     events: RefCell<Option<BoxStream<Event<SandboxId>>>>,
     start: Start<'a>,
-    sandboxes: RefCell<Vec<SandboxId>>,
+    sandboxes: Sandboxes,
 }
 
 impl Deref for Rig<'_> {
@@ -51,10 +55,7 @@ impl Driver for Rig<'_> {
     }
 
     fn new_id(&self) -> SandboxId {
-        let mut sandboxes = self.sandboxes.borrow_mut();
-        let id = SandboxId::from_bits(sandboxes.len() as u64 + 1);
-        sandboxes.push(id);
-        id
+        self.sandboxes.add()
     }
 
     async fn script(&self, script: &str) -> ContainerConfig {
@@ -69,7 +70,7 @@ impl<'a> Rig<'a> {
         let class = start().await;
         class.images.import(&archive, Some(image::NAME)).await.unwrap();
         let events = Some(class.runtime.events()).into();
-        Self { class: Some(class), dir, events, start, sandboxes: RefCell::default() }
+        Self { class: Some(class), dir, events, start, sandboxes: Sandboxes::default() }
     }
 
     /// Removes every sandbox, after which the class may hold nothing.
@@ -126,13 +127,8 @@ impl<'a> Rig<'a> {
         attempt: Attempt,
         script: &str,
     ) -> ContainerConfig {
-        let Attempt { sandbox, container, number } = &attempt;
-        let mut config = ContainerConfig::default();
-        config.rootfs = self.images.create_rootfs(&attempt, image).await.unwrap();
-        config.command = shell(script);
-        config.command.env.push(("PATH".into(), "/bin:/usr/bin".into()));
-        config.log_path = self.dir.join(format!("{sandbox}-{container}-{number}.log"));
-        (config.attempt, config.attach) = (attempt, true);
+        let mut config = container_config(attempt, script, &self.dir);
+        config.rootfs = self.images.create_rootfs(&config.attempt, image).await.unwrap();
         config
     }
 

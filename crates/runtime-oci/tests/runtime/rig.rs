@@ -1,7 +1,6 @@
 //! A runtime on a throw-away host, with an image made of busybox.
 
 use std::{
-    cell::RefCell,
     fs,
     os::unix::fs::{PermissionsExt, symlink},
     path::{Path, PathBuf},
@@ -13,9 +12,7 @@ use cubelet_events::{Event, EventKind};
 use cubelet_runtime_oci::{BuiltinRuntime, Dialect, ExternalRuntime, Settings};
 use cubelet_sandbox_core::{
     InstanceId, SandboxId,
-    adapter::{
-        Attempt, BoxStream, Command, ContainerConfig, Limits, Overlay, Runtime, SandboxConfig,
-    },
+    adapter::{Attempt, BoxStream, Command, ContainerConfig, Limits, Overlay, Runtime},
 };
 use cubelet_test_host::{Inventory, isolated, require, scaled, sh};
 use futures_util::StreamExt;
@@ -29,7 +26,7 @@ pub(crate) struct Rig {
     pub(crate) image: PathBuf,
     /// The runtime class of new sandboxes.
     pub(crate) class: &'static str,
-    sandboxes: RefCell<Vec<SandboxId>>,
+    sandboxes: Sandboxes,
 }
 
 /// Runs a test, removes its sandboxes, and checks that nothing is left.
@@ -55,7 +52,7 @@ fn run_as(class: &'static str, scratch: &Path, test: impl AsyncFnOnce(&mut Rig))
         let dir = scratch.join(format!("a:b,c d\\{}", "e".repeat(100)));
         let image = make_image(scratch);
         let runtime = start_runtime(&dir, settings()).await;
-        let mut rig = Rig { runtime, dir, image, class, sandboxes: RefCell::default() };
+        let mut rig = Rig { runtime, dir, image, class, sandboxes: Sandboxes::default() };
         test(&mut rig).await;
         for sandbox in rig.sandboxes.take() {
             rig.destroy(sandbox).await;
@@ -100,9 +97,8 @@ fn make_image(scratch: &Path) -> PathBuf {
     for dir in ["lib", "lib64"] {
         symlink(format!("usr/{dir}"), image.join(dir)).unwrap();
     }
-    let passwd = "root:x:0:0::/root:/bin/sh\nann:x:1000:100::/home/ann:/bin/sh\n";
-    fs::write(image.join("etc/passwd"), passwd).unwrap();
-    fs::write(image.join("etc/group"), "root:x:0:\nusers:x:100:\nwheel:x:10:ann\n").unwrap();
+    fs::write(image.join("etc/passwd"), USERS).unwrap();
+    fs::write(image.join("etc/group"), GROUPS).unwrap();
     image
 }
 
@@ -116,10 +112,7 @@ impl Driver for Rig {
     }
 
     fn new_id(&self) -> SandboxId {
-        let mut sandboxes = self.sandboxes.borrow_mut();
-        let id = SandboxId::from_bits(sandboxes.len() as u64 + 1);
-        sandboxes.push(id);
-        id
+        self.sandboxes.add()
     }
 
     async fn script(&self, script: &str) -> ContainerConfig {
@@ -149,13 +142,9 @@ impl Rig {
         number: u32,
         script: &str,
     ) -> ContainerConfig {
-        let mut config = ContainerConfig::default();
-        config.attempt = Attempt { sandbox, container: name.into(), number };
+        let attempt = Attempt { sandbox, container: name.into(), number };
+        let mut config = container_config(attempt, script, &self.dir);
         config.rootfs.overlays.push(self.overlay(&config.attempt, "/", &self.image));
-        config.command = shell(script);
-        config.command.env.push(("PATH".into(), "/bin:/usr/bin".into()));
-        config.log_path = self.dir.join(format!("{sandbox}-{name}-{number}.log"));
-        config.attach = true;
         config
     }
 
@@ -205,12 +194,6 @@ impl Rig {
             events.next().await.unwrap();
         }
     }
-}
-
-pub(crate) fn sandbox_config(id: SandboxId) -> SandboxConfig {
-    let mut config = SandboxConfig::default();
-    (config.id, config.hostname, config.shm_bytes) = (id, "box".into(), 1 << 20);
-    config
 }
 
 pub(crate) fn limits(set: impl FnOnce(&mut Limits)) -> Limits {
