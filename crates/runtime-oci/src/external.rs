@@ -37,7 +37,8 @@ pub enum Dialect {
 }
 
 impl Dialect {
-    /// Every dialect.
+    /// Every dialect. It is hidden, since its type changes with each new one.
+    #[doc(hidden)]
     pub const ALL: [Self; 3] = [Self::Runc, Self::Crun, Self::Runsc];
 
     /// The usual name of its program.

@@ -204,3 +204,23 @@ impl OciSpec {
 fn list(value: &mut Value) -> &mut Vec<Value> {
     value.as_array_mut().expect("`OciSpec::new` made it a list")
 }
+
+#[cfg(test)]
+mod tests {
+    use cubelet_sandbox_core::adapter::Command;
+
+    use super::*;
+
+    #[test]
+    fn a_containers_config_becomes_a_spec_with_the_default_isolation() {
+        let mut config = ContainerConfig::default();
+        config.command = Command::new(["true"]);
+        let spec = OciSpec::new(Path::new("rootfs"), &OciProcess::of(&config));
+        let spec = spec.read_only_root().into_json();
+        assert_eq!(spec["root"], json!({ "path": "rootfs", "readonly": true }));
+        assert_eq!(spec["process"]["args"], json!(["true"]));
+        let held = spec["process"]["capabilities"]["effective"].as_array().unwrap();
+        assert!(held.contains(&json!("CAP_CHOWN")) && !held.contains(&json!("CAP_SYS_ADMIN")));
+        assert_eq!(spec["linux"]["seccomp"]["defaultAction"], "SCMP_ACT_ERRNO");
+    }
+}
