@@ -11,7 +11,6 @@ mod client;
 mod images;
 mod runtime;
 mod settings;
-mod turns;
 
 #[allow(unreachable_pub, clippy::all, reason = "generated")]
 mod wire {

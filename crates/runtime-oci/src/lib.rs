@@ -26,8 +26,11 @@ mod seccomp;
 mod settings;
 mod step;
 mod sys;
+mod turns;
 mod user_ids;
 mod wire;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use checks::checks;
 pub use client::BuiltinRuntime;
@@ -35,3 +38,10 @@ pub use external::{Dialect, ExternalRuntime};
 pub use launcher::run_helper_if_requested;
 pub use oci_spec::{OciProcess, OciSpec};
 pub use settings::Settings;
+#[doc(hidden)]
+pub use turns::Turns;
+
+/// One request's panic must not take the runtime from all others.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -20,6 +20,7 @@ use cubelet_images::{
     ImageStore,
     borrowed::{Packed, full_name},
 };
+use cubelet_runtime_oci::Turns;
 use cubelet_sandbox_core::{
     Context, ErrorKind, InstanceId, Result, SandboxId,
     adapter::{
@@ -35,7 +36,6 @@ use self::{catalog::Catalog, leases::Leases};
 use crate::{
     Settings,
     client::{Client, unless},
-    turns::Turns,
 };
 
 const HOST: [&str; 2] = ["host", "host:latest"];

@@ -6,7 +6,7 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use cubelet_runtime_oci::{
-    BuiltinRuntime,
+    BuiltinRuntime, Turns,
     hosted::{Kernel, clear_stage, unstage},
 };
 use cubelet_sandbox_core::{
@@ -23,7 +23,6 @@ use super::{
 use crate::{
     Shim,
     client::{Client, is_silence, methods::LIST_CONTAINERS},
-    turns::Turns,
     wire::Filters,
 };
 

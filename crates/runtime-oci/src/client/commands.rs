@@ -169,7 +169,7 @@ impl BuiltinRuntime {
     ) -> Result<Process> {
         let sandbox = container.sandbox;
         let dir = self.sandbox_dir(sandbox);
-        let _turn = self.turn(sandbox).await;
+        let _turn = self.turns.take(sandbox).await;
         let runs = blocking({
             let dir = dir.clone();
             move || dir.runs()

@@ -12,11 +12,11 @@ mod spare;
 mod watch;
 
 use std::{
-    collections::{BTreeMap, HashMap},
+    collections::BTreeMap,
     fmt, fs,
     os::{fd::OwnedFd, unix::net::UnixListener},
     path::{Path, PathBuf},
-    sync::{Arc, Mutex, PoisonError, Weak},
+    sync::Arc,
 };
 
 use async_trait::async_trait;
@@ -33,7 +33,6 @@ use rustix::{
     event::{PollFd, PollFlags, Timespec, poll},
     io::retry_on_intr,
 };
-use tokio::sync::OwnedMutexGuard;
 
 use self::{
     helper::Helper,
@@ -42,7 +41,7 @@ use self::{
     watch::Watches,
 };
 use crate::{
-    ExternalRuntime, Settings,
+    ExternalRuntime, Settings, Turns,
     cgroup::Cgroup,
     protocol::{MonitorConfig, Reply, Request},
     records::{SandboxDir, Socket},
@@ -61,7 +60,9 @@ pub struct BuiltinRuntime {
     parents: Arc<Parents>,
     user_ids: Arc<UserIds>,
     watches: Watches,
-    turns: Mutex<HashMap<SandboxId, Weak<tokio::sync::Mutex<()>>>>,
+    /// Copies come at any time, and may start a monitor. So they take turns with whatever else
+    /// starts or ends one.
+    turns: Turns<SandboxId>,
 }
 
 impl fmt::Debug for BuiltinRuntime {
@@ -105,7 +106,7 @@ impl BuiltinRuntime {
             parents: parents.into(),
             user_ids: user_ids.into(),
             watches: Watches::new(),
-            turns: Mutex::default(),
+            turns: Turns::default(),
         })
     }
 
@@ -127,19 +128,6 @@ impl BuiltinRuntime {
     async fn own_dir(&self, sandbox: SandboxId) -> Result<SandboxDir> {
         let dir = self.sandbox_dir(sandbox);
         blocking(move || dir.remove_impostor().map(|()| dir)).await
-    }
-
-    /// Copies come at any time, and may start a monitor. So they take turns with whatever else
-    /// starts or ends one.
-    async fn turn(&self, sandbox: SandboxId) -> OwnedMutexGuard<()> {
-        let turn = {
-            let mut turns = self.turns.lock().unwrap_or_else(PoisonError::into_inner);
-            turns.retain(|_, turn| turn.strong_count() > 0);
-            let turn = turns.get(&sandbox).and_then(Weak::upgrade).unwrap_or_default();
-            turns.insert(sandbox, Arc::downgrade(&turn));
-            turn
-        };
-        turn.lock_owned().await
     }
 
     /// `None` if the sandbox has no monitor.
@@ -230,7 +218,7 @@ impl Runtime for BuiltinRuntime {
 
     async fn create_sandbox(&self, config: &SandboxConfig) -> Result<NetworkNamespace> {
         let dir = self.sandbox_dir(config.id);
-        let _turn = self.turn(config.id).await;
+        let _turn = self.turns.take(config.id).await;
         if Link::connect(&dir, Socket::Monitor).await?.is_some() {
             return Err(Error::new(
                 ErrorKind::AlreadyExists,
@@ -309,7 +297,7 @@ impl Runtime for BuiltinRuntime {
     }
 
     async fn stop_sandbox(&self, sandbox: SandboxId) -> Result<()> {
-        let _turn = self.turn(sandbox).await;
+        let _turn = self.turns.take(sandbox).await;
         let (dir, parents) = (self.own_dir(sandbox).await?, self.parents.clone());
         shut_down(&dir, Socket::Monitor).await?;
         shut_down(&dir, Socket::Copies).await?;
@@ -341,7 +329,7 @@ impl Runtime for BuiltinRuntime {
 
     async fn remove_sandbox(&self, sandbox: SandboxId) -> Result<()> {
         let dir = self.own_dir(sandbox).await?;
-        let _turn = self.turn(sandbox).await;
+        let _turn = self.turns.take(sandbox).await;
         if Link::connect(&dir, Socket::Monitor).await?.is_some() {
             return Err(Error::new(
                 ErrorKind::FailedPrecondition,

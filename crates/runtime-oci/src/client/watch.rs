@@ -2,7 +2,7 @@
 
 use std::{
     collections::HashMap,
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    sync::{Arc, Mutex},
 };
 
 use cubelet_events::{Event, EventKind};
@@ -11,7 +11,7 @@ use futures_util::stream;
 use tokio::{sync::mpsc, task::AbortHandle};
 
 use super::link::Link;
-use crate::protocol::Reply;
+use crate::{lock, protocol::Reply};
 
 /// Past this, events wait in their monitors' sockets.
 const QUEUED_EVENTS: usize = 1024;
@@ -89,8 +89,4 @@ fn forget(tasks: &Tasks, sandbox: SandboxId) {
     if tasks.get(&sandbox).is_some_and(|task| task.id() == tokio::task::id()) {
         tasks.remove(&sandbox);
     }
-}
-
-fn lock(tasks: &Tasks) -> MutexGuard<'_, HashMap<SandboxId, AbortHandle>> {
-    tasks.lock().unwrap_or_else(PoisonError::into_inner)
 }

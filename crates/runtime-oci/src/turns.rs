@@ -10,11 +10,13 @@ use tokio::sync::OwnedMutexGuard;
 
 use crate::lock;
 
+/// Lets those who name the same key go one at a time.
 #[derive(Default)]
-pub(crate) struct Turns<K>(Mutex<HashMap<K, Weak<tokio::sync::Mutex<()>>>>);
+pub struct Turns<K>(Mutex<HashMap<K, Weak<tokio::sync::Mutex<()>>>>);
 
 impl<K: Eq + Hash> Turns<K> {
-    pub(crate) async fn take(&self, key: K) -> OwnedMutexGuard<()> {
+    /// Waits for a turn, which lasts until the guard is dropped.
+    pub async fn take(&self, key: K) -> OwnedMutexGuard<()> {
         let turn = {
             let mut turns = lock(&self.0);
             turns.retain(|_, turn| turn.strong_count() > 0);
