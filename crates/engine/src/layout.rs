@@ -17,7 +17,8 @@ pub(crate) const PER_SANDBOX: [&str; 2] = [FILES, LOGS];
 /// The sandbox that has this name in one of [`PER_SANDBOX`].
 pub(crate) fn owner_of(parent: &str, name: &str) -> Option<SandboxId> {
     match (parent, &name.split('_').collect::<Vec<_>>()[..]) {
-        (FILES, [id]) | (LOGS, [_, _, id]) => id.parse().ok(),
+        // A sandbox's name can have underscores of its own.
+        (FILES, [id]) | (LOGS, [_, _, .., id]) => id.parse().ok(),
         _ => None,
     }
 }
@@ -80,4 +81,24 @@ pub(crate) fn write_durably(path: &Path, content: &[u8]) -> Result<()> {
         path.parent().map_or(Ok(()), |directory| File::open(directory)?.sync_all())
     };
     publish().context(|| format!("cannot write {}", path.display()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_sandboxs_directories_lead_back_to_it_whatever_its_name() {
+        let mut metadata = Metadata::default();
+        (metadata.namespace, metadata.uid) = ("default".to_owned(), SandboxId::from_bits(7));
+        for name in ["web", "my_web", "a__b_00000000deadbeef"] {
+            metadata.name = name.to_owned();
+            let Layout { files, logs } = Layout::new(Path::new("/root"), &metadata);
+            for (parent, path) in [(FILES, files), (LOGS, logs)] {
+                let directory = path.file_name().unwrap().to_str().unwrap();
+                assert_eq!(owner_of(parent, directory), Some(metadata.uid), "{directory}");
+            }
+        }
+        assert_eq!(owner_of(LOGS, "shipper_00000000deadbeef"), None);
+    }
 }
