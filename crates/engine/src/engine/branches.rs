@@ -4,11 +4,11 @@ use std::{sync::Arc, time::Instant};
 
 use cubelet_sandbox_core::{
     Error, ErrorKind, Metadata, Origin, Result, Sandbox,
-    adapter::{ByteStream, Feature, ImageConfig},
+    adapter::{ByteStream, Feature},
+    launch::exported_config,
     object::{
         Body, ClaimSpec, Kind, Object, ObjectKey, SandboxClaim, Snapshot, SnapshotPhase, Template,
     },
-    spec::Container,
 };
 
 use super::{Engine, Shared};
@@ -76,26 +76,6 @@ impl Shared {
         };
         is_ready.then_some(Ok(object))
     }
-}
-
-/// How a container was run, but for the variables that come from Secrets and the like.
-fn exported_config(container: &Container, mut config: ImageConfig) -> ImageConfig {
-    if !container.command.is_empty() {
-        (config.entrypoint, config.cmd) = (container.command.clone(), Vec::new());
-    }
-    if !container.args.is_empty() {
-        config.cmd.clone_from(&container.args);
-    }
-    for variable in container.env.iter().filter(|each| each.value_from.is_none()) {
-        config.env.retain(|(name, _)| *name != variable.name);
-        config.env.push((variable.name.clone(), variable.value.clone()));
-    }
-    let texts =
-        [(&mut config.user, &container.user), (&mut config.working_dir, &container.working_dir)];
-    for (own, given) in texts.into_iter().filter(|(_, given)| !given.is_empty()) {
-        own.clone_from(given);
-    }
-    config
 }
 
 impl Engine {
@@ -168,7 +148,7 @@ impl Engine {
             images.release(id).await?;
             // A builder's command is the set-up, which nobody wants to run again.
             if !matches!(object.metadata.origin, Origin::Template(_)) {
-                config = exported_config(&chosen, config);
+                config = exported_config(&snapshot.status.source.spec, &chosen, &config)?;
             }
             images.export_snapshot(id, &chosen.name, &name, &config).await
         })

@@ -6,7 +6,7 @@ use super::{DataKind, Scope, hostname};
 use crate::{
     Error, Result,
     adapter::{Command, ImageConfig},
-    spec::{Container, EnvSource, KeyRef},
+    spec::{Container, EnvSource, KeyRef, SandboxSpec},
 };
 
 const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
@@ -51,6 +51,11 @@ struct Variables {
 }
 
 impl Variables {
+    fn new(spec: &SandboxSpec) -> Self {
+        let (expands, room) = (spec.expand_variables, MAX_EXPANDED_BYTES);
+        Self { order: Vec::new(), values: HashMap::new(), expands, room }
+    }
+
     fn set(&mut self, name: String, value: String) {
         if self.values.insert(name.clone(), value).is_none() {
             self.order.push(name);
@@ -62,6 +67,10 @@ impl Variables {
             return Ok(text.to_owned());
         }
         self.fit(expand(text, &self.values, self.room).ok_or_else(too_large)?)
+    }
+
+    fn expand_all(&mut self, words: &[String]) -> Result<Vec<String>> {
+        words.iter().map(|word| self.expand(word)).collect()
     }
 
     fn fit(&mut self, text: String) -> Result<String> {
@@ -84,20 +93,76 @@ fn as_text(name: &str, value: Vec<u8>) -> Result<String> {
     text.ok_or_else(|| Error::unmet(format_args!("the value for variable {name} is not text")))
 }
 
+/// The entrypoint and the arguments that a container has, of its own and its image's.
+fn program(
+    container: &Container,
+    image: &ImageConfig,
+    variables: &mut Variables,
+) -> Result<[Vec<String>; 2]> {
+    let entrypoint = match &container.command[..] {
+        [] if container.stay_up => Vec::new(),
+        [] if container.args.is_empty() => {
+            return Ok([image.entrypoint.clone(), image.cmd.clone()]);
+        }
+        [] => image.entrypoint.clone(),
+        [only] if only.is_empty() => Vec::new(),
+        command => variables.expand_all(command)?,
+    };
+    Ok([entrypoint, variables.expand_all(&container.args)?])
+}
+
+fn user(spec: &SandboxSpec, container: &Container, image: &ImageConfig) -> Result<String> {
+    let (own, shared) = (&container.security_context, &spec.security_context);
+    let named = if container.user.is_empty() { &image.user } else { &container.user };
+    let (user, group) = match (own.run_as_user.or(shared.run_as_user), named.split_once(':')) {
+        (Some(id), _) => (id.to_string(), None),
+        (None, Some((user, group))) => (user.to_owned(), Some(group.to_owned())),
+        (None, None) => (named.clone(), None),
+    };
+    let user = if user.is_empty() { "0".to_owned() } else { user };
+    let non_root = own.run_as_non_root.or(shared.run_as_non_root) == Some(true);
+    if non_root && !user.parse().is_ok_and(|id: u32| id != 0) {
+        return Err(Error::unmet(format_args!(
+            "runAsNonRoot is set, and user {user:?} is not a number other than 0; set runAsUser"
+        )));
+    }
+    Ok(match own.run_as_group.or(shared.run_as_group).map(|id| id.to_string()).or(group) {
+        Some(group) => format!("{user}:{group}"),
+        None => user,
+    })
+}
+
+/// How an image has to be run to do as a container did on `image`. Variables that come from Secrets
+/// and the like are left out, and references to them stay as they are written.
+pub fn exported_config(
+    spec: &SandboxSpec,
+    container: &Container,
+    image: &ImageConfig,
+) -> Result<ImageConfig> {
+    let (mut config, mut variables) = (image.clone(), Variables::new(spec));
+    for variable in container.env.iter().filter(|each| each.value_from.is_none()) {
+        let value = variables.expand(&variable.value)?;
+        config.env.retain(|(name, _)| *name != variable.name);
+        config.env.push((variable.name.clone(), value.clone()));
+        variables.set(variable.name.clone(), value);
+    }
+    let [entrypoint, cmd] = program(container, image, &mut variables)?;
+    // One that only waited for commands has no program to pass on.
+    if !(entrypoint.is_empty() && cmd.is_empty()) {
+        (config.entrypoint, config.cmd) = (entrypoint, cmd);
+    }
+    if !container.working_dir.is_empty() {
+        config.working_dir.clone_from(&container.working_dir);
+    }
+    config.user = user(spec, container, image)?;
+    Ok(config)
+}
+
 impl Scope<'_> {
     /// What a container runs, given its image. The terminal is left to the caller.
     pub fn command(&self, container: &Container, image: &ImageConfig) -> Result<Command> {
         let mut variables = self.variables(container)?;
-        let mut words = |words: &[String]| -> Result<Vec<String>> {
-            words.iter().map(|word| variables.expand(word)).collect()
-        };
-        let argv = match (&container.command[..], &container.args[..]) {
-            ([], args) if container.stay_up => words(args)?,
-            ([], []) => [&image.entrypoint[..], &image.cmd].concat(),
-            ([], args) => [image.entrypoint.clone(), words(args)?].concat(),
-            ([only], args) if only.is_empty() => words(args)?,
-            (command, args) => [words(command)?, words(args)?].concat(),
-        };
+        let argv = program(container, image, &mut variables)?.concat();
         if argv.is_empty() && !container.stay_up {
             let image = &container.image;
             return Err(Error::invalid(format_args!("image {image} has no command; give one")));
@@ -117,7 +182,7 @@ impl Scope<'_> {
             .into_iter()
             .find(|directory| !directory.is_empty())
             .map_or("/".to_owned(), |directory| format!("/{}", directory.trim_start_matches('/')));
-        let user = self.user(container, image)?;
+        let user = user(&self.sandbox.spec, container, image)?;
         Ok(Command { argv, env, working_dir, user, stdin: container.stdin, terminal: None })
     }
 
@@ -134,12 +199,7 @@ impl Scope<'_> {
     }
 
     fn variables(&self, container: &Container) -> Result<Variables> {
-        let mut variables = Variables {
-            order: Vec::new(),
-            values: HashMap::new(),
-            expands: self.sandbox.spec.expand_variables,
-            room: MAX_EXPANDED_BYTES,
-        };
+        let mut variables = Variables::new(&self.sandbox.spec);
         for source in &container.env_from {
             let objects = [
                 (DataKind::ConfigMap, &source.config_map_ref),
@@ -179,26 +239,5 @@ impl Scope<'_> {
             }
         }
         Ok(variables)
-    }
-
-    fn user(&self, container: &Container, image: &ImageConfig) -> Result<String> {
-        let (own, shared) = (&container.security_context, &self.sandbox.spec.security_context);
-        let named = if container.user.is_empty() { &image.user } else { &container.user };
-        let (user, group) = match (own.run_as_user.or(shared.run_as_user), named.split_once(':')) {
-            (Some(id), _) => (id.to_string(), None),
-            (None, Some((user, group))) => (user.to_owned(), Some(group.to_owned())),
-            (None, None) => (named.clone(), None),
-        };
-        let user = if user.is_empty() { "0".to_owned() } else { user };
-        let non_root = own.run_as_non_root.or(shared.run_as_non_root) == Some(true);
-        if non_root && !user.parse().is_ok_and(|id: u32| id != 0) {
-            return Err(Error::unmet(format_args!(
-                "runAsNonRoot is set, and user {user:?} is not a number other than 0; set runAsUser"
-            )));
-        }
-        Ok(match own.run_as_group.or(shared.run_as_group).map(|id| id.to_string()).or(group) {
-            Some(group) => format!("{user}:{group}"),
-            None => user,
-        })
     }
 }

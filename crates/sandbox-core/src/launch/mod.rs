@@ -10,7 +10,7 @@ use std::{collections::BTreeMap, net::IpAddr, sync::Arc};
 pub(crate) use self::downward::{Place, check_field, check_resource};
 pub use self::{
     capabilities::{capabilities, capability_names},
-    command::expand,
+    command::{expand, exported_config},
     files::{File, hostname, hosts_file, resolver_file},
 };
 use crate::{Error, Result, Sandbox};

@@ -82,6 +82,42 @@ fn command_replaces_the_entrypoint_and_args_only_the_arguments() {
 }
 
 #[test]
+fn an_export_runs_as_its_container_did() {
+    let image = from_value(json!({"entrypoint": ["entry"], "cmd": ["$(A)"]})).unwrap();
+    for mut container in [
+        json!({}),
+        json!({"args": ["$(A)"], "user": "www"}),
+        json!({"command": ["run"], "args": ["$$(A)"]}),
+        json!({"command": [""], "args": ["run"]}),
+        json!({"stayUp": true, "args": ["run"]}),
+        json!({"securityContext": {"runAsUser": 1000, "runAsGroup": 7}}),
+    ] {
+        container["env"] = json!([{"name": "A", "value": "$$1"}, {"name": "B", "value": "$(A)"}]);
+        let wanted = json!({"containers": [container], "expandVariables": true});
+        let (ran, exported) = in_scope(wanted, |scope, Sandbox { spec, .. }| {
+            let own = &spec.containers[0];
+            (scope.command(own, &image), launch::exported_config(spec, own, &image))
+        });
+        let again = in_scope(json!({}), |scope, Sandbox { spec, .. }| {
+            scope.command(&spec.containers[0], &exported.unwrap())
+        });
+        assert_eq!(again.unwrap(), ran.unwrap(), "{container}");
+    }
+}
+
+#[test]
+fn an_export_holds_no_secret_and_keeps_a_program() {
+    let secret =
+        json!({"name": "A", "valueFrom": {"secretKeyRef": {"name": "settings", "key": "A"}}});
+    let container = json!({"stayUp": true, "env": [secret, {"name": "B", "value": "$(A)"}]});
+    let spec = spec(json!({"containers": [container], "expandVariables": true}));
+    let image = from_value(json!({"cmd": ["sh"]})).unwrap();
+    let exported = launch::exported_config(&spec, &spec.containers[0], &image).unwrap();
+    assert_eq!(exported.env, [("B".to_owned(), "$(A)".to_owned())]);
+    assert_eq!(exported.cmd, ["sh"]);
+}
+
+#[test]
 fn env_beats_env_from_which_beats_the_image() {
     let from = json!([{"configMapRef": {"name": "settings"}}]);
     assert_eq!(variable(json!({}), "A").unwrap(), "image");
