@@ -43,6 +43,7 @@ pub enum Refusal {
     Pressure(Shortage),
     /// Too little CPU is left.
     #[error("it requests {requested}m of CPU, and {left}m is left")]
+    #[non_exhaustive]
     Cpu {
         /// In thousandths of a core.
         requested: u64,
@@ -51,6 +52,7 @@ pub enum Refusal {
     },
     /// Too little memory is left.
     #[error("it requests {} of memory, and {} is left", ByteSize(*requested), ByteSize(*left))]
+    #[non_exhaustive]
     Memory {
         /// In bytes.
         requested: u64,

@@ -72,21 +72,25 @@ pub struct ContainerRemoval<Id> {
 #[non_exhaustive]
 pub enum ContainerReason {
     /// It has been dead for the TTL.
+    #[non_exhaustive]
     Expired {
         /// The time since its end.
         dead_for: Duration,
     },
     /// Its history has enough newer dead runs.
+    #[non_exhaustive]
     ContainerLimit {
         /// How many a history may have.
         limit: usize,
     },
     /// The node has too many, and its history has more than a fair share.
+    #[non_exhaustive]
     NodeShare {
         /// How many each history keeps.
         share: usize,
     },
     /// The node has too many, and it is among the oldest.
+    #[non_exhaustive]
     NodeLimit {
         /// How many the node may have.
         limit: usize,

@@ -114,16 +114,19 @@ pub struct ImageRemoval<Id> {
 #[non_exhaustive]
 pub enum ImageReason {
     /// It has been unused for longer than the maximum age.
+    #[non_exhaustive]
     Expired {
         /// The time since its last use.
         unused_for: Duration,
     },
     /// The filesystem is short of bytes.
+    #[non_exhaustive]
     Bytes {
         /// The percentage in use before the plan.
         usage: u8,
     },
     /// The filesystem is short of inodes.
+    #[non_exhaustive]
     Inodes {
         /// The percentage in use before the plan.
         usage: u8,

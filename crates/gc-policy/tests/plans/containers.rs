@@ -5,7 +5,7 @@ use cubelet_gc_policy::{Container, ContainerPolicy, ContainerReason};
 use proptest::prelude::*;
 use proptest::{collection, option};
 
-use crate::{NOW, at, config};
+use crate::{NOW, at, because, config};
 
 type Run = Container<usize, u8>;
 
@@ -21,7 +21,7 @@ fn plan(policy: ContainerPolicy, runs: &[Run]) -> Vec<(usize, ContainerReason)> 
 #[test]
 fn by_default_each_container_keeps_its_newest_dead_run() {
     let runs = [dead(0, 3), dead(0, 1), Container::in_use(9, 0), dead(1, 0), dead(0, 2)];
-    let reason = ContainerLimit { limit: 1 };
+    let reason = because("ContainerLimit", "limit", 1);
     assert_eq!(plan(ContainerPolicy::default(), &runs), [(1, reason), (2, reason)]);
 }
 
@@ -29,10 +29,10 @@ fn by_default_each_container_keeps_its_newest_dead_run() {
 fn over_the_nodes_limit_long_histories_are_cut_before_the_oldest_go() {
     let runs = [dead(0, 1), dead(1, 2), dead(2, 3), dead(2, 4), dead(2, 5)];
     let limited = |limit| plan(ContainerPolicy::default().with_limits(None, Some(limit)), &runs);
-    let share = NodeShare { share: 1 };
+    let share = because("NodeShare", "share", 1);
     assert_eq!(limited(5), []);
     assert_eq!(limited(3), [(3, share), (4, share)]);
-    assert_eq!(limited(2), [(1, NodeLimit { limit: 2 }), (3, share), (4, share)]);
+    assert_eq!(limited(2), [(1, because("NodeLimit", "limit", 2)), (3, share), (4, share)]);
 }
 
 #[test]
@@ -47,7 +47,7 @@ fn the_ttl_spares_retained_runs_and_the_newest_of_a_live_sandbox() {
     ];
     assert_eq!(
         plan(policy.with_ages(at(0), Some(at(50))).unwrap(), &runs),
-        [(1, Expired { dead_for: at(99) }), (50, Expired { dead_for: at(50) })]
+        [(1, because("Expired", "deadFor", at(99))), (50, because("Expired", "deadFor", at(50)))]
     );
 }
 
@@ -122,12 +122,12 @@ proptest! {
         for (id, reason) in plan(policy, &runs) {
             let (run, newer) = (&runs[id], newer_in_history(&runs[id], &runs).count());
             prop_assert!(match reason {
-                Expired { dead_for } => dead_for >= policy.ages().1.unwrap()
+                Expired { dead_for, .. } => dead_for >= policy.ages().1.unwrap()
                     && !run.retained
                     && (newer > 0 || !run.in_live_sandbox),
-                ContainerLimit { limit } => policy.limits().0 == Some(limit) && newer >= limit,
-                NodeShare { share } => dead(&runs) > policy.limits().1.unwrap() && newer >= share.max(1),
-                NodeLimit { limit } => dead(&kept) >= limit
+                ContainerLimit { limit, .. } => policy.limits().0 == Some(limit) && newer >= limit,
+                NodeShare { share, .. } => dead(&runs) > policy.limits().1.unwrap() && newer >= share.max(1),
+                NodeLimit { limit, .. } => dead(&kept) >= limit
                     && kept.iter().all(|it| it.ended_at.is_none() || it.ended_at >= run.ended_at),
                 _ => false,
             }, "{id}: {reason}");

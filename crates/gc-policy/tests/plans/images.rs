@@ -8,7 +8,7 @@ use cubelet_gc_policy::{Filesystem, Image, ImagePlan, ImagePolicy, ImageReason, 
 use proptest::prelude::*;
 use proptest::{collection, option};
 
-use crate::{NOW, at, config};
+use crate::{NOW, at, because, config};
 
 type Listed = Image<usize, usize>;
 
@@ -39,27 +39,27 @@ fn plan(
 fn collection_starts_at_the_high_threshold_and_stops_at_the_low() {
     let images = [image(3, &[9]), image(1, &[2]), image(2, &[3])];
     assert_eq!(plan(any_age(), &images, disk(84, 84)), []);
-    let reason = Bytes { usage: 85 };
+    let reason = because("Bytes", "usage", 85);
     assert_eq!(plan(any_age(), &images, disk(85, 0)), [(1, reason, 2), (2, reason, 3)]);
 }
 
 #[test]
 fn collection_starts_when_inodes_run_out_before_bytes() {
     let plan = plan(any_age(), &[image(1, &[30])], disk(1, 100));
-    assert_eq!(plan, [(1, Inodes { usage: 100 }, 30)]);
+    assert_eq!(plan, [(1, because("Inodes", "usage", 100), 30)]);
 }
 
 #[test]
 fn a_shared_layer_is_freed_by_the_last_image_that_holds_it() {
     let images = [image(1, &[50]), image(2, &[50, 1, 1]), image(3, &[20])];
-    let reason = Bytes { usage: 90 };
+    let reason = because("Bytes", "usage", 90);
     assert_eq!(plan(any_age(), &images, disk(90, 0)), [(1, reason, 0), (2, reason, 51)]);
 }
 
 #[test]
 fn an_image_that_would_free_nothing_stays_and_the_shortfall_is_told() {
     let images = [image(1, &[50]), image(2, &[50, 3]), image(3, &[50]).pinned(true)];
-    assert_eq!(plan(any_age(), &images, disk(90, 0)), [(2, Bytes { usage: 90 }, 3)]);
+    assert_eq!(plan(any_age(), &images, disk(90, 0)), [(2, because("Bytes", "usage", 90), 3)]);
     assert_eq!(any_age().plan(&images, disk(90, 0), NOW).shortfall, Space::new(7, 0));
 }
 
@@ -67,7 +67,7 @@ fn an_image_that_would_free_nothing_stays_and_the_shortfall_is_told() {
 fn with_the_thresholds_off_only_the_maximum_age_applies() {
     let policy = any_age().with_thresholds(100, 0).unwrap().with_ages(at(0), Some(at(98))).unwrap();
     let plan = plan(policy, &[image(1, &[5]), image(2, &[6])], disk(100, 100));
-    assert_eq!(plan, [(1, Expired { unused_for: at(99) }, 5)]);
+    assert_eq!(plan, [(1, because("Expired", "unusedFor", at(99)), 5)]);
 }
 
 #[test]
@@ -191,8 +191,8 @@ proptest! {
             let unmet = node.unmet(&current);
             prop_assert!(match removal.reason {
                 Expired { .. } => node.is_expired(&node.images[removal.id]),
-                Bytes { usage } => unmet[0] && usage == node.usage()[0],
-                Inodes { usage } => unmet[1] && usage == node.usage()[1],
+                Bytes { usage, .. } => unmet[0] && usage == node.usage()[0],
+                Inodes { usage, .. } => unmet[1] && usage == node.usage()[1],
                 _ => false,
             }, "{removal:?}");
             let before = current.available();

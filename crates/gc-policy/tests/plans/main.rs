@@ -10,11 +10,17 @@ mod settings;
 use std::time::Duration;
 
 use proptest::test_runner::{Config, RngSeed};
+use serde::{Serialize, de::DeserializeOwned};
 
 const NOW: Duration = at(100);
 
 const fn at(seconds: u64) -> Duration {
     Duration::from_secs(seconds)
+}
+
+/// A reason. Its variants can grow, so only the crate can write one out.
+fn because<Reason: DeserializeOwned>(kind: &str, field: &str, value: impl Serialize) -> Reason {
+    serde_json::from_value(serde_json::json!({"kind": kind, field: value})).unwrap()
 }
 
 fn config() -> Config {
