@@ -12,7 +12,7 @@ use super::Edit;
 use crate::{blocking, engine::Shared, new_id, now, store::Transaction, volumes::host_path};
 
 fn binding(claim: &Metadata) -> Binding {
-    Binding { namespace: claim.namespace.clone(), name: claim.name.clone() }
+    Binding::new(&claim.namespace, &claim.name)
 }
 
 impl Edit<'_> {
@@ -104,7 +104,7 @@ impl Edit<'_> {
     /// Marks a volume for [`Shared::reclaim_volumes`].
     pub(crate) fn remove_volume(&mut self, key: &ObjectKey) -> Result<()> {
         let Some((mut metadata, volume)) = self.volume(&key.name) else { return Ok(()) };
-        if let Some(Binding { namespace, name }) =
+        if let Some(Binding { namespace, name, .. }) =
             volume.claim_ref.as_ref().filter(|_| volume.bound)
         {
             return Err(Error::unmet(format_args!(

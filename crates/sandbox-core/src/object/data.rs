@@ -1,10 +1,10 @@
 //! What ConfigMaps and Secrets hold.
 
-use std::{fmt, sync::Arc};
+use std::{collections::BTreeMap, fmt, sync::Arc};
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Result, launch::Data, names::require, text::quoted};
+use crate::{Result, names::require, text::quoted};
 
 /// Kubernetes' limit.
 const MAX_BYTES: usize = 1 << 20;
@@ -17,7 +17,7 @@ const MAX_KEYS: usize = 4096;
 pub struct KeyValues {
     /// The values by key. In JSON they are Base64.
     #[serde(with = "base64_values")]
-    pub data: Arc<Data>,
+    pub data: Arc<BTreeMap<String, Vec<u8>>>,
     /// Refuse any change to the values.
     pub immutable: bool,
 }

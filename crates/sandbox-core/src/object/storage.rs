@@ -24,11 +24,19 @@ pub enum ReclaimPolicy {
 /// Names a claim.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
+#[non_exhaustive]
 pub struct Binding {
     /// The claim's namespace.
     pub namespace: String,
     /// The claim's name.
     pub name: String,
+}
+
+impl Binding {
+    /// Names a claim in a namespace.
+    pub fn new(namespace: impl Into<String>, name: impl Into<String>) -> Self {
+        Self { namespace: namespace.into(), name: name.into() }
+    }
 }
 
 /// A directory that outlives sandboxes.

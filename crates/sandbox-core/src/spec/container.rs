@@ -98,6 +98,7 @@ impl Container {
     }
 
     /// The number of the run whose root filesystem the run of this number has.
+    #[doc(hidden)]
     pub fn rootfs_number(&self, run: u32) -> u32 {
         if self.keep_files { 0 } else { run }
     }

@@ -5,6 +5,7 @@ use crate::Quantity;
 
 impl Resources {
     /// The thousandths of a core and the bytes of memory that are requested.
+    #[doc(hidden)]
     pub fn request(&self) -> (u64, u64) {
         let ResourceList { cpu, memory, .. } = &self.requests;
         (cpu.as_ref().map_or(0, Quantity::millis), memory.as_ref().map_or(0, Quantity::units))
@@ -13,6 +14,7 @@ impl Resources {
 
 impl SandboxSpec {
     /// The most that the containers which run at one time request, as in [`Resources::request`].
+    #[doc(hidden)]
     pub fn request(&self) -> (u64, u64) {
         (self.peak(|each| each.request().0), self.peak(|each| each.request().1))
     }

@@ -232,7 +232,7 @@ fn a_claim_takes_its_own_volume_else_the_smallest_that_fits() {
         ("a", "old", json!({}), Some("used")),
         ("b", "old", json!({}), Some("small")),
     ] {
-        let own = Binding { namespace: namespace.to_owned(), name: name.to_owned() };
+        let own = Binding::new(namespace, name);
         let claim: Claim = from_value(claim).unwrap();
         let chosen = claim.choose(&own, volumes.iter().map(|(name, volume)| (&**name, volume)));
         assert_eq!(chosen, expected, "{own:?} {claim:?}");

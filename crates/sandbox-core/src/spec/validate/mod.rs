@@ -18,6 +18,7 @@ use crate::{
 };
 
 /// The kernel's own ceiling on processes.
+#[doc(hidden)]
 pub const MAX_PIDS: u64 = 1 << 22;
 const MAX_CONTAINERS: usize = 32;
 const MAX_VOLUMES: usize = 64;
