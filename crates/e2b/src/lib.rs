@@ -26,6 +26,7 @@ mod templates;
 mod tls;
 mod tokens;
 mod traffic;
+mod unread;
 mod usage;
 
 use std::{
@@ -38,11 +39,12 @@ use cubelet_sandbox_core::Timestamp;
 #[doc(hidden)]
 pub use self::{
     key::{KEY_LABEL, Key},
+    listener::Serving,
     monitoring::serve_monitoring,
     templates::check_base,
 };
 pub use self::{
-    listener::{Listener, Serving},
+    listener::Listener,
     server::{Options, Server},
     settings::{Alias, Settings, Tls},
 };

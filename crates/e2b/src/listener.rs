@@ -18,6 +18,7 @@ use axum::{
     response::{IntoResponse, Response},
 };
 use cubelet_sandbox_core::{Context, Result};
+use futures_util::FutureExt;
 use hyper::{body::Incoming, service::service_fn};
 use hyper_util::{
     rt::{TokioExecutor, TokioIo, TokioTimer},
@@ -39,6 +40,7 @@ use crate::{
     Tls,
     error::{Answer, ApiError},
     tls,
+    unread::draining,
 };
 
 const MAX_CONNECTIONS: usize = 8192;
@@ -96,10 +98,14 @@ impl Listener {
     }
 
     pub(crate) fn serve<S: Site>(self, site: Arc<S>) -> Serving {
+        self.serve_at_most(MAX_CONNECTIONS, site)
+    }
+
+    fn serve_at_most<S: Site>(self, connections: usize, site: Arc<S>) -> Serving {
         let (closing, tasks) = (CancellationToken::new(), TaskTracker::new());
         let serving = Serving { closing: closing.clone().drop_guard(), tasks: tasks.clone() };
         serving.tasks.spawn(closing.clone().run_until_cancelled_owned(async move {
-            let places = Arc::new(Semaphore::new(MAX_CONNECTIONS));
+            let places = Arc::new(Semaphore::new(connections));
             while let Ok(place) = places.clone().acquire_owned().await {
                 let (stream, peer) = self.accept().await;
                 if !site.admits(peer) {
@@ -137,7 +143,7 @@ impl Listener {
 }
 
 /// The bound on a connection's buffer lets a head through that came in one read.
-fn check_head(request: &Request<Incoming>) -> Answer<()> {
+fn check_head(request: &Request) -> Answer<()> {
     let path = request.uri().path_and_query().map_or(0, |path| path.as_str().len());
     let headers = request.headers().iter().map(|(name, value)| name.as_str().len() + value.len());
     if path + headers.sum::<usize>() > MAX_HEAD_BYTES as usize {
@@ -158,12 +164,13 @@ async fn converse<S: Site>(
     let service = service_fn(move |request: Request<Incoming>| {
         greet.notify_one();
         let site = site.clone();
-        async move {
-            Ok::<_, Infallible>(match check_head(&request) {
-                Ok(()) => site.answer(request.map(Body::new), peer).await,
+        let answer = move |request| async move {
+            match check_head(&request) {
+                Ok(()) => site.answer(request, peer).await,
                 Err(error) => error.into_response(),
-            })
-        }
+            }
+        };
+        draining(request.map(Body::new), answer).map(Ok::<_, Infallible>)
     });
     let mut builder = auto::Builder::new(TokioExecutor::new());
     builder.http1().timer(TokioTimer::new()).header_read_timeout(IDLE);
@@ -199,5 +206,86 @@ impl Serving {
         drop(self.closing);
         self.tasks.close();
         self.tasks.wait().await;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::atomic::{AtomicUsize, Ordering};
+
+    use tokio::io::{AsyncReadExt, AsyncWriteExt, duplex};
+
+    use super::*;
+
+    /// Refuses each request unread, and numbers its answers.
+    #[derive(Default)]
+    struct Refuser(AtomicUsize);
+
+    impl Site for Refuser {
+        fn admits(&self, _: IpAddr) -> bool {
+            true
+        }
+
+        async fn answer(self: Arc<Self>, _: Request, _: IpAddr) -> Response {
+            let number = self.0.fetch_add(1, Ordering::Relaxed) + 1;
+            (StatusCode::FORBIDDEN, [("number", number.to_string())]).into_response()
+        }
+    }
+
+    const GET: &[u8] = b"GET / HTTP/1.1\r\n\r\n";
+
+    /// A connection that holds so little that a body which is not read cannot be sent.
+    fn connect() -> impl AsyncRead + AsyncWrite + Unpin {
+        let (client, server) = duplex(4096);
+        let (peer, site) = (IpAddr::from([127, 0, 0, 1]), Arc::new(Refuser::default()));
+        tokio::spawn(converse(server, peer, site, CancellationToken::new()));
+        client
+    }
+
+    /// Sends all of a request, and only then reads the head of its answer.
+    async fn ask(stream: &mut (impl AsyncRead + AsyncWrite + Unpin), request: &[u8]) -> String {
+        stream.write_all(request).await.unwrap();
+        let mut head = String::new();
+        while !head.ends_with("\r\n\r\n") {
+            head.push(stream.read_u8().await.unwrap().into());
+        }
+        head
+    }
+
+    #[tokio::test]
+    async fn a_refusal_reaches_a_client_that_is_still_writing_and_its_connection_serves_on() {
+        let (mut client, body) = (connect(), "x".repeat(0x40000));
+        for framed in [
+            format!("Content-Length: {}\r\n\r\n{body}", body.len()),
+            format!("Transfer-Encoding: chunked\r\n\r\n40000\r\n{body}\r\n0\r\n\r\n"),
+        ] {
+            let request = format!("POST / HTTP/1.1\r\n{framed}");
+            assert!(ask(&mut client, request.as_bytes()).await.starts_with("HTTP/1.1 403"));
+        }
+        assert!(ask(&mut client, GET).await.contains("number: 3"));
+    }
+
+    #[tokio::test]
+    async fn a_header_too_many_is_refused() {
+        for (count, status) in [(100, "HTTP/1.1 403"), (101, "HTTP/1.1 431")] {
+            let request = format!("GET / HTTP/1.1\r\n{}\r\n", "a: b\r\n".repeat(count));
+            assert!(ask(&mut connect(), request.as_bytes()).await.starts_with(status), "{count}");
+        }
+    }
+
+    #[tokio::test]
+    async fn a_connection_too_many_waits_until_another_ends() {
+        let listener = Listener::bind(([127, 0, 0, 1], 0).into(), None).unwrap();
+        let address = listener.address();
+        let _serving = listener.serve_at_most(1, Arc::new(Refuser::default()));
+        let mut first = TcpStream::connect(address).await.unwrap();
+        assert!(ask(&mut first, GET).await.contains("number: 1"));
+        let mut second = TcpStream::connect(address).await.unwrap();
+        second.write_all(GET).await.unwrap();
+        for number in 2..9 {
+            assert!(ask(&mut first, GET).await.contains(&format!("number: {number}")));
+        }
+        drop(first);
+        assert!(ask(&mut second, b"").await.contains("number: 9"));
     }
 }

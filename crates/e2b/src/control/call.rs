@@ -23,7 +23,6 @@ use crate::{
 
 const MAX_BODY_BYTES: usize = 1 << 20;
 const BODY_TIMEOUT: Duration = Duration::from_secs(30);
-const REFUSED_BODY_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub(super) struct Call {
     pub(super) sandboxes: Sandboxes,
@@ -44,13 +43,6 @@ pub(super) fn typed<T: DeserializeOwned>(field: &str, json: &Value) -> Answer<T>
         let path = Some(path.trim_matches('.')).filter(|path| !path.is_empty());
         ApiError::invalid(format_args!("{:.200}: {why:.200}", path.unwrap_or("the body")))
     })
-}
-
-/// A connection with an unread body is closed, under a client that is about to use it again.
-pub(super) async fn discard(request: Request) {
-    let mut body = Limited::new(request.into_body(), MAX_BODY_BYTES);
-    let rest = async { while let Some(Ok(_)) = body.frame().await {} };
-    let _ = timeout(REFUSED_BODY_TIMEOUT, rest).await;
 }
 
 impl Call {

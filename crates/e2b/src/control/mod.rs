@@ -36,13 +36,7 @@ pub(crate) async fn serve(sandboxes: &Sandboxes, keys: &Keys, request: Request) 
         traceparent = traceparent.filter(|value| value.len() <= 128),
     );
     let answer = async {
-        let key = match keys.authenticate(request.headers()) {
-            Ok(key) => key,
-            Err(refusal) => {
-                call::discard(request).await;
-                return Err(refusal);
-            }
-        };
+        let key = keys.authenticate(request.headers())?;
         span.record("namespace", &key.namespace);
         let call = Call::read(sandboxes.clone(), key, request).await?;
         sandboxes.to_its_end(dispatch(call).instrument(span.clone())).await

@@ -124,17 +124,11 @@ impl Rpc {
         let read = async {
             if self.is_stream() {
                 let message = self.next_message().await?;
-                let message =
-                    message.ok_or_else(|| Failure::invalid("the request has no message"))?;
-                // Only a connection whose request was read to its end serves another.
-                while self.fill().await? {
-                    self.unread.clear();
-                }
-                return Ok(message);
+                return message.ok_or_else(|| Failure::invalid("the request has no message"));
             }
             self.require_json()?;
             while self.fill().await? {
-                self.require_fit(self.unread.len()).await?;
+                require_fit(self.unread.len())?;
             }
             parse(&std::mem::take(&mut self.unread))
         };
@@ -149,7 +143,7 @@ impl Rpc {
         loop {
             if let Some(&[_flags, a, b, c, d]) = self.unread.first_chunk() {
                 let length = u32::from_be_bytes([a, b, c, d]) as usize;
-                self.require_fit(length).await?;
+                require_fit(length)?;
                 if self.unread.len() >= HEADER_BYTES + length {
                     self.unread.advance(HEADER_BYTES);
                     return parse(&self.unread.split_to(length)).map(Some);
@@ -161,14 +155,6 @@ impl Rpc {
                 false => return Err(Failure::invalid("the request ends inside a message")),
             }
         }
-    }
-
-    async fn require_fit(&mut self, length: usize) -> Outcome<()> {
-        if length <= MAX_MESSAGE_BYTES {
-            return Ok(());
-        }
-        discard(&mut self.body).await;
-        Err(Failure::invalid("the message is larger than 16 MiB: send it in parts"))
     }
 
     /// Answers with `messages`, and with `keepalive` whenever they are long in coming.
@@ -200,10 +186,11 @@ impl Rpc {
     }
 }
 
-/// Reads on for a while, since a client that is cut off while it sends never sees the answer.
-pub(super) async fn discard(body: &mut BodyDataStream) {
-    let to_the_end = async { while let Some(Ok(_)) = body.next().await {} };
-    let _ = timeout(Duration::from_secs(5), to_the_end).await;
+fn require_fit(length: usize) -> Outcome<()> {
+    if length > MAX_MESSAGE_BYTES {
+        return Err(Failure::invalid("the message is larger than 16 MiB: send it in parts"));
+    }
+    Ok(())
 }
 
 /// Older Python SDKs write a fraction, such as `1500.0`.

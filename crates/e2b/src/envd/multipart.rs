@@ -12,6 +12,7 @@ use super::{
 
 /// The most bytes of one part's headers: the longest path, escaped.
 const MAX_HEADER_BYTES: usize = 16 << 10;
+const MAX_FILES: usize = 10_000;
 
 /// The boundary, if the content type is that of a form.
 pub(super) fn boundary(content_type: &str) -> Outcome<Option<String>> {
@@ -31,6 +32,7 @@ pub(super) struct Form<'a, C> {
     has_escapes: bool,
     unread: BytesMut,
     is_in_part: bool,
+    files: usize,
 }
 
 impl<'a, C: Chunks> Form<'a, C> {
@@ -42,6 +44,7 @@ impl<'a, C: Chunks> Form<'a, C> {
             // So what precedes the first boundary reads as a part, which is skipped.
             unread: BytesMut::from("\r\n"),
             is_in_part: true,
+            files: 0,
         }
     }
 
@@ -78,6 +81,12 @@ impl<'a, C: Chunks> Form<'a, C> {
                 .map_or("", |(_, value)| value);
             let get = |name| parameter(disposition, name, self.has_escapes);
             if get("name").is_some_and(|name| name == "file") {
+                self.files += 1;
+                if self.files > MAX_FILES {
+                    return Err(Failure::invalid(format_args!(
+                        "the form has over {MAX_FILES} files"
+                    )));
+                }
                 return Ok(Some(unescape(&get("filename").unwrap_or_default())));
             }
         }
@@ -213,6 +222,13 @@ mod tests {
     async fn endless_headers_are_refused() {
         let body = part("b", &"x".repeat(MAX_HEADER_BYTES), "");
         assert!(files(&body, "b", 999).await.unwrap_err().message.contains("16 KiB"));
+    }
+
+    #[tokio::test]
+    async fn a_file_too_many_is_refused() {
+        let body = |count| part("b", "name=file; filename=a", "").repeat(count) + "--b--";
+        assert_eq!(files(&body(10_000), "b", 999).await.unwrap().len(), 10_000);
+        assert!(files(&body(10_001), "b", 999).await.unwrap_err().message.contains("10000 files"));
     }
 
     fn files_at_once(body: &str, size: usize) -> Option<Vec<(String, String)>> {

@@ -189,17 +189,6 @@ pub(super) async fn send_input(call: &Call, mut rpc: Rpc) -> Outcome<Response> {
 }
 
 pub(super) async fn stream_input(call: &Call, mut rpc: Rpc) -> Outcome<Response> {
-    let answer = pass_input_on(call, &mut rpc).await;
-    if answer.is_err() {
-        // A client that is still writing would see a broken pipe, and not the reason.
-        let rest =
-            async { while let Ok(Some(StreamInputRequest { .. })) = rpc.next_message().await {} };
-        let _ = tokio::time::timeout(std::time::Duration::from_secs(2), rest).await;
-    }
-    answer
-}
-
-async fn pass_input_on(call: &Call, rpc: &mut Rpc) -> Outcome<Response> {
     let mut writer = None;
     while let Some(StreamInputRequest { start, data }) = rpc.next_message().await? {
         if let Some(start) = start {

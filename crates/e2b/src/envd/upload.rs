@@ -15,7 +15,7 @@ use serde_json::{Value, json};
 
 use super::{
     call::{Call, on_disk, only_entry},
-    connect::{discard, header_text},
+    connect::header_text,
     entry::base_name,
     failure::{Code, Failure, Outcome},
     filesystem::checked,
@@ -24,7 +24,6 @@ use super::{
 
 /// How long an upload may send nothing.
 const IDLE_LIMIT: Duration = Duration::from_secs(120);
-const MAX_FILES: usize = 10_000;
 /// What fits the extended attributes of every filesystem.
 const MAX_METADATA_BYTES: usize = 3 << 10;
 const MAX_KEY_BYTES: usize = 246;
@@ -51,10 +50,8 @@ pub(super) async fn serve(
     headers: &HeaderMap,
     body: Body,
 ) -> Outcome<Response> {
-    let mut body = body.into_data_stream();
-    let written = write_all(call, path, headers, &mut body).await;
-    discard(&mut body).await;
-    Ok(Json(written?).into_response())
+    let written = write_all(call, path, headers, &mut body.into_data_stream()).await?;
+    Ok(Json(written).into_response())
 }
 
 async fn write_all(
@@ -88,9 +85,6 @@ async fn write_all(
     while let Some(name) = form.next_file().await? {
         if !written.is_empty() && !path.is_empty() {
             return Err(Failure::invalid("path: it names one file, and the form has several"));
-        }
-        if written.len() == MAX_FILES {
-            return Err(Failure::invalid(format_args!("the form has over {MAX_FILES} files")));
         }
         let operation = write_to(if path.is_empty() { name } else { path.clone() })?;
         written.push(write(call, &operation, &mut form).await?);
