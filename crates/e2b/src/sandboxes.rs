@@ -3,7 +3,7 @@
 use std::{ops::Deref, sync::Arc, time::Duration};
 
 use cubelet_engine::Engine;
-use cubelet_sandbox_core::{Result, Sandbox, SandboxId};
+use cubelet_sandbox_core::{Sandbox, SandboxId};
 use tokio::sync::OwnedMutexGuard;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
@@ -71,20 +71,11 @@ pub(crate) fn no_such_sandbox(id: impl std::fmt::Display) -> ApiError {
 }
 
 impl Sandboxes {
-    pub(crate) fn engine(&self) -> &Engine {
-        &self.engine
-    }
-
     /// The sandbox whose access token passes a test, if it is awake or wakes for traffic.
-    pub(crate) async fn find_by_token(
-        &self,
-        fits: impl Fn(&str) -> bool,
-    ) -> Result<Option<Resolved>> {
-        let found = self.routes.all().into_iter().find(|it| fits(&it.lasting.tokens.access));
-        let Some(route) = found.and_then(|route| self.routes.refresh(route.id())) else {
-            return Ok(None);
-        };
-        Ok(self.awake(route).await.ok().map(|route| Resolved::from(&*route)))
+    pub(crate) async fn find_by_token(&self, fits: impl Fn(&str) -> bool) -> Option<Resolved> {
+        let found = self.routes.all().into_iter().find(|it| fits(&it.lasting.tokens.access))?;
+        let route = self.awake(self.routes.refresh(found.id())?).await.ok()?;
+        Some(Resolved::from(&*route))
     }
 
     /// A sandbox of another namespace is as absent as one that never was.

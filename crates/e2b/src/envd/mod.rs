@@ -66,7 +66,7 @@ impl Envd {
 
     /// Serves a request whose sender has shown the sandbox's access token.
     pub(crate) async fn serve(&self, sandbox: Resolved, request: Request) -> Response {
-        let call = Call::new(self.sandboxes.engine().clone(), sandbox);
+        let call = Call::new(self.sandboxes.engine.clone(), sandbox);
         match request.uri().path() {
             "/health" => StatusCode::NO_CONTENT.into_response(),
             "/files" => transfer(call, request).await.unwrap_or_else(Failure::into_plain_response),
@@ -86,12 +86,12 @@ impl Envd {
                 return Ok((StatusCode::NO_CONTENT, allowed).into_response());
             }
             let is_signer = signature::check(&query, &method, crate::now())?;
-            let found = self.sandboxes.find_by_token(is_signer).await?;
+            let found = self.sandboxes.find_by_token(is_signer).await;
             let sandbox = found.ok_or_else(|| {
                 let why = "the URL's signature is wrong, or its sandbox is paused or gone";
                 Failure::new(Code::Unauthenticated, why)
             })?;
-            transfer(Call::new(self.sandboxes.engine().clone(), sandbox), request).await
+            transfer(Call::new(self.sandboxes.engine.clone(), sandbox), request).await
         };
         let mut response = served.await.unwrap_or_else(Failure::into_plain_response);
         // These URLs are made to be handed to web pages.

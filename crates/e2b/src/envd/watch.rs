@@ -12,7 +12,6 @@ use cubelet_sandbox_core::{
     adapter::{ChangeKind, FileCall, FileChange, FileOperation, FileReply},
 };
 use futures_util::{StreamExt, stream};
-use ring::rand::{SystemRandom, generate};
 use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio_util::task::AbortOnDropHandle;
@@ -24,7 +23,10 @@ use super::{
     failure::{Code, Failure, Outcome},
     filesystem::checked,
 };
-use crate::lock;
+use crate::{
+    lock,
+    tokens::{hex, random},
+};
 
 /// The most watchers of one sandbox. Unlike streams, they stay when their client goes.
 const MAX_WATCHERS: usize = 32;
@@ -129,10 +131,7 @@ pub(super) struct Watchers(Mutex<HashMap<SandboxId, SandboxWatchers>>);
 impl Watchers {
     pub(super) async fn create(self: &Arc<Self>, call: &Call, mut rpc: Rpc) -> Outcome<Response> {
         let watch = begin(call, &mut rpc).await?;
-        let random = generate(&SystemRandom::new());
-        let random = random.map_err(|_| Failure::new(Code::Internal, "cannot get random bytes"))?;
-        let id = format!("w{:016x}", u64::from_le_bytes(random.expose()));
-
+        let id = format!("w{}", hex(&random::<8>()?));
         let mut all = lock(&self.0);
         let own = all.entry(call.id).or_insert_with(|| self.for_sandbox(call.clone()));
         if own.by_id.len() >= MAX_WATCHERS {
