@@ -11,6 +11,7 @@
 
 #![forbid(unsafe_code)]
 
+mod duration;
 mod fault;
 mod file;
 #[cfg(test)]
@@ -20,6 +21,8 @@ mod schema;
 mod show;
 mod syntax;
 
+#[doc(hidden)]
+pub use duration::{MAX_DURATION, parse_duration};
 pub use file::{Parsed, parse};
 pub use show::{sandbox_to_json, to_json};
 

@@ -3,6 +3,21 @@
 //! [`objects`], [`pod`], [`container`] and [`volume`] are the table. [`Checker`] holds a document
 //! to it, and gives the fields that are honoured as JSON.
 
+/// A kind of object that has a spec and a status.
+macro_rules! kind {
+    ($name:literal, $fields:expr) => {
+        Shape {
+            name: $name,
+            fields: &[
+                optional("apiVersion kind", Text),
+                required("metadata", Map(&METADATA)),
+                required("spec", Map($fields)),
+                STATUS,
+            ],
+        }
+    };
+}
+
 mod check;
 mod container;
 mod hint;

@@ -11,45 +11,10 @@ const SECRET_TYPES: &str = "Opaque kubernetes.io/tls kubernetes.io/basic-auth \
 const PROTECTIONS: &str = "kubernetes.io/pv-protection kubernetes.io/pvc-protection";
 const ONE_POD: &str = "a Sandbox is one running pod; use pause, or a Deployment";
 
-pub(crate) static POD: Shape = Shape {
-    name: "Pod",
-    fields: &[
-        optional("apiVersion kind", Text),
-        required("metadata", Map(&METADATA)),
-        required("spec", Map(&pod::SPEC)),
-        STATUS,
-    ],
-};
-
-pub(crate) static SANDBOX: Shape = Shape {
-    name: "Sandbox",
-    fields: &[
-        optional("apiVersion kind", Text),
-        required("metadata", Map(&METADATA)),
-        required("spec", Map(&SANDBOX_SPEC)),
-        STATUS,
-    ],
-};
-
-pub(crate) static DEPLOYMENT: Shape = Shape {
-    name: "Deployment",
-    fields: &[
-        optional("apiVersion kind", Text),
-        required("metadata", Map(&METADATA)),
-        required("spec", Map(&DEPLOYMENT_SPEC)),
-        STATUS,
-    ],
-};
-
-pub(crate) static REPLICA_SET: Shape = Shape {
-    name: "ReplicaSet",
-    fields: &[
-        optional("apiVersion kind", Text),
-        required("metadata", Map(&METADATA)),
-        required("spec", Map(&REPLICA_SET_SPEC)),
-        STATUS,
-    ],
-};
+pub(crate) static POD: Shape = kind!("Pod", &pod::SPEC);
+pub(crate) static SANDBOX: Shape = kind!("Sandbox", &SANDBOX_SPEC);
+pub(crate) static DEPLOYMENT: Shape = kind!("Deployment", &DEPLOYMENT_SPEC);
+pub(crate) static REPLICA_SET: Shape = kind!("ReplicaSet", &REPLICA_SET_SPEC);
 
 pub(crate) static CONFIG_MAP: Shape = Shape {
     name: "ConfigMap",

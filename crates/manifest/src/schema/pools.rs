@@ -9,20 +9,6 @@ use super::{
     one_of, optional, pod, required,
 };
 
-macro_rules! kind {
-    ($name:literal, $fields:expr) => {
-        Shape {
-            name: $name,
-            fields: &[
-                optional("apiVersion kind", Text),
-                required("metadata", Map(&METADATA)),
-                required("spec", Map($fields)),
-                STATUS,
-            ],
-        }
-    };
-}
-
 pub(crate) static SET: Shape = kind!("SandboxSet", &SET_SPEC);
 pub(crate) static CLAIM: Shape = kind!("SandboxClaim", &CLAIM_SPEC);
 pub(crate) static SANDBOX_TEMPLATE: Shape = kind!("SandboxTemplate", &TEMPLATE_SPEC);
@@ -72,8 +58,6 @@ fn is_duration(text: &str) -> Result<(), String> {
 }
 
 pub(crate) fn duration(text: &str) -> Option<Duration> {
-    /// Far enough, and safe to add to any clock.
-    const MAX: Duration = Duration::from_secs(10 * 365 * 86_400);
     // The parser would read `5M` as months, where minutes were probably meant.
-    humantime::parse_duration(text).ok().filter(|time| *time <= MAX && !text.contains('M'))
+    crate::parse_duration(text).filter(|_| !text.contains('M'))
 }
