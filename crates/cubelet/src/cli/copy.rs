@@ -112,4 +112,21 @@ mod tests {
         assert_eq!(place("-").unwrap(), Place::Pipe);
         assert!(place("web:").is_err() && place("").is_err());
     }
+
+    #[test]
+    fn fuzzed_copy_paths_lose_nothing_and_name_no_sandbox_with_a_slash() {
+        cubelet_fuzz::fuzz(&["web:/a:b", "./a:b", "-"], |bytes| {
+            let written: OsString = match Place::parse(std::ffi::OsStr::from_bytes(bytes).into()) {
+                Ok(Place::Sandbox { name, path }) => {
+                    assert!(!name.is_empty() && !name.contains('/') && !path.is_empty());
+                    format!("{name}:{path}").into()
+                }
+                Ok(Place::Local(path)) => path.into(),
+                Ok(Place::Pipe) => "-".into(),
+                Err(_) => return false,
+            };
+            assert_eq!(written.as_bytes(), bytes);
+            true
+        });
+    }
 }

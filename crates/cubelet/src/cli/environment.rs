@@ -178,6 +178,27 @@ mod tests {
         assert_eq!(resolved, expected.map(|(k, v)| (k.to_owned(), v.to_owned())));
     }
 
+    #[test]
+    fn fuzzed_env_files_are_refused_at_one_of_their_lines_or_read_the_same_once_written() {
+        let seed = "# note\nexport A = b # why\nB=\"c\\n\\\"\\$\"\nC='d\ne' # why\nD\n";
+        let line = |(name, value): &Assignment| match value {
+            Some(value) => {
+                format!("{name}=\"{}\"\n", value.replace('\\', "\\\\").replace('"', "\\\""))
+            }
+            None => format!("{name}\n"),
+        };
+        cubelet_fuzz::fuzz_text(&[seed], |text| match parse_file(text) {
+            Ok(read) => {
+                assert_eq!(parse_file(&String::from_iter(read.iter().map(line))).unwrap(), read);
+                true
+            }
+            Err((number, _)) => {
+                assert!((1..=text.lines().count()).contains(&number));
+                false
+            }
+        });
+    }
+
     proptest! {
         #![proptest_config(ProptestConfig {
             rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default()

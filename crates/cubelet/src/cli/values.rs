@@ -2,6 +2,7 @@
 
 use std::{path::PathBuf, time::Duration};
 
+use cubelet_manifest::{MAX_DURATION, parse_duration};
 use cubelet_sandbox_core::{
     Error, Quantity, Result, Timestamp,
     spec::{Port, Protocol},
@@ -28,14 +29,11 @@ pub(super) fn size(text: &str) -> Result<Quantity> {
 
 /// Seconds, or a time with units such as `1m30s`.
 pub(super) fn duration(text: &str) -> Result<Duration> {
-    /// Far enough, and safe to add to any clock.
-    const MAX: Duration = Duration::from_secs(10 * 365 * 86_400);
     let parsed = match text.parse() {
-        Ok(seconds) => Duration::try_from_secs_f64(seconds).ok(),
-        Err(_) => humantime::parse_duration(text).ok(),
+        Ok(seconds) => Duration::try_from_secs_f64(seconds).ok().filter(|it| *it <= MAX_DURATION),
+        Err(_) => parse_duration(text),
     };
-    (parsed.filter(|duration| *duration <= MAX))
-        .ok_or_else(|| Error::invalid("write a time like 30, 500ms or 1m30s, up to ten years"))
+    parsed.ok_or_else(|| Error::invalid("write a time like 30, 500ms or 1m30s, up to ten years"))
 }
 
 /// A point in time, or how long ago it was.
@@ -121,6 +119,7 @@ pub(super) fn bind(text: &str) -> Result<Bind> {
 mod tests {
     use std::net::Ipv4Addr;
 
+    use cubelet_fuzz::fuzz_text;
     use proptest::{prelude::*, test_runner::RngSeed};
 
     use super::*;
@@ -142,7 +141,8 @@ mod tests {
         for (text, millis) in [("0", 0), ("1.5", 1500), ("500ms", 500), ("1m30s", 90_000)] {
             assert_eq!(duration(text).unwrap(), Duration::from_millis(millis));
         }
-        for text in ["", "-1", "nan", "inf", "1e18", "soon"] {
+        for text in ["", "-1", "nan", "inf", "1e18", "soon", "3651d", "18446744073709551615s1000ms"]
+        {
             assert!(duration(text).is_err(), "{text}");
         }
     }
@@ -162,6 +162,52 @@ mod tests {
         for text in ["/data", ":/x", "a:b", "/a:/b:z", "/a:ro", ""] {
             assert!(bind(text).is_err(), "{text}");
         }
+    }
+
+    #[test]
+    fn fuzzed_size_flags_read_the_same_once_written() {
+        fuzz_text(&["64m", "1.5 GiB", "67108864b"], |text| {
+            let Ok(read) = size(text) else { return false };
+            assert!(!read.is_negative());
+            assert_eq!(size(&read.to_string()).unwrap().millis(), read.millis());
+            true
+        });
+    }
+
+    #[test]
+    fn fuzzed_time_flags_are_bounded_and_read_the_same_once_written() {
+        fuzz_text(&["1.5", "1h 1m30.5s", "1s1000ms", "9y", "2030-01-31T12:00:00Z"], |text| {
+            let is_point = since(text).is_ok();
+            if let Ok(read) = duration(text) {
+                assert!(is_point && read <= MAX_DURATION);
+                assert_eq!(duration(&format!("{}ns", read.as_nanos())).unwrap(), read);
+            }
+            is_point
+        });
+    }
+
+    #[test]
+    fn fuzzed_port_flags_read_the_same_once_written() {
+        fuzz_text(&["80", "8080:80", "127.0.0.1:5353:53/udp", "0.0.0.0::80/TCP"], |text| {
+            let Ok(read) = port(text) else { return false };
+            let (ip, host) =
+                (read.host_ip.unwrap_or(Ipv4Addr::UNSPECIFIED), read.host_port.unwrap());
+            let written = format!("{ip}:{host}:{}/{}", read.container_port, read.protocol);
+            assert_ne!(read.container_port, 0);
+            assert_eq!(port(&written).unwrap(), read);
+            true
+        });
+    }
+
+    #[test]
+    fn fuzzed_mount_flags_lose_nothing_and_have_an_absolute_target() {
+        fuzz_text(&["./a:b:/data", "/srv:/srv:ro", "a:/b:rw"], |text| {
+            let Ok(Bind { source, target, read_only }) = bind(text) else { return false };
+            assert!(target.starts_with('/') && !source.as_os_str().is_empty());
+            let mode = text.strip_prefix(&format!("{}:{target}", source.display())).unwrap();
+            assert!(matches!((mode, read_only), ("" | ":rw", false) | (":ro", true)));
+            true
+        });
     }
 
     proptest! {

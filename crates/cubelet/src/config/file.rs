@@ -203,4 +203,44 @@ mod tests {
             [directory.path().join("ca.pem"), PathBuf::from("/etc/ca.pem")]
         );
     }
+
+    #[test]
+    fn deep_nesting_is_refused() {
+        let nested = |depth| format!("node: {{a: {}{}}}", "[".repeat(depth), "]".repeat(depth));
+        assert!(read(&nested(10)).is_ok());
+        assert!(read(&nested(17)).is_err());
+    }
+
+    #[test]
+    fn fuzzed_config_files_are_refused_by_name_or_read_alike_as_windows_saves_them() {
+        let seeds = [
+            "root: state\nlisten: 127.0.0.1:8787\nlog: {level: debug}\nextraCas: [&a ca.pem, *a]\n",
+            "proxy:\n  http: http://u:p@proxy.example.com:3128\n  noProxy: a, .b\n",
+            r#"{"engine": {"pidsLimit": 64}, "runtimeClasses": {"a": {"path": "bin/runsc"}}}"#,
+            "node:\n  deadContainerTTL: 1h30m\n  systemReserved: cpu=500m,memory=1Gi\n",
+            "kind: KubeletConfiguration\nevictionHard: {memory.available: 500Mi}\n",
+        ];
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let saved = |bytes: &[u8]| {
+            fs::write(&file, bytes).unwrap();
+            load(file.path())
+        };
+        cubelet_fuzz::fuzz_text(&seeds, |text| {
+            let mut config = match saved(text.as_bytes()) {
+                Ok(config) => config,
+                Err(error) => {
+                    assert_eq!(error.kind(), crate::ErrorKind::InvalidArgument);
+                    assert!(error.message().contains(file.path().to_str().unwrap()), "{error}");
+                    return false;
+                }
+            };
+            assert!(config.root.is_absolute() && config.socket.is_absolute());
+            assert!(config.extra_cas.iter().all(|path| path.is_absolute()));
+            let windows = format!("\u{feff}{}", text.replace("\r\n", "\n").replace('\n', "\r\n"));
+            let windows = Vec::from_iter(windows.encode_utf16().flat_map(u16::to_le_bytes));
+            assert_eq!(format!("{:?}", saved(&windows).unwrap()), format!("{config:?}"));
+            // Not `resolve`, which would open any file that the input names.
+            node::apply(config.node.take().unwrap_or_default(), &mut config).is_ok()
+        });
+    }
 }
