@@ -130,7 +130,7 @@ pub struct KubeNode {
 
 impl KubeNode {
     /// Stops talking to the cluster, and closes the node's port.
-    pub async fn shutdown(&self) {
+    pub async fn shutdown(self) {
         self.shared.stopping.cancel();
         self.shared.tasks.close();
         self.shared.tasks.wait().await;
