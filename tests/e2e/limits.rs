@@ -1,5 +1,10 @@
 //! The limits that the daemon holds requests to. Those of one spec or file are tested where it is read.
 
+use std::{
+    io::{Read, Write},
+    net::TcpStream,
+};
+
 use serde_json::{Value, json};
 
 use crate::support::{
@@ -74,5 +79,58 @@ fn a_sandbox_runs_out_of_terminals_and_of_room_in_dev() {
         assert_eq!(node.command("run --rm host python3 -c").arg(terminals).finish().ok(), "256");
         let fill = "for dir in /dev /dev/shm; do fallocate -l 63M $dir/a && ! fallocate -l 2M $dir/b && echo full; done";
         assert_eq!(node.sh("run --rm host", fill), "full\nfull");
+    });
+}
+
+const E2B: &str = "127.0.0.1:8787";
+
+/// Sends all of a request to the E2B API, and only then reads the status and the JSON of its answer.
+fn post(path: &str, headers: &str, body: impl ToString) -> (u16, Value) {
+    let (mut stream, body) = (TcpStream::connect(E2B).unwrap(), body.to_string());
+    // Under HTTP/1.0 the answer is not chunked, and ends with the connection.
+    let head = format!("POST {path} HTTP/1.0\r\nContent-Type: application/json\r\n{headers}");
+    write!(stream, "{head}\r\nContent-Length: {}\r\n\r\n{body}", body.len()).unwrap();
+    let mut answer = String::new();
+    stream.read_to_string(&mut answer).unwrap();
+    let (head, body) = answer.split_once("\r\n\r\n").unwrap();
+    (head.split(' ').nth(1).unwrap().parse().unwrap(), serde_json::from_str(body).unwrap())
+}
+
+#[track_caller]
+fn assert_refused((status, answer): (u16, Value), expected: u16, words: &str) {
+    let message = answer["message"].as_str().unwrap_or_default();
+    assert!(status == expected && message.contains(words), "{status}: {message}");
+}
+
+#[test]
+fn an_e2b_request_past_a_limit_is_refused_by_it() {
+    on_host(|node| {
+        node.configure(&format!("listen: {E2B}"));
+        node.start();
+        let key = format!("X-API-Key: {}", node.read("root/api-key").trim());
+        let large = json!({ "templateID": "base", "metadata": { "a": "x".repeat(64 << 10) } });
+        assert_refused(post("/sandboxes", &key, large), 400, "64 KiB");
+        // More than the sockets hold, so the refusal comes while the client still writes.
+        assert_refused(post("/sandboxes", &key, " ".repeat(16 << 20)), 413, "1 MiB");
+
+        let (status, made) =
+            post("/sandboxes", &key, json!({ "templateID": "base", "timeout": 3600 }));
+        assert_eq!(status, 201, "{made}");
+        let [id, token] = ["sandboxID", "envdAccessToken"].map(|it| made[it].as_str().unwrap());
+        let (fork, token) = (format!("/sandboxes/{id}/fork"), format!("X-Access-Token: {token}"));
+        assert_refused(post(&fork, &key, json!({ "count": 21 })), 400, "1 and 20");
+        let long_key = format!("{token}\r\nX-Metadata-{}: a", "k".repeat(247));
+        assert_refused(post("/files?path=/tmp/a", &long_key, "a"), 400, "246 bytes");
+
+        // With long paths, few entries fill a listing.
+        let path = format!("/tmp/deep{}", format!("/{}", "d".repeat(250)).repeat(15));
+        let exec = format!("exec {id}");
+        node.sh(
+            &exec,
+            &format!("mkdir -p {path} && cd {path} && seq -f %0250g 8000 | xargs touch"),
+        );
+        let listed = post("/filesystem.Filesystem/ListDir", &token, json!({ "path": path }));
+        node.sh(&exec, "rm -r /tmp/deep");
+        assert_refused(listed, 400, "32 MiB");
     });
 }

@@ -125,3 +125,15 @@ pub struct Manifest {
     /// The manifest, with its status. A Secret's values are left out.
     pub json: Value,
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn warnings_past_the_limit_are_counted() {
+        let secret = "{apiVersion: v1, kind: Secret, metadata: {name: a}, type: odd}";
+        let request = ApplyRequest::new(vec![ManifestFile::new("f", secret); 1002]);
+        assert_eq!(request.parse().unwrap().warnings[1000..], ["and 2 more warnings"]);
+    }
+}

@@ -164,4 +164,10 @@ mod tests {
         let _socket = Socket::bind(&live, None).await.unwrap();
         UnixStream::connect(&live).await.unwrap();
     }
+
+    #[test]
+    fn a_path_has_at_most_107_bytes() {
+        assert!(address(Path::new(&"x".repeat(107))).is_ok());
+        assert!(address(Path::new(&"x".repeat(108))).unwrap_err().message().contains("107 bytes"));
+    }
 }

@@ -78,4 +78,14 @@ mod tests {
         assert_eq!(file("Default", Value::Null), resolver_file(&host));
         assert_eq!(file("None", json!({ "nameservers": ["192.0.2.9"] })), "nameserver 192.0.2.9\n");
     }
+
+    #[test]
+    fn servers_and_search_domains_past_the_limits_are_left_out() {
+        let servers = Vec::from_iter((1..=4).map(|number| format!("192.0.2.{number}")));
+        let searches = Vec::from_iter((0..33).map(|number| format!("d{number}")));
+        let config = json!({ "nameservers": servers, "searches": searches });
+        let pod = json!({ "spec": { "dnsPolicy": "None", "dnsConfig": config } });
+        let resolver = resolver(&pod, &Settings::default(), &Resolver::default());
+        assert_eq!((resolver.servers.len(), &resolver.search[..]), (3, &searches[..32]));
+    }
 }
