@@ -1,6 +1,6 @@
 //! The forms that names and labels take. They are Kubernetes', and safe as parts of a path.
 
-use std::fmt::Display;
+use std::{collections::BTreeMap, fmt::Display};
 
 use crate::{Error, Metadata, Result, text::quoted};
 
@@ -61,24 +61,30 @@ impl Metadata {
     pub fn validate(&self) -> Result<()> {
         object_name("metadata.name", &self.name)?;
         dns_label("metadata.namespace", &self.namespace)?;
-        self.validate_labels()
+        check_labels("metadata", &self.labels, &self.annotations)
     }
+}
 
-    pub(crate) fn validate_labels(&self) -> Result<()> {
-        let too_many = format_args!("there can be at most {MAX_LABELS}");
-        require(self.labels.len() <= MAX_LABELS, "metadata.labels", too_many)?;
-        for (key, value) in &self.labels {
-            label_key("metadata.labels", key)?;
-            let rule = "use at most 63 letters, digits, '-', '_' and '.', with a letter or digit at each end";
-            require(
-                value.is_empty() || is_label_word(value),
-                format_args!("metadata.labels.{key}"),
-                format_args!("{} is not a valid value: {rule}", quoted(value)),
-            )?;
-        }
-        let bytes: usize =
-            self.annotations.iter().map(|(key, value)| key.len() + value.len()).sum();
-        require(bytes <= MAX_ANNOTATION_BYTES, "metadata.annotations", "they exceed 256 KiB")?;
-        self.annotations.keys().try_for_each(|key| label_key("metadata.annotations", key))
+/// Checks the labels and annotations that are fields of `parent`.
+pub(crate) fn check_labels(
+    parent: &str,
+    labels: &BTreeMap<String, String>,
+    annotations: &BTreeMap<String, String>,
+) -> Result<()> {
+    let field = format_args!("{parent}.labels");
+    require(labels.len() <= MAX_LABELS, field, format_args!("there can be at most {MAX_LABELS}"))?;
+    for (key, value) in labels {
+        label_key(field, key)?;
+        let rule =
+            "use at most 63 letters, digits, '-', '_' and '.', with a letter or digit at each end";
+        require(
+            value.is_empty() || is_label_word(value),
+            format_args!("{field}.{key}"),
+            format_args!("{} is not a valid value: {rule}", quoted(value)),
+        )?;
     }
+    let field = format_args!("{parent}.annotations");
+    let bytes: usize = annotations.iter().map(|(key, value)| key.len() + value.len()).sum();
+    require(bytes <= MAX_ANNOTATION_BYTES, field, "they exceed 256 KiB")?;
+    annotations.keys().try_for_each(|key| label_key(field, key))
 }

@@ -42,7 +42,8 @@ impl Sandbox {
     }
 }
 
-/// The identity of a sandbox, or of another object. A caller gives the first four fields; the engine sets the rest.
+/// The identity of a sandbox, or of another object. A caller gives the first four fields; the
+/// engine sets the rest.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
 #[non_exhaustive]

@@ -62,7 +62,7 @@ impl fmt::Display for Feature {
 impl Feature {
     /// What a spec asks for, each with the field that does so.
     pub fn needed_by(spec: &SandboxSpec) -> Vec<(Self, String)> {
-        let sidecars = spec.init_containers.iter().filter(|each| each.restart_policy.is_some());
+        let sidecars = spec.init_containers.iter().filter(|each| each.is_sidecar());
         let at_once = spec.containers.len() + sidecars.count();
         let own = [
             (Self::Network, "network.mode", spec.network.mode != NetworkMode::None),

@@ -3,7 +3,7 @@
 //! Every method that makes something has one that undoes it. An undo needs only the sandbox's ID,
 //! can be run twice, and works after a half-finished attempt or a crash. Unless a method says that
 //! it can be dropped, the engine polls it to its end. A method that an adapter leaves out fails
-//! with [`ErrorKind::Unimplemented`].
+//! with [`ErrorKind::Unimplemented`], unless it is an undo: that does nothing.
 
 mod feature;
 mod files;

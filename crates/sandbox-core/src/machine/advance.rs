@@ -148,7 +148,7 @@ impl Machine {
         {
             let why = ending.cause.as_ref().map_or("its containers exited", |cause| &cause.message);
             let message = format_args!("the sandbox ended before it was ready: {why}");
-            self.refuse(Error::new(ErrorKind::FailedPrecondition, message));
+            self.refuse(Error::unmet(message));
         }
     }
 

@@ -11,7 +11,7 @@ use super::{
     stop::{Cause, Grace, Stop},
 };
 use crate::{
-    Error, ErrorKind, Severity, Signal, Timestamp,
+    Error, Severity, Signal, Timestamp,
     backoff::{Backoff, STABLE_AFTER, WORKLOAD},
     spec::RestartPolicy,
     status::Terminated,
@@ -142,7 +142,7 @@ impl Machine {
     pub(super) fn role(&self, index: usize) -> Role {
         match self.spec().init_containers.get(index) {
             None => Role::Main,
-            Some(container) if container.restart_policy.is_some() => Role::Sidecar,
+            Some(container) if container.is_sidecar() => Role::Sidecar,
             Some(_) => Role::Init,
         }
     }
@@ -225,7 +225,7 @@ impl Machine {
             self.tell(Severity::Warning, "BackOff", message);
         }
         if blocks_the_rest {
-            self.refuse(Error::new(ErrorKind::FailedPrecondition, format_args!("init {how}")));
+            self.refuse(Error::unmet(format_args!("init {how}")));
         }
     }
 
@@ -243,7 +243,7 @@ impl Machine {
 
     pub(super) fn stop_unhealthy(&mut self, index: usize, grace: Option<Duration>, why: &str) {
         let message = format!("container {} was stopped: {why}", self.name(index));
-        self.refuse(Error::new(ErrorKind::FailedPrecondition, message));
+        self.refuse(Error::unmet(message));
         let grace = Grace::new(self.now(), self.grace(grace));
         self.stop_container(index, grace, Cause::Unhealthy, why);
     }

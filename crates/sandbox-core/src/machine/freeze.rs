@@ -105,7 +105,7 @@ impl Machine {
             if slot.run.is_none() && !slot.remains.iter().any(|(kept, _)| *kept == number) {
                 let why = if slot.runs == 0 { "has not started" } else { "has been collected" };
                 let message = format_args!("container {container} {why}");
-                return Err(Error::new(ErrorKind::FailedPrecondition, message));
+                return Err(Error::unmet(message));
             }
             Ok(Attempt { sandbox: self.sandbox().metadata.uid, container, number })
         });

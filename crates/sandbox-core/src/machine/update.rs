@@ -66,7 +66,7 @@ impl Machine {
         let wanted = Edition { labels: metadata.labels, annotations: metadata.annotations, spec };
         if self.record.paused_since.is_some() && !self.to_restart(&wanted.spec).is_empty() {
             let why = "its image cannot change while it is paused; resume it first";
-            return self.answer_update(Err(Error::new(ErrorKind::FailedPrecondition, why)));
+            return self.answer_update(Err(Error::unmet(why)));
         }
         match self.is_ending() {
             true => self.adopt_edition(wanted),
@@ -223,8 +223,8 @@ impl Machine {
 
     /// Goes back to the old edition, if this container's failure to start is an update's.
     pub(super) fn fall_back(&mut self, index: usize, attempt: u32, error: &Error) {
-        let is_its_doing = |update: &mut Box<Update>| matches!(&update.stage, Stage::Swap(runs) if runs.contains(&(index, attempt)));
-        if let Some(update) = self.record.update.take_if(is_its_doing) {
+        let is_its_doing = self.swapping().contains(&(index, attempt));
+        if let Some(update) = self.record.update.take_if(|_| is_its_doing) {
             self.record.slots[index].complete = self.is_ending();
             let failed = self.show_edition(update.other);
             self.enter(Stage::Undo(Some(error.clone())), failed);

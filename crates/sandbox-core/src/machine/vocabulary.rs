@@ -98,7 +98,8 @@ pub enum Task {
         /// Which container.
         container: usize,
     },
-    /// Start a container on a fresh root filesystem. Gives [`Outcome::Done`] or [`Outcome::Unmet`].
+    /// Start a container on the root filesystem of its [plan](super::Machine::rootfs_plan). Gives
+    /// [`Outcome::Done`] or [`Outcome::Unmet`].
     Start {
         /// Which container.
         container: usize,
@@ -132,7 +133,7 @@ pub enum Task {
         /// Freeze the sandbox first, and thaw it after.
         freeze: bool,
     },
-    /// Get the image that the [target](super::Machine::target_of) has for a container that runs.
+    /// Get the image that the [target](super::Machine::target_of) has for a container.
     Fetch {
         /// Which container.
         container: usize,

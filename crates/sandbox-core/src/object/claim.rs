@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::Set;
 use crate::{
     Error, ErrorKind, Metadata, Origin, Result, Sandbox, SandboxId, Timestamp,
-    names::{object_name, require},
+    names::{check_labels, object_name, require},
     spec::{SandboxSpec, ShutdownPolicy, check_variables},
     text::is_default,
 };
@@ -127,9 +127,7 @@ impl ClaimSpec {
         object_name("spec.setName", &self.set_name)?;
         let range = format_args!("{} is not between 1 and {MAX_REPLICAS}", self.replicas);
         require((1..=MAX_REPLICAS).contains(&self.replicas), "spec.replicas", range)?;
-        let (labels, annotations) = (self.labels.clone(), self.annotations.clone());
-        let checked = Metadata { labels, annotations, ..Metadata::default() }.validate_labels();
-        checked.map_err(|error| Error::invalid(error.message().replacen("metadata", "spec", 1)))?;
+        check_labels("spec", &self.labels, &self.annotations)?;
         check_variables("spec.env", &self.env)
     }
 
@@ -168,7 +166,7 @@ impl SandboxClaim {
         let (name, wanted) = (&self.spec.set_name, self.spec.replicas as usize);
         if !set.spec.warm {
             let message = format_args!("set {name} is a Deployment; claim from a SandboxSet");
-            return Err(Error::new(ErrorKind::FailedPrecondition, message));
+            return Err(Error::unmet(message));
         }
         let mut stock: Vec<_> = members.iter().filter(|each| set.offers(each, now)).collect();
         // Those that have waited longest go first, so that none grows old.

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Kind, ObjectKey, Template};
 use crate::{
-    Error, ErrorKind, Metadata, Result, Sandbox, Timestamp,
+    Error, Metadata, Result, Sandbox, Timestamp,
     names::{dns_label, object_name, require},
     spec::{Container, SandboxSpec},
     text::is_default,
@@ -132,13 +132,13 @@ impl Snapshot {
             (_, Some(time)) if time <= now => format!("it expired at {time}"),
             _ => return Ok(()),
         };
-        Err(Error::new(ErrorKind::FailedPrecondition, why))
+        Err(Error::unmet(why))
     }
 
     /// The containers whose files it has.
     pub fn containers(&self) -> impl Iterator<Item = &Container> {
         let spec = &self.status.source.spec;
-        let sidecars = spec.init_containers.iter().filter(|each| each.restart_policy.is_some());
+        let sidecars = spec.init_containers.iter().filter(|each| each.is_sidecar());
         spec.containers.iter().chain(sidecars)
     }
 

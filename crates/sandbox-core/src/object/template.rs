@@ -6,10 +6,10 @@ use serde::{Deserialize, Serialize};
 
 use super::{Body, Object, Snapshot, SnapshotPhase};
 use crate::{
-    Error, ErrorKind, Metadata, Result, Sandbox, SandboxId, Timestamp,
+    Error, Metadata, Result, Sandbox, SandboxId, Timestamp,
     backoff::{Backoff, WORKLOAD},
     clock::Clock,
-    names::require,
+    names::{check_labels, require},
     spec::{Container, SandboxSpec, TerminationMessagePolicy, within},
     status::{Condition, ContainerState, Phase},
     text::is_default,
@@ -38,8 +38,7 @@ pub struct Template {
 
 impl Template {
     pub(super) fn complete(&mut self) -> Result<()> {
-        let (labels, annotations) = (self.labels.clone(), self.annotations.clone());
-        Metadata { labels, annotations, ..Metadata::default() }.validate_labels()?;
+        check_labels("metadata", &self.labels, &self.annotations)?;
         self.spec.fill_defaults();
         self.spec.validate()
     }
@@ -209,7 +208,7 @@ impl SandboxTemplate {
             let why = self.status.conditions.first().map(|condition| condition.message.as_str());
             let why = why.unwrap_or("its set-up has not begun");
             let message = format_args!("template {} is not ready: {why}", own.name);
-            return Err(Error::new(ErrorKind::FailedPrecondition, message));
+            return Err(Error::unmet(message));
         }
         template.spec.snapshot_name = format!("{}/{}", own.namespace, self.status.snapshot_name);
         Ok(template)

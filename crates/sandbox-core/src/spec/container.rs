@@ -97,6 +97,11 @@ impl Container {
         Self { image: image.into(), args, ..Self::default() }
     }
 
+    /// Whether an init container goes on running beside the others.
+    pub(crate) fn is_sidecar(&self) -> bool {
+        self.restart_policy.is_some()
+    }
+
     /// The number of the run whose root filesystem the run of this number has.
     #[doc(hidden)]
     pub fn rootfs_number(&self, run: u32) -> u32 {

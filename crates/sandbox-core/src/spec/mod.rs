@@ -104,6 +104,11 @@ impl SandboxSpec {
         self.init_containers.iter().chain(&self.containers)
     }
 
+    /// The ports that are published on the host.
+    pub fn published_ports(&self) -> impl Iterator<Item = &Port> {
+        self.all_containers().flat_map(|each| &each.ports).filter(|port| port.host_port.is_some())
+    }
+
     /// Whether a Secret reaches any container, as a variable or a file.
     pub fn uses_secrets(&self) -> bool {
         let in_variables = |container: &Container| {

@@ -37,7 +37,7 @@ impl SandboxSpec {
         for (index, container) in self.all_containers().enumerate() {
             let together = staying.saturating_add(amount(&container.resources));
             peak = peak.max(together);
-            if index >= self.init_containers.len() || container.restart_policy.is_some() {
+            if index >= self.init_containers.len() || container.is_sidecar() {
                 staying = together;
             }
         }

@@ -9,7 +9,7 @@ use std::{
     fmt::Display,
 };
 
-use super::{NetworkMode, Port, SandboxSpec};
+use super::{NetworkMode, SandboxSpec};
 use crate::{
     Context, Error, Result,
     adapter::Command,
@@ -63,11 +63,6 @@ impl SandboxSpec {
         (deadlines.into_iter()).try_for_each(|(field, seconds)| {
             require(seconds != Some(0), field, "has to be above 0")
         })
-    }
-
-    /// The ports that are published on the host.
-    pub fn published_ports(&self) -> impl Iterator<Item = &Port> {
-        self.all_containers().flat_map(|each| &each.ports).filter(|port| port.host_port.is_some())
     }
 
     fn check_names(&self) -> Result<()> {
