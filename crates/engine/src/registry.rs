@@ -10,6 +10,7 @@ use std::{
 use cubelet_sandbox_core::{
     DEFAULT_NAMESPACE, Error, ErrorKind, Metadata, Origin, Result, Sandbox, SandboxId,
     adapter::BoxStream,
+    object::{Kind, ObjectKey},
 };
 use futures_util::{StreamExt, TryStreamExt, stream};
 
@@ -116,9 +117,12 @@ impl Registry {
         lock(&self.index).owners.get(&id).cloned()
     }
 
-    pub(crate) fn named(&self, namespace: &str, name: &str) -> Option<Handle> {
+    /// `None` too for an object of another kind.
+    pub(crate) fn named(&self, key: &ObjectKey) -> Option<Handle> {
+        let name =
+            (key.kind == Kind::Sandbox).then(|| (key.namespace.clone(), key.name.clone()))?;
         let index = lock(&self.index);
-        index.owners.get(index.names.get(&(namespace.to_owned(), name.to_owned()))?).cloned()
+        index.owners.get(index.names.get(&name)?).cloned()
     }
 
     /// The sandboxes of a namespace that are not gone.

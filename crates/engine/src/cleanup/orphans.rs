@@ -131,7 +131,7 @@ pub(crate) async fn refuse_if_store_is_lost(root: &Path, adapters: &Adapters) ->
         store.display(),
         doubt.unknown.len()
     );
-    Err(Error::new(ErrorKind::FailedPrecondition, message))
+    Err(Error::unmet(message))
 }
 
 impl Shared {

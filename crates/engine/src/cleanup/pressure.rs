@@ -13,7 +13,13 @@ use super::{
     footprint::{Footprint, label, space},
     round::{Item, Kind, Mode, Round},
 };
-use crate::{blocking, capacity::request_of, engine::Shared, lock, owner::Handle};
+use crate::{
+    blocking,
+    capacity::request_of,
+    engine::Shared,
+    lock,
+    owner::{Handle, View},
+};
 
 /// How long a create waits for space to be collected.
 const CREATE_PATIENCE: Duration = Duration::from_secs(10);
@@ -175,7 +181,7 @@ impl Shared {
         let loses_files = is_about_disk(&reason);
         let evict = async {
             owner.send(Input::Evict(why)).await;
-            wait_for(owner, |view| view.gone || view.sandbox.status.phase.is_terminal()).await?;
+            wait_for(owner, View::is_over).await?;
             if loses_files { self.remove_scratch(owner).await } else { Ok(()) }
         };
         let frees =

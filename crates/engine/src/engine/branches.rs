@@ -3,18 +3,15 @@
 use std::{sync::Arc, time::Instant};
 
 use cubelet_sandbox_core::{
-    Error, ErrorKind, Metadata, Origin, Result, Sandbox,
+    Error, ErrorKind, Origin, Result, Sandbox,
     adapter::{ByteStream, Feature},
     launch::exported_config,
-    object::{
-        Body, ClaimSpec, Kind, Object, ObjectKey, SandboxClaim, Snapshot, SnapshotPhase, Template,
-    },
+    object::{Body, ClaimSpec, Kind, Object, ObjectKey, SandboxClaim, Snapshot, Template},
 };
 
 use super::{Engine, Shared};
 use crate::{
-    Claimed, CreateRequest, SandboxRef, SnapshotRequest, metrics::Operation, new_id, now,
-    objects::not_found, store::Transaction,
+    Claimed, CreateRequest, SandboxRef, SnapshotRequest, metrics::Operation, store::Transaction,
 };
 
 impl Shared {
@@ -36,45 +33,6 @@ impl Shared {
             self.clone().delete(vec![key], None, false).await?;
         }
         taken
-    }
-
-    /// An object once it can be used, or the reason why it will not be. `None` while that is open.
-    pub(super) fn readiness(&self, object: &Object) -> Option<Result<Arc<Object>>> {
-        let key = object.key();
-        let Some(object) = self.objects.again(object) else { return Some(Err(not_found(&key))) };
-        let failed = |kind, why: &str| Some(Err(Error::new(kind, format_args!("{key}: {why}"))));
-        let is_ready = match &object.body {
-            Body::Set(set) => {
-                let set = self.following(&object.metadata, set);
-                let (status, wanted) = (&set.status, set.spec.replicas);
-                let mut conditions = status.conditions.iter();
-                let progress = conditions.find(|each| each.kind == "Progressing")?;
-                if !progress.status {
-                    return failed(ErrorKind::DeadlineExceeded, &progress.message);
-                }
-                // The status may not show yet that a claim has taken a member.
-                let members =
-                    self.registry.made_by(&object.metadata, &Origin::Set(key.name.clone()));
-                [status.replicas, status.updated_replicas, status.available_replicas] == [wanted; 3]
-                    && members.len() >= wanted as usize
-            }
-            Body::Template(template) => match template.status.conditions.first()? {
-                ready if template.has_failed() => {
-                    return failed(ErrorKind::FailedPrecondition, &ready.message);
-                }
-                ready => ready.status,
-            },
-            Body::Snapshot(snapshot) => match &snapshot.status.failure {
-                Some(error) => return Some(Err(error.clone())),
-                None => snapshot.status.phase == SnapshotPhase::Ready,
-            },
-            Body::SandboxClaim(claim) => match &claim.status.failure {
-                Some(error) => return failed(error.kind(), error.message()),
-                None => claim.expires_at().is_some(),
-            },
-            _ => true,
-        };
-        is_ready.then_some(Ok(object))
     }
 }
 
@@ -169,17 +127,5 @@ impl Engine {
         let served: Result<(_, Vec<Arc<Sandbox>>)> = served.await;
         self.count(Operation::ClaimCall, namespace, began, served.is_ok());
         served.map(|(claim, sandboxes)| Claimed { name: claim.metadata.name.clone(), sandboxes })
-    }
-
-    /// The identity of something that is requested. Without a name, it gets one from its ID.
-    pub(super) fn new_metadata(&self, kind: &str, name: String, namespace: &str) -> Metadata {
-        let mut metadata = Metadata::default();
-        (metadata.uid, metadata.creation_timestamp, metadata.source) =
-            (new_id(), now(), self.source);
-        let digits = if kind == "sandbox" { 10 } else { 16 };
-        let generated = || format!("{kind}-{:.digits$}", metadata.uid.to_string());
-        metadata.name = if name.is_empty() { generated() } else { name };
-        metadata.namespace = ObjectKey::new(Kind::Sandbox, namespace, "").namespace;
-        metadata
     }
 }

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, fmt, sync::Arc};
 
 use cubelet_gc_policy::Signal;
 use cubelet_sandbox_core::{
-    Error, ErrorKind, Origin, Result, Sandbox, Source,
+    Error, Origin, Result, Sandbox, Source,
     adapter::{ClusterPod, RegistryLogin},
     launch::{Data, DataKind},
     machine::{Admission, Input, Machine},
@@ -86,7 +86,7 @@ impl Shared {
         let supplies = owner.and_then(|owner| lock(&owner.workflows.supplies).clone());
         supplies.map(Some).ok_or_else(|| {
             let why = "the cluster has not been heard from since the daemon's start";
-            Error::new(ErrorKind::FailedPrecondition, why)
+            Error::unmet(why)
         })
     }
 

@@ -3,10 +3,10 @@
 use std::{collections::BTreeSet, future::ready, sync::Arc};
 
 use cubelet_sandbox_core::{
-    Context, Error, Metadata, Origin, Result, Selector, Source,
+    Context, Error, ErrorKind, Metadata, Origin, Result, Selector, Source,
     adapter::Feature,
     machine::{Admission, Input, Machine},
-    object::{Body, Kind, Object, ObjectKey},
+    object::{Body, Kind, Object, ObjectKey, SnapshotPhase},
     spec::{SandboxSpec, VolumeSource},
 };
 use futures_util::future::join_all;
@@ -141,9 +141,7 @@ impl Shared {
         source: Source,
     ) -> Result<Action> {
         let key = declared.key();
-        let owner = (key.kind == Kind::Sandbox)
-            .then(|| self.registry.named(&key.namespace, &key.name))
-            .flatten();
+        let owner = self.registry.named(&key);
         let existing = match owner.as_ref().map(Handle::sandbox) {
             Some(sandbox) => Some(Object::new(
                 sandbox.metadata.clone(),
@@ -250,6 +248,45 @@ impl Shared {
                 owner.send(Input::Reconsider).await;
             }
         }
+    }
+
+    /// An object once it can be used, or the reason why it will not be. `None` while that is open.
+    pub(super) fn readiness(&self, object: &Object) -> Option<Result<Arc<Object>>> {
+        let key = object.key();
+        let Some(object) = self.objects.again(object) else { return Some(Err(not_found(&key))) };
+        let failed = |kind, why: &str| Some(Err(Error::new(kind, format_args!("{key}: {why}"))));
+        let is_ready = match &object.body {
+            Body::Set(set) => {
+                let set = self.following(&object.metadata, set);
+                let (status, wanted) = (&set.status, set.spec.replicas);
+                let mut conditions = status.conditions.iter();
+                let progress = conditions.find(|each| each.kind == "Progressing")?;
+                if !progress.status {
+                    return failed(ErrorKind::DeadlineExceeded, &progress.message);
+                }
+                // The status may not show yet that a claim has taken a member.
+                let members =
+                    self.registry.made_by(&object.metadata, &Origin::Set(key.name.clone()));
+                [status.replicas, status.updated_replicas, status.available_replicas] == [wanted; 3]
+                    && members.len() >= wanted as usize
+            }
+            Body::Template(template) => match template.status.conditions.first()? {
+                ready if template.has_failed() => {
+                    return failed(ErrorKind::FailedPrecondition, &ready.message);
+                }
+                ready => ready.status,
+            },
+            Body::Snapshot(snapshot) => match &snapshot.status.failure {
+                Some(error) => return Some(Err(error.clone())),
+                None => snapshot.status.phase == SnapshotPhase::Ready,
+            },
+            Body::SandboxClaim(claim) => match &claim.status.failure {
+                Some(error) => return failed(error.kind(), error.message()),
+                None => claim.expires_at().is_some(),
+            },
+            _ => true,
+        };
+        is_ready.then_some(Ok(object))
     }
 }
 

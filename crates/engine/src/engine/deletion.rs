@@ -10,7 +10,7 @@ use cubelet_sandbox_core::{
 use futures_util::future::{join_all, try_join_all};
 
 use super::{Engine, Shared};
-use crate::{Action, Applied, now, store::Transaction};
+use crate::{Action, Applied, store::Transaction};
 
 impl Shared {
     pub(super) async fn delete(
@@ -23,17 +23,13 @@ impl Shared {
         let mut edit = self.objects.edit().await;
         let (mut applied, mut ending, mut sets) = (Vec::new(), Vec::new(), Vec::new());
         for key in keys {
-            let owner = (key.kind == Kind::Sandbox)
-                .then(|| self.registry.named(&key.namespace, &key.name))
-                .flatten();
+            let owner = self.registry.named(&key);
             let object = edit.get(&key);
             let exists = owner.is_some() || object.is_some();
             ending.extend(owner);
             match (key.kind, object.filter(|_| !dry_run)) {
                 (Kind::Set, Some(set)) => {
-                    let mut marked = Object::clone(&set);
-                    marked.metadata.deletion_timestamp.get_or_insert(now());
-                    edit.put(marked);
+                    edit.mark_deleted(&set);
                     sets.push(set);
                 }
                 (Kind::Template, Some(template)) => {

@@ -3,11 +3,10 @@
 use std::{path::Path, sync::Arc};
 
 use cubelet_sandbox_core::{
-    Error, Result,
+    Result,
     adapter::{Image, Images, Progress},
     spec::PullPolicy,
 };
-use tracing::Instrument;
 
 use super::Engine;
 
@@ -55,13 +54,5 @@ impl Engine {
     fn store_of(&self, class: &str) -> Result<&Arc<dyn Images>> {
         let default = &self.shared.settings.default_runtime_class;
         Ok(&self.shared.adapters.class(if class.is_empty() { default } else { class })?.images)
-    }
-
-    /// Finishes `work` even if the caller hangs up.
-    pub(super) async fn to_its_end<T: Send + 'static>(
-        &self,
-        work: impl Future<Output = Result<T>> + Send + 'static,
-    ) -> Result<T> {
-        self.shared.tracker.spawn(work.in_current_span()).await.map_err(Error::internal)?
     }
 }

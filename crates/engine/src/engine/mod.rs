@@ -21,17 +21,18 @@ use std::{
 };
 
 use cubelet_sandbox_core::{
-    Context, Event, Result, Sandbox, Source, Timestamp,
+    Context, Error, Event, Metadata, Result, Sandbox, Source, Timestamp,
     adapter::BoxStream,
     launch::{Node, Scope},
     machine::{Machine, Record},
-    object::Kind,
+    object::{Kind, ObjectKey},
 };
 use tokio::sync::Semaphore;
 use tokio_util::{
     sync::{CancellationToken, DropGuard},
     task::TaskTracker,
 };
+use tracing::Instrument;
 
 pub use self::cluster::{Amounts, NodeReport, Supplies};
 use self::drain::Drain;
@@ -43,7 +44,7 @@ use crate::{
     journal::Journal,
     lock, logs,
     metrics::Metrics,
-    node, now,
+    new_id, node, now,
     objects::Objects,
     owner::{self, Owner},
     registry::Registry,
@@ -246,5 +247,25 @@ impl Engine {
     /// Recent events, oldest first. They are kept in memory only.
     pub fn events(&self, request: &EventsRequest) -> Result<BoxStream<Result<Event>>> {
         self.shared.journal.read(request)
+    }
+
+    /// Finishes `work` even if the caller hangs up.
+    async fn to_its_end<T: Send + 'static>(
+        &self,
+        work: impl Future<Output = Result<T>> + Send + 'static,
+    ) -> Result<T> {
+        self.shared.tracker.spawn(work.in_current_span()).await.map_err(Error::internal)?
+    }
+
+    /// The identity of something that is requested. Without a name, it gets one from its ID.
+    fn new_metadata(&self, kind: &str, name: String, namespace: &str) -> Metadata {
+        let mut metadata = Metadata::default();
+        (metadata.uid, metadata.creation_timestamp, metadata.source) =
+            (new_id(), now(), self.source);
+        let digits = if kind == "sandbox" { 10 } else { 16 };
+        let generated = || format!("{kind}-{:.digits$}", metadata.uid.to_string());
+        metadata.name = if name.is_empty() { generated() } else { name };
+        metadata.namespace = ObjectKey::new(Kind::Sandbox, namespace, "").namespace;
+        metadata
     }
 }

@@ -284,8 +284,8 @@ impl Engine {
         if request.follow && !request.previous {
             let has_output = |view: &View| {
                 let status = view.sandbox.status.container(&name);
-                let over = view.gone || view.sandbox.status.phase.is_terminal();
-                over || status.is_some_and(|status| latest_run(&view.sandbox, status).is_ok())
+                view.is_over()
+                    || status.is_some_and(|status| latest_run(&view.sandbox, status).is_ok())
             };
             sandbox = owner.until(has_output).await?.sandbox;
         }

@@ -167,10 +167,9 @@ impl Engine {
             Err(_) if until == WaitFor::Deleted => return Ok(None),
             found => found?,
         };
-        let over = |view: &View| view.gone || view.sandbox.status.phase.is_terminal();
         let reached = |view: &View| match until {
-            WaitFor::Ready => view.sandbox.status.is_ready() || over(view),
-            WaitFor::Exited => over(view),
+            WaitFor::Ready => view.sandbox.status.is_ready() || view.is_over(),
+            WaitFor::Exited => view.is_over(),
             WaitFor::Deleted => view.gone,
         };
         let sandbox = owner.until(reached).await?.sandbox;
@@ -178,7 +177,7 @@ impl Engine {
             let (name, phase) = (&sandbox.metadata.name, sandbox.status.phase);
             let message =
                 format_args!("sandbox {name} has ended ({phase:?}), so it will not be ready");
-            return Err(Error::new(ErrorKind::FailedPrecondition, message));
+            return Err(Error::unmet(message));
         }
         Ok(Some(sandbox))
     }
@@ -200,7 +199,7 @@ impl Engine {
     pub async fn stop(&self, target: &SandboxRef, grace: Option<Duration>) -> Result<Arc<Sandbox>> {
         let owner = self.shared.registry.find(target)?;
         owner.send(Input::Stop { grace }).await;
-        Ok(owner.until(|view| view.gone || view.sandbox.status.phase.is_terminal()).await?.sandbox)
+        Ok(owner.until(View::is_over).await?.sandbox)
     }
 
     /// Freezes a sandbox's processes. They keep their memory.
@@ -221,7 +220,7 @@ impl Engine {
         if sandbox.state() != State::Running {
             let (name, state) = (&sandbox.metadata.name, sandbox.state());
             let message = format_args!("cannot restart sandbox {name}: it is {state}");
-            return Err(Error::new(ErrorKind::FailedPrecondition, message));
+            return Err(Error::unmet(message));
         }
         // A container that is being stopped is not ready.
         owner.submit(Input::Restart).await?;
@@ -255,7 +254,7 @@ impl Engine {
         let sandbox = owner.sandbox();
         let updated = match sandbox.state() {
             state @ (State::Terminating | State::Succeeded | State::Failed) => {
-                Err(Error::new(ErrorKind::FailedPrecondition, format_args!("it is {state}")))
+                Err(Error::unmet(format_args!("it is {state}")))
             }
             _ => owner.update(Box::new(change)).await,
         };

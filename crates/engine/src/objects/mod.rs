@@ -1,10 +1,10 @@
 //! What was declared, other than sandboxes.
 
-mod claims;
 mod handout;
 mod members;
 mod sets;
 mod snapshots;
+mod storage;
 mod table;
 mod templates;
 

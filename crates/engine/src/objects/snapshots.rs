@@ -28,12 +28,6 @@ fn body(object: &Object) -> Option<&Snapshot> {
     Some(snapshot)
 }
 
-fn mark(edit: &mut Edit<'_>, object: &Object) {
-    let mut marked = object.clone();
-    marked.metadata.deletion_timestamp.get_or_insert(now());
-    edit.put(marked);
-}
-
 impl Shared {
     /// Refuses a new sandbox whose snapshot cannot be used.
     pub(crate) fn check_snapshot(&self, namespace: &str, spec: &SandboxSpec) -> Result<()> {
@@ -47,7 +41,7 @@ impl Shared {
             "{key} is among the images of runtime class {}, which {} does not share; use that class",
             theirs.name, own.name
         );
-        Err(Error::new(ErrorKind::FailedPrecondition, message))
+        Err(Error::unmet(message))
     }
 
     pub(crate) fn class_of_snapshot(&self, snapshot: &Snapshot) -> Result<&RuntimeClass> {
@@ -132,9 +126,9 @@ impl Shared {
             let key = object.key();
             if let Some(ObjectKey { kind, name, .. }) = users.get(&key) {
                 let message = format_args!("{kind} {name} rests on {key}; delete that first");
-                return Err(Error::new(ErrorKind::FailedPrecondition, message));
+                return Err(Error::unmet(message));
             }
-            mark(edit, object);
+            edit.mark_deleted(object);
         }
         Ok(())
     }
@@ -181,7 +175,7 @@ impl Shared {
             let is_ready = body(&object).is_some_and(|it| it.status.phase == SnapshotPhase::Ready);
             let is_old = object.metadata.creation_timestamp < self.started_at;
             if object.metadata.origin == Origin::Create && is_old && !is_ready {
-                mark(&mut edit, &object);
+                edit.mark_deleted(&object);
             }
         }
         edit.save(&self.store);
@@ -200,7 +194,7 @@ impl Shared {
                     "Expired",
                     "its time is over, and nothing rests on it",
                 );
-                mark(&mut edit, &object);
+                edit.mark_deleted(&object);
                 self.objects.snapshots_changed.notify_one();
             }
         }
@@ -267,10 +261,7 @@ impl Shared {
         if own.origin == Origin::Apply {
             // Its sandbox may have been applied along with it.
             let started = owner.until(|view| {
-                view.gone
-                    || view.sandbox.status.is_ready()
-                    || view.sandbox.status.paused
-                    || view.sandbox.status.phase.is_terminal()
+                view.is_over() || view.sandbox.status.is_ready() || view.sandbox.status.paused
             });
             let deleted =
                 self.until_objects(|| self.objects.find(&object.key()).err().map(Err::<(), _>));

@@ -12,7 +12,7 @@ use cubelet_sandbox_core::{
 use tokio::sync::{MutexGuard, watch};
 
 use crate::{
-    lock,
+    lock, now,
     store::{Contents, Store, Transaction},
 };
 
@@ -96,6 +96,13 @@ impl<'a> Edit<'a> {
         if self.get(&key).is_none_or(|held| *held != object) {
             self.changes.insert(key, Some(Arc::new(object)));
         }
+    }
+
+    /// Leaves an object to its keeper, which removes it once nothing is left of it.
+    pub(crate) fn mark_deleted(&mut self, object: &Object) {
+        let mut marked = object.clone();
+        marked.metadata.deletion_timestamp.get_or_insert(now());
+        self.put(marked);
     }
 
     pub(crate) fn remove(&mut self, key: &ObjectKey) {

@@ -57,7 +57,7 @@ impl Owner {
             state => format!("it is {state}"),
         };
         let message = format_args!("cannot {verb} sandbox {}: {why}", sandbox.metadata.name);
-        Error::new(ErrorKind::FailedPrecondition, message)
+        Error::unmet(message)
     }
 
     pub(super) fn queue_update(&mut self, revision: Revision, reply: Reply<()>) {
@@ -96,7 +96,7 @@ impl Owner {
         }
         if let Origin::Set(name) | Origin::Template(name) = &current.metadata.origin {
             let message = format_args!("it belongs to {name}; change that");
-            return Err(Error::new(ErrorKind::FailedPrecondition, message));
+            return Err(Error::unmet(message));
         }
         wanted.metadata.validate()?;
         wanted.spec.validate()?;

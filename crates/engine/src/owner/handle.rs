@@ -38,6 +38,13 @@ pub(crate) struct View {
     pub(super) generation: u64,
 }
 
+impl View {
+    /// Whether it has ended for good, or is gone.
+    pub(crate) fn is_over(&self) -> bool {
+        self.gone || self.sandbox.status.phase.is_terminal()
+    }
+}
+
 /// The way to an owner.
 #[derive(Clone)]
 pub(crate) struct Handle {

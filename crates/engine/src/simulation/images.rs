@@ -174,7 +174,7 @@ impl Images for Fake {
     async fn collect(&self, id: &str) -> Result<()> {
         call("collect", SandboxId::default(), |world| {
             if world.machine.uses(id) {
-                return Err(Error::new(ErrorKind::FailedPrecondition, "it is in use"));
+                return Err(Error::unmet("it is in use"));
             }
             world.machine.images.remove(id).map(drop).ok_or_else(|| not_found("image"))
         })

@@ -24,7 +24,7 @@ use crate::RuntimeEvent;
 const KILLED: i32 = 137;
 
 fn not_running() -> Error {
-    Error::new(ErrorKind::FailedPrecondition, "the sandbox does not run")
+    Error::unmet("the sandbox does not run")
 }
 
 pub(super) fn not_simulated<T>() -> Result<T> {

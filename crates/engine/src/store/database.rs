@@ -56,7 +56,7 @@ pub(crate) fn check_format(directory: &Path) -> Result<bool> {
         }
         Err(_) => "the file format holds no number; restore it".to_owned(),
     };
-    Err(Error::new(ErrorKind::FailedPrecondition, problem))
+    Err(Error::unmet(problem))
 }
 
 fn damaged() -> Error {

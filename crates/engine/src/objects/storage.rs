@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use cubelet_sandbox_core::{
     Error, Metadata, Result,
     object::{Binding, Body, Claim, Kind, Object, ObjectKey, PersistentVolume, ReclaimPolicy},
-    spec::{HostPathKind, VolumeSource},
+    spec::{HostPathKind, Volume, VolumeSource},
 };
 
 use super::Edit;
@@ -76,11 +76,12 @@ impl Edit<'_> {
 
     /// Removes a claim, and marks its volume for [`Shared::reclaim_volumes`] if its policy says so.
     pub(crate) fn remove_claim(&mut self, shared: &Shared, key: &ObjectKey) -> Result<()> {
+        let is_of_it = |volume: &Volume| match &volume.source {
+            VolumeSource::PersistentVolumeClaim(claim) => claim.claim_name == key.name,
+            _ => false,
+        };
         let user = shared.registry.in_namespace(&key.namespace).into_iter().find(|sandbox| {
-            let claims = |source: &VolumeSource| {
-                matches!(source, VolumeSource::PersistentVolumeClaim(claim) if claim.claim_name == key.name)
-            };
-            !sandbox.status.phase.is_terminal() && sandbox.spec.volumes.iter().any(|each| claims(&each.source))
+            !sandbox.status.phase.is_terminal() && sandbox.spec.volumes.iter().any(is_of_it)
         });
         if let Some(user) = user {
             return Err(Error::unmet(format_args!(
