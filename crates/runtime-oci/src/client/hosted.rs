@@ -97,6 +97,7 @@ impl BuiltinRuntime {
             .step(|| format!("cannot mount {}", tree.display()))
         })
         .await?;
+        self.helper.restock_soon(self.user_ids.clone());
         let attach = config.attach.then(|| self.sandbox_dir(sandbox));
         Ok(Staged { spec, place, stand_in, monitor, attach })
     }

@@ -189,21 +189,32 @@ mod tests {
         errno.map_or(SECCOMP_RET_ALLOW, |errno| SECCOMP_RET_ERRNO | errno.cast_unsigned())
     }
 
-    /// What each rule of the OCI profile that matches a call says.
-    fn verdicts_of_profile(profile: &Value, name: &str, arguments: [u32; 3]) -> Vec<u32> {
-        let number = |value: &Value| value.as_u64().unwrap() as u32;
+    /// What the one rule of the OCI profile that matches a call says, or else its default.
+    fn verdict_of_profile(profile: &Value, name: &str, arguments: [u64; 3]) -> u32 {
+        let number = |value: &Value| value.as_u64().unwrap();
         let holds = |test: &Value| {
-            arguments[number(&test["index"]) as usize] & number(&test["value"])
-                == number(&test["valueTwo"])
+            let argument = arguments[number(&test["index"]) as usize];
+            match test["op"].as_str().unwrap() {
+                "SCMP_CMP_GT" => argument > number(&test["value"]),
+                _ => argument & number(&test["value"]) == number(&test["valueTwo"]),
+            }
         };
+        let refusal = |errno: &Value| SECCOMP_RET_ERRNO | number(errno) as u32;
         let rules = profile["syscalls"].as_array().unwrap().iter();
-        (rules.filter(|rule| rule["names"].as_array().unwrap().contains(&name.into())))
-            .filter(|rule| rule["args"].as_array().unwrap().iter().all(holds))
-            .map(|rule| match rule["action"] == "SCMP_ACT_ALLOW" {
-                true => SECCOMP_RET_ALLOW,
-                false => SECCOMP_RET_ERRNO | number(&rule["errnoRet"]),
-            })
-            .collect()
+        let matching = (rules
+            .filter(|rule| rule["names"].as_array().unwrap().contains(&name.into())))
+        .filter(|rule| rule["args"].as_array().unwrap().iter().all(holds));
+        match Vec::from_iter(matching)[..] {
+            [] => refusal(&profile["defaultErrnoRet"]),
+            [rule] if rule["action"] == "SCMP_ACT_ALLOW" => SECCOMP_RET_ALLOW,
+            [rule] => refusal(&rule["errnoRet"]),
+            ref several => panic!("these overlap: {several:?}"),
+        }
+    }
+
+    #[test]
+    fn the_profile_is_short() {
+        assert!(profile()["syscalls"].as_array().unwrap().len() < 130);
     }
 
     #[test]
@@ -235,7 +246,8 @@ mod tests {
 
     fn argument() -> impl Strategy<Value = u32> {
         prop_oneof![
-            0..20_u32,
+            0..40_u32,
+            Just(libc::AF_NETLINK as u32),
             0x5410..0x5420_u32,
             (0..32).prop_map(|bit| 1_u32 << bit),
             Just(u32::MAX)
@@ -256,7 +268,11 @@ mod tests {
                 let number = name.parse::<Sysno>().unwrap().id() as u32;
                 let verdict = interpret(&filter, AUDIT_ARCH, number, arguments);
                 prop_assert_eq!(verdict, expected(number, arguments), "{}", name);
-                prop_assert_eq!(verdicts_of_profile(&profile, name, arguments), [verdict], "{}", name);
+                let wide = arguments.map(u64::from);
+                prop_assert_eq!(verdict_of_profile(&profile, name, wide), verdict, "{}", name);
+                // Bits that the kernel ignores get nothing past the profile.
+                let disguised = verdict_of_profile(&profile, name, wide.map(|low| low | 1 << 32));
+                prop_assert!(disguised == verdict || disguised != SECCOMP_RET_ALLOW, "{}", name);
             }
         }
     }

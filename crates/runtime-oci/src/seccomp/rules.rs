@@ -119,7 +119,11 @@ pub(super) const CONDITIONAL: &[(&str, &[Refusal])] = &[
     ("socket", SOCKETS),
     ("socketpair", SOCKETS),
     ("ioctl", &[forbid(&[(1, Test::IsOneOf(TERMINAL_INJECTION))])]),
-    ("personality", &[forbid(&[(0, Test::IsNoneOf(PERSONALITIES))])]),
+    // The default error spares the OCI profile a hundred rules.
+    (
+        "personality",
+        &[Refusal { when: &[(0, Test::IsNoneOf(PERSONALITIES))], errno: libc::ENOSYS }],
+    ),
 ];
 
 pub(super) fn names(groups: &'static [&'static str]) -> impl Iterator<Item = &'static str> {
