@@ -253,9 +253,13 @@ fn the_pull_policy_decides_whether_a_moved_tag_is_followed() {
 #[test]
 fn a_cpu_request_of_zero_weighs_as_much_as_none() {
     with_daemon(|node| {
-        let weights = [json!({}), json!({ "cpu": "0" }), json!({ "cpu": "100m" })].map(|requests| {
-            let main = shell("main", IDLE, json!({ "resources": { "requests": requests } }));
-            node.apply(object("Pod", "weighed", json!({ "spec": { "containers": [main] } })));
+        let (zero, some) = (json!({ "cpu": "0" }), json!({ "cpu": "100m" }));
+        let cases = [(json!({}), 0), (zero, 0), (some.clone(), 0), (some, 1)];
+        let weights = cases.map(|(requests, inits)| {
+            let resources = json!({ "resources": { "requests": requests } });
+            let init = vec![shell("init", "true", resources.clone()); inits];
+            let spec = json!({ "initContainers": init, "containers": [shell("main", IDLE, resources)] });
+            node.apply(object("Pod", "weighed", json!({ "spec": spec })));
             node.ok("wait weighed --for ready");
             let id = node.inspect("weighed")["metadata"]["uid"].take();
             let weights = crate::support::sh(&format!(
@@ -267,5 +271,6 @@ fn a_cpu_request_of_zero_weighs_as_much_as_none() {
             weights
         });
         assert!(weights[0] == weights[1] && weights[1] != weights[2], "{weights:?}");
+        assert_eq!(weights[2], weights[3], "an init container's request is not added");
     });
 }

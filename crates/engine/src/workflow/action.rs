@@ -1,6 +1,6 @@
 //! Hooks and probes.
 
-use std::{fmt::Display, net::SocketAddr, sync::Arc, time::Duration};
+use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 use cubelet_sandbox_core::{
     Error, ErrorKind, Result, Sandbox, SandboxId, Signal,
@@ -15,12 +15,8 @@ use crate::health;
 
 const OUTPUT_KEPT: usize = 256;
 
-/// The check ran, and the container failed it. Other kinds of error are the runtime's.
-fn failed(why: impl Display) -> Error {
-    Error::new(ErrorKind::FailedPrecondition, why)
-}
-
 impl Workflows {
+    /// [`Error::unmet`] means that the container failed the check. Other errors are the runtime's.
     pub(super) async fn act(
         &self,
         sandbox: &Sandbox,
@@ -31,7 +27,7 @@ impl Workflows {
         let container = sandbox.spec.container(index);
         let address = |port: &PortRef| {
             let address = sandbox.status.ip.zip(container.port_number(port)).map(SocketAddr::from);
-            address.ok_or_else(|| failed("the sandbox has no address"))
+            address.ok_or_else(|| Error::unmet("the sandbox has no address"))
         };
         match purpose.action(container) {
             Some(Action::Exec(exec)) => {
@@ -44,13 +40,15 @@ impl Workflows {
                 self.run_command(sandbox, &self.attempt(sandbox, index, number), argv).await
             }
             Some(Action::HttpGet(get)) => {
-                health::http(address(&get.port)?, get).await.map_err(failed)
+                health::http(address(&get.port)?, get).await.map_err(Error::unmet)
             }
-            Some(Action::TcpSocket(tcp)) => health::tcp(address(&tcp.port)?).await.map_err(failed),
+            Some(Action::TcpSocket(tcp)) => {
+                health::tcp(address(&tcp.port)?).await.map_err(Error::unmet)
+            }
             Some(Action::Grpc(grpc)) => {
                 health::grpc(address(&PortRef::Number(grpc.port))?, &grpc.service)
                     .await
-                    .map_err(failed)
+                    .map_err(Error::unmet)
             }
             Some(Action::Sleep(sleep)) => {
                 tokio::time::sleep(Duration::from_secs(sleep.seconds)).await;
@@ -83,9 +81,9 @@ impl Workflows {
                     return match (code, String::from_utf8_lossy(said)) {
                         (0, _) => Ok(()),
                         (_, said) if said.is_empty() => {
-                            Err(failed(format_args!("exit code {code}")))
+                            Err(Error::unmet(format_args!("exit code {code}")))
                         }
-                        (_, said) => Err(failed(format_args!("exit code {code}: {said}"))),
+                        (_, said) => Err(Error::unmet(format_args!("exit code {code}: {said}"))),
                     };
                 }
                 _ => {}

@@ -43,9 +43,7 @@ impl Workflows {
         let mut limits = Limits::default();
         limits.pids =
             Some(self.shared.settings.pids_limit.max(asked.map(|pids| pids.units()).sum()));
-        let requests = spec.all_containers().map(|each| each.resources.request().0);
-        limits.cpu_request_millis =
-            requests.filter(|millis| *millis > 0).reduce(u64::saturating_add);
+        limits.cpu_request_millis = Some(spec.request().0).filter(|millis| *millis > 0);
         self.step(Step::Cgroup, class.runtime.create_cgroup(self.id, &limits)).await?;
 
         let mut config = SandboxConfig::default();
