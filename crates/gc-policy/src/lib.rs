@@ -3,6 +3,7 @@
 
 mod admission;
 mod containers;
+mod duration;
 #[doc(hidden)]
 pub mod go_duration;
 mod images;
@@ -15,6 +16,8 @@ mod space;
 
 pub use admission::{AdmissionPolicy, Compute, Refusal};
 pub use containers::{Container, ContainerPolicy, ContainerReason, ContainerRemoval};
+#[doc(hidden)]
+pub use duration::{MAX_DURATION, parse_duration};
 pub use images::{Image, ImagePlan, ImagePolicy, ImageReason, ImageRemoval, Layer};
 pub use logs::{LogPlan, LogPolicy, LogReason, LogRemoval, RotatedLog};
 pub use orphans::{

@@ -69,11 +69,11 @@ impl Setting {
     pub(crate) fn duration(&self, key: &'static str) -> Result<Duration, PolicyError> {
         let duration = match self {
             Self::Number(0) => Some(Duration::ZERO),
-            // The parser would read `5M` as months, where minutes were probably meant.
-            Self::Text(text) if !text.contains('M') => humantime::parse_duration(text).ok(),
+            Self::Text(text) => crate::parse_duration(text),
             _ => None,
         };
-        duration.ok_or_else(|| self.wrong(key, "a duration such as 90s, 2m or 1h30m"))
+        duration
+            .ok_or_else(|| self.wrong(key, "a duration such as 90s, 2m or 1h30m, up to ten years"))
     }
 
     fn number(&self) -> Option<i64> {

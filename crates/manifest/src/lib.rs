@@ -11,7 +11,6 @@
 
 #![forbid(unsafe_code)]
 
-mod duration;
 mod fault;
 mod file;
 #[cfg(test)]
@@ -21,8 +20,6 @@ mod schema;
 mod show;
 mod syntax;
 
-#[doc(hidden)]
-pub use duration::{MAX_DURATION, parse_duration};
 pub use file::{Parsed, parse};
 pub use show::{sandbox_to_json, to_json};
 

@@ -2,7 +2,7 @@
 
 use std::{path::PathBuf, time::Duration};
 
-use cubelet_manifest::{MAX_DURATION, parse_duration};
+use cubelet_engine::gc_policy::{MAX_DURATION, parse_duration};
 use cubelet_sandbox_core::{
     Error, Quantity, Result, Timestamp,
     spec::{Port, Protocol},

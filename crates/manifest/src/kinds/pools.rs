@@ -9,7 +9,7 @@ use cubelet_sandbox_core::{
 use serde_json::{Value, json};
 
 use super::{complete, model, set as sets, set_default, take};
-use crate::{fault::Fault, schema::pools::duration};
+use crate::fault::Fault;
 
 pub(crate) const CLAIM_DURATIONS: [&str; 3] =
     ["claimTimeout", "waitReadyTimeout", "ttlAfterCompleted"];
@@ -31,7 +31,9 @@ pub(super) fn set(own: Metadata, mut fields: Value) -> Result<Vec<Object>, Fault
 pub(super) fn claim(own: Metadata, mut fields: Value) -> Result<Vec<Object>, Fault> {
     let mut fields = take(&mut fields, "spec");
     for name in CLAIM_DURATIONS {
-        if let Some(time) = take(&mut fields, name).as_str().and_then(duration) {
+        if let Some(time) =
+            take(&mut fields, name).as_str().and_then(cubelet_gc_policy::parse_duration)
+        {
             fields[name] = json!(time);
         }
     }

@@ -1,6 +1,6 @@
 //! The fields of warm sets, claims, templates and snapshots.
 
-use std::time::Duration;
+use cubelet_gc_policy::parse_duration;
 
 use super::{
     INT32, INT64, Shape, TEXTS,
@@ -54,10 +54,7 @@ static SNAPSHOT_SPEC: Shape = Shape {
 };
 
 fn is_duration(text: &str) -> Result<(), String> {
-    duration(text).map(drop).ok_or_else(|| "write a duration such as 90s, 2m or 1h30m".to_owned())
-}
-
-pub(crate) fn duration(text: &str) -> Option<Duration> {
-    // The parser would read `5M` as months, where minutes were probably meant.
-    crate::parse_duration(text).filter(|_| !text.contains('M'))
+    parse_duration(text)
+        .map(drop)
+        .ok_or_else(|| "write a duration such as 90s, 2m or 1h30m".to_owned())
 }
