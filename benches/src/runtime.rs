@@ -38,14 +38,7 @@ const CONTAINERD_CONFIG: &str = r#"version = 2
 disabled_plugins = ["io.containerd.grpc.v1.cri", "io.containerd.internal.v1.opt"]
 "#;
 
-/// The host has no systemd, and may not be allowed to raise a limit.
-const PODMAN_CONFIG: &str = r#"[containers]
-default_ulimits = []
-log_driver = "k8s-file"
-[engine]
-cgroup_manager = "cgroupfs"
-events_logger = "file"
-"#;
+const PODMAN_CONFIG: &str = include_str!("../../tests/host/containers.conf");
 
 /// Makes the arguments of a command from a container's name.
 type Arguments = fn(&str) -> Vec<&str>;

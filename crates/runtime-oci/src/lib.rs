@@ -36,6 +36,7 @@ pub use checks::checks;
 pub use client::BuiltinRuntime;
 pub use external::{Dialect, ExternalRuntime};
 pub use launcher::run_helper_if_requested;
+#[doc(hidden)]
 pub use oci_spec::{OciProcess, OciSpec};
 pub use settings::Settings;
 #[doc(hidden)]

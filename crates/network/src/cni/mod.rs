@@ -260,3 +260,29 @@ impl<N: Network> Network for ClusterNetwork<N> {
         self.others.shutdown().await
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_record_of_the_first_format_is_read_whole() {
+        let plugin =
+            json!({ "type": "portmap", "capabilities": { "portMappings": true }, "snat": true });
+        let resolver =
+            json!({ "servers": ["10.96.0.10"], "search": ["svc"], "options": ["ndots:5"] });
+        let stored = json!({
+            "chain": { "cniVersion": "1.0.0", "name": "pods", "plugins": [plugin] },
+            "pod": {
+                "namespace": "team", "name": "web", "uid": "17", "ranges": ["10.244.1.0/24"],
+                "resolver": resolver,
+            },
+            "ports": [{ "containerPort": 80, "hostPort": 8080, "protocol": "UDP" }],
+            "result": { "ips": [{ "address": "10.244.1.2/24" }] },
+        });
+        let record = Record::deserialize(&stored).unwrap();
+        assert_eq!(serde_json::to_value(record).unwrap(), stored);
+    }
+}

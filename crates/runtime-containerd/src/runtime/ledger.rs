@@ -116,6 +116,12 @@ mod tests {
     use super::*;
 
     #[test]
+    fn a_run_is_named_as_in_the_first_format() {
+        let run = Attempt { sandbox: SandboxId::from_bits(7), container: "web".into(), number: 3 };
+        assert_eq!(read_run("0000000000000007.web.3"), Some(run));
+    }
+
+    #[test]
     fn a_label_from_containerd_cannot_name_a_path() {
         let run = Attempt { sandbox: SandboxId::from_bits(7), container: "a-1".into(), number: 3 };
         assert_eq!(read_run(&write_run(&run)), Some(run));
