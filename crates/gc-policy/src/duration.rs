@@ -7,6 +7,12 @@ pub const MAX_DURATION: Duration = Duration::from_secs(10 * 365 * 86_400);
 
 /// Reads a time such as `90s` or `1h30m`, of up to [`MAX_DURATION`].
 pub fn parse_duration(text: &str) -> Option<Duration> {
+    parse_age(text).filter(|time| *time <= MAX_DURATION)
+}
+
+/// Like [`parse_duration`], for an age in a policy, which is only compared and may mean "never".
+pub(crate) fn parse_age(text: &str) -> Option<Duration> {
+    const MAX_TERM: Duration = Duration::from_secs(1 << 40);
     // The parser would read `5M` as months, where minutes were probably meant.
     if text.contains('M') {
         return None;
@@ -15,10 +21,10 @@ pub fn parse_duration(text: &str) -> Option<Duration> {
     let is_in_term =
         |this: &u8, next: &u8| !this.is_ascii_alphabetic() || next.is_ascii_alphabetic();
     let terms = text.as_bytes().chunk_by(is_in_term).flat_map(str::from_utf8);
-    if terms.flat_map(humantime::parse_duration).any(|term| term > MAX_DURATION) {
+    if terms.flat_map(humantime::parse_duration).any(|term| term > MAX_TERM) {
         return None;
     }
-    humantime::parse_duration(text).ok().filter(|time| *time <= MAX_DURATION)
+    humantime::parse_duration(text).ok()
 }
 
 #[cfg(test)]

@@ -69,11 +69,10 @@ impl Setting {
     pub(crate) fn duration(&self, key: &'static str) -> Result<Duration, PolicyError> {
         let duration = match self {
             Self::Number(0) => Some(Duration::ZERO),
-            Self::Text(text) => crate::parse_duration(text),
+            Self::Text(text) => crate::duration::parse_age(text),
             _ => None,
         };
-        duration
-            .ok_or_else(|| self.wrong(key, "a duration such as 90s, 2m or 1h30m, up to ten years"))
+        duration.ok_or_else(|| self.wrong(key, "a duration such as 90s, 2m or 1h30m"))
     }
 
     fn number(&self) -> Option<i64> {

@@ -63,6 +63,7 @@ fn a_bad_value_is_refused_in_one_line_that_names_its_key() {
         ("deadContainerTTL", json!(60)),
         ("deadContainerTTL", json!("5M")),
         ("deadContainerTTL", json!("")),
+        ("deadContainerTTL", json!("18446744073709551615s1000ms")),
         ("imageGCHighThresholdPercent", json!(101)),
         ("imageGCHighThresholdPercent", json!(79)),
         ("imageGCLowThresholdPercent", json!(86)),
