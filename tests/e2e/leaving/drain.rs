@@ -85,7 +85,7 @@ fn serve_until(node: &Node, state: &str, meanwhile: impl FnOnce()) {
     // Only now, or the runtime would ask systemd for a scope.
     fs::create_dir_all("/run/systemd/system").unwrap();
     sh(&format!("kill {}", daemon.pid()));
-    assert_eq!((hear(), daemon.wait().0), ("STOPPING=1".to_owned(), Some(0)));
+    assert_eq!((daemon.wait().0, hear()), (Some(0), "STOPPING=1".to_owned()));
     fs::remove_dir_all("/run/systemd").unwrap();
 }
 
