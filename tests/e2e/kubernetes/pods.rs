@@ -267,7 +267,10 @@ fn an_eviction_is_reported(cluster: &Cluster) {
 
 /// A pod that notes each step of its end in `/run/out/NAME`, and does not obey the signal.
 fn stubborn(cluster: &Cluster, name: &str, grace: u64) -> impl Fn() -> String {
-    sh("mkdir -p /run/out");
+    // On a disk, since tmpfs has ID-mapped mounts only since Linux 6.3.
+    sh(
+        r#"[ -e /run/out ] || { mkdir /run/out "$TMPDIR/out"; mount --bind "$TMPDIR/out" /run/out; }"#,
+    );
     let note = |word| format!("echo {word} >>/out/{name}");
     let script =
         format!("trap '{}' TERM; {}; while :; do sleep 1 & wait; done", note("signal"), note("up"));

@@ -65,6 +65,26 @@ fn twenty_thousand_lives_leave_the_daemon_as_it_was() {
     });
 }
 
+#[test]
+fn the_readings_notice_sandboxes_that_stay() {
+    on_host(|node| {
+        node.configure(&format!("listen: {ADDRESS}"));
+        node.start();
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+        let before = Reading::take(node, &runtime);
+        for namespace in 0..10 {
+            node.ok(&format!("run -d -n team-{namespace} --name kept host sleep 1000"));
+        }
+        let grown = before.outgrown_by(&Reading::take(node, &runtime), 0);
+        for name in ["memory", "descriptors", "metric series", "disk", "files"] {
+            assert!(grown.iter().any(|(grown, ..)| *grown == name), "{name}: {grown:?}");
+        }
+        for namespace in 0..10 {
+            node.ok(&format!("rm --force -n team-{namespace} kept"));
+        }
+    });
+}
+
 fn soak(plan: &Plan) {
     on_host(|node| {
         let spared = set_up(node);

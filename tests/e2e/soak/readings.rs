@@ -31,7 +31,7 @@ impl Reading {
         Self::take(node, runtime)
     }
 
-    fn take(node: &Node, runtime: &Runtime) -> Self {
+    pub(super) fn take(node: &Node, runtime: &Runtime) -> Self {
         let pid = node.daemon_pid();
         let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
         let first_number = |text: &str| text.split_whitespace().next().unwrap().parse().unwrap();
@@ -55,27 +55,28 @@ impl Reading {
         }
     }
 
+    /// What is larger in `now` than this reading allows: its name, its value and its bound.
+    pub(super) fn outgrown_by(&self, now: &Self, memory_slack: u64) -> Vec<(&str, u64, u64)> {
+        let bounds = [
+            ("memory", now.memory_bytes, self.memory_bytes + memory_slack),
+            ("descriptors", now.descriptors, self.descriptors),
+            // The collectors' periodic work keeps a thread or two.
+            ("threads", now.threads, self.threads + 2),
+            // A rare outcome gets its series when it first happens.
+            ("metric series", now.series, self.series + 75),
+            // The file grows by doubling.
+            ("store", now.store_bytes, self.store_bytes * 2),
+            ("disk", now.disk_bytes, self.disk_bytes + (64 << 10)),
+            ("files", now.files, self.files),
+        ];
+        bounds.into_iter().filter(|(_, now, most)| now > most).collect()
+    }
+
     /// Fails unless the daemon comes down to this reading.
     pub(super) fn assert_not_outgrown(&self, node: &Node, runtime: &Runtime, memory_slack: u64) {
         let began = std::time::Instant::now();
-        loop {
-            let now = Self::take(node, runtime);
-            let bounds = [
-                ("memory", now.memory_bytes, self.memory_bytes + memory_slack),
-                ("descriptors", now.descriptors, self.descriptors),
-                // The collectors' periodic work keeps a thread or two.
-                ("threads", now.threads, self.threads + 2),
-                // A rare outcome gets its series when it first happens.
-                ("metric series", now.series, self.series + 75),
-                // The file grows by doubling.
-                ("store", now.store_bytes, self.store_bytes * 2),
-                ("disk", now.disk_bytes, self.disk_bytes + (64 << 10)),
-                ("files", now.files, self.files),
-            ];
-            let grown: Vec<_> = bounds.into_iter().filter(|(_, now, most)| now > most).collect();
-            if grown.is_empty() {
-                return;
-            }
+        while let grown @ [_, ..] = &self.outgrown_by(&Self::take(node, runtime), memory_slack)[..]
+        {
             assert!(began.elapsed() < scaled(REST * 3), "these are above their bounds: {grown:?}");
             thread::sleep(Duration::from_secs(1));
         }

@@ -35,6 +35,6 @@ pub(crate) fn holds_within(limit: Duration, mut condition: impl FnMut() -> bool)
             return false;
         }
         std::thread::sleep(pause);
-        pause = (pause * 2).min(Duration::from_millis(50));
+        pause = (pause * 2).min(scaled(Duration::from_millis(50)));
     }
 }
