@@ -9,7 +9,7 @@ use std::{
 };
 
 use cubelet_sandbox_core::{
-    Error, ErrorKind, Metadata, Result, Sandbox, Severity,
+    Error, ErrorKind, Metadata, Result, Sandbox, Severity, State,
     machine::{Admission, Input, Machine},
     object::{Body, Choice, ClaimPhase, Kind, Object, ObjectKey, SandboxClaim, Set},
 };
@@ -272,7 +272,13 @@ impl Handout {
                 }
             }
         });
-        try_join_all(waits).await.map(drop)
+        try_join_all(waits).await?;
+        // One that was ready early may have gone since.
+        let is_live = |it: &Sandbox| {
+            !matches!(it.state(), State::Terminating | State::Succeeded | State::Failed)
+        };
+        let mut gone = owners.iter().map(Handle::sandbox).filter(|it| !is_live(it));
+        gone.find_map(|it| claim.judge(&it, now())).unwrap_or(Ok(()))
     }
 }
 

@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 use cubelet_sandbox_core::{
-    Sandbox, State,
+    ErrorKind, Origin, Sandbox, State,
     object::{Body, ClaimSpec, Kind, Set},
-    spec::{Container, SandboxSpec},
+    spec::{Container, RestartPolicy, SandboxSpec, ShutdownPolicy},
 };
 use tokio::simulation::elapsed;
 
@@ -15,12 +15,16 @@ use super::{
     specs::{self, MISSING_IMAGE, SERVER},
     world::world,
 };
-use crate::Engine;
+use crate::{CreateRequest, Engine};
 
 const SECOND: Duration = Duration::from_secs(1);
 
 fn passes(script: fn(&mut Run)) {
     assert_eq!(play(0, false, script).violation, None);
+}
+
+fn server(image: &str) -> SandboxSpec {
+    SandboxSpec::new(Container::new(image, [SERVER]))
 }
 
 impl Run {
@@ -31,11 +35,25 @@ impl Run {
         self.finish("a call", call(self.engine.clone().unwrap())).unwrap()
     }
 
-    fn apply_pod(&mut self, image: &str) {
-        let mut pod = specs::object(Kind::Sandbox, "pod", 0);
-        pod.body = Body::Sandbox(Box::new(SandboxSpec::new(Container::new(image, [SERVER]))));
-        self.ask(async |engine| engine.apply(vec![(String::new(), pod)], false).await).unwrap();
+    fn apply(&mut self, kind: Kind, name: &str, body: Body) {
+        let mut object = specs::object(kind, name, 0);
+        object.body = body;
+        self.ask(async |engine| engine.apply(vec![(String::new(), object)], false).await).unwrap();
         self.wait(SECOND, |_| false);
+    }
+
+    fn apply_pod(&mut self, spec: SandboxSpec) {
+        self.apply(Kind::Sandbox, "pod", Body::Sandbox(Box::new(spec)));
+    }
+
+    /// Applies a warm set of one, and returns a claim that takes only what that has.
+    fn apply_pool(&mut self) -> ClaimSpec {
+        let mut set = Set::default();
+        (set.spec.replicas, set.spec.warm, set.spec.template.spec) = (1, true, server("red"));
+        self.apply(Kind::Set, "pool", Body::Set(Box::new(set)));
+        let mut claim = ClaimSpec::new("pool");
+        (claim.create_on_no_stock, claim.claim_timeout) = (false, SECOND);
+        claim
     }
 
     fn pod(&self) -> Option<std::sync::Arc<Sandbox>> {
@@ -46,7 +64,7 @@ impl Run {
 #[test]
 fn an_update_that_cannot_be_stored_changes_nothing() {
     passes(|run| {
-        run.apply_pod("red");
+        run.apply_pod(server("red"));
         let before = run.pod();
         world(|world| world.disk.fails_until = elapsed() + SECOND);
         let updated = run.ask(async |engine| {
@@ -66,7 +84,7 @@ fn an_update_that_cannot_be_stored_changes_nothing() {
 #[test]
 fn a_sandbox_that_never_started_is_kept_for_the_ttl_after_its_stop() {
     passes(|run| {
-        run.apply_pod(MISSING_IMAGE);
+        run.apply_pod(server(MISSING_IMAGE));
         run.wait(2 * TTL, |_| false);
         run.ask(async |engine| engine.stop(&"pod".into(), None).await).unwrap();
         run.crash();
@@ -80,15 +98,10 @@ fn a_sandbox_that_never_started_is_kept_for_the_ttl_after_its_stop() {
 #[test]
 fn a_pool_that_serves_claims_does_not_back_off_for_members_that_die_now_and_then() {
     passes(|run| {
-        let (mut pool, mut set) = (specs::object(Kind::Set, "pool", 0), Set::default());
-        (set.spec.replicas, set.spec.warm) = (1, true);
-        set.spec.template.spec = SandboxSpec::new(Container::new("red", [SERVER]));
-        pool.body = Body::Set(Box::new(set));
-        run.ask(async |engine| engine.apply(vec![(String::new(), pool)], false).await).unwrap();
+        let claim = run.apply_pool();
         for _ in 0..6 {
             run.wait(SECOND, |_| false);
-            let mut claim = ClaimSpec::new("pool");
-            (claim.create_on_no_stock, claim.claim_timeout) = (false, SECOND);
+            let claim = claim.clone();
             let claimed = run.ask(async |engine| engine.claim("", claim).await).unwrap();
             let target = claimed.sandboxes[0].metadata.uid.into();
             run.ask(async move |engine| engine.destroy(&target, Some(Duration::ZERO)).await)
@@ -100,5 +113,68 @@ fn a_pool_that_serves_claims_does_not_back_off_for_members_that_die_now_and_then
                 world.machine.end_process(member, "main", 137);
             });
         }
+    });
+}
+
+#[test]
+fn a_sandbox_that_never_started_is_kept_for_the_ttl_after_its_monitor_dies() {
+    passes(|run| {
+        let mut spec = server(MISSING_IMAGE);
+        let mut init = Container::new("red", ["job"]);
+        init.name = "init".to_owned();
+        (spec.init_containers, spec.restart_policy) = (vec![init], RestartPolicy::Never);
+        run.apply_pod(spec);
+        run.wait(2 * TTL, |_| false);
+        let id = run.pod().unwrap().metadata.uid;
+        world(|world| world.machine.kill_monitor(id));
+        run.wait(TTL / 2, |_| false);
+        assert_eq!(run.pod().unwrap().state(), State::Failed);
+    });
+}
+
+#[test]
+fn a_member_that_a_claim_could_not_look_at_is_looked_at_again() {
+    passes(|run| {
+        let claim = run.apply_pool();
+        let again = claim.clone();
+        world(|world| world.fault_rate = 1000);
+        run.ask(async |engine| engine.claim("", claim).await).unwrap_err();
+        world(|world| world.fault_rate = 0);
+        run.wait(60 * SECOND, |_| false);
+        run.ask(async |engine| engine.claim("", again).await).unwrap();
+    });
+}
+
+#[test]
+fn a_create_is_answered_before_its_shutdown_time_pauses_it() {
+    passes(|run| {
+        let mut spec = server("red");
+        (spec.shutdown_time, spec.shutdown_policy) = (Some(crate::now()), ShutdownPolicy::Pause);
+        let mut request = CreateRequest::new(spec);
+        request.metadata.name = "pod".to_owned();
+        run.ask(async |engine| engine.create(request).await).unwrap();
+        run.wait(SECOND, |_| false);
+        assert_eq!(run.pod().unwrap().state(), State::Paused);
+    });
+}
+
+#[test]
+fn a_claim_fails_if_one_of_its_sandboxes_goes_while_it_waits_for_another() {
+    passes(|run| {
+        let mut claim = run.apply_pool();
+        let member = world(|world| *world.machine.sandboxes.keys().next().unwrap());
+        (claim.replicas, claim.create_on_no_stock) = (2, true);
+        let claimed = run.ask(async move |engine| {
+            let target = member.into();
+            let destroy = async {
+                while engine.get(&target).unwrap().metadata.origin == Origin::Set("pool".into()) {
+                    tokio::time::sleep(Duration::from_micros(100)).await;
+                }
+                tokio::time::sleep(Duration::from_millis(4)).await;
+                engine.destroy(&target, Some(Duration::ZERO)).await.unwrap();
+            };
+            tokio::join!(engine.claim("", claim), destroy).0
+        });
+        assert_eq!(claimed.unwrap_err().kind(), ErrorKind::Aborted);
     });
 }

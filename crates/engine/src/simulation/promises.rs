@@ -147,8 +147,11 @@ impl World {
                     format_args!("{id} was acknowledged, and is gone"),
                 ),
             }
-            // A crash can bring back whatever still has a record.
-            sandbox.is_some() || self.disk.records.contains_key(&format!("{KEY_PREFIX}{id}"))
+            // A crash can bring back whatever still has a record, and an answer can be overtaken.
+            let may_be_answered = account.may_go && !account.acknowledged;
+            may_be_answered
+                || sandbox.is_some()
+                || self.disk.records.contains_key(&format!("{KEY_PREFIX}{id}"))
         });
         self.promises.sandboxes = accounts;
 

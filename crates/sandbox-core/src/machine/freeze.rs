@@ -86,7 +86,9 @@ impl Machine {
     /// Pauses it at its shutdown time, which is then used up.
     pub(super) fn pause_at_shutdown_time(&mut self) {
         let is_due = self.spec().shutdown_time.is_some_and(|time| self.clock.reached(time));
-        if !is_due || self.is_ending() || self.is_changing_pause() {
+        // Nothing starts in a paused sandbox, so its creator would wait for ever.
+        let is_awaited = self.record.is_provisional();
+        if !is_due || is_awaited || self.is_ending() || self.is_changing_pause() {
             return;
         }
         match self.record.paused_since {

@@ -50,6 +50,8 @@ impl Machine {
         if self.may_have_processes() && self.sight != Sight::Blind {
             self.sight = Sight::Blind;
             self.tell(Severity::Warning, "RuntimeUnreachable", error.message());
+            // Whoever looked may not look again.
+            self.effects.push(Effect::Inspect);
         }
     }
 

@@ -70,7 +70,7 @@ pub struct Record {
     pub(super) attachment: Option<Attachment>,
     pub(super) slots: Vec<Slot>,
     pub(super) ending: Option<Ending>,
-    /// When it was stopped, evicted or past a deadline.
+    /// When it was stopped, evicted, lost or past a deadline.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(super) cut_short_at: Option<Timestamp>,
     pub(super) gone: bool,

@@ -74,7 +74,8 @@ impl Machine {
     pub(super) fn end(&mut self, period: Duration, cause: Option<Problem>, failed: bool) {
         let now = self.now();
         let grace = Grace::new(now, period);
-        if cause.is_some() && !self.is_ending() {
+        let is_early = cause.is_some() || !self.main_slots().iter().all(|slot| slot.complete);
+        if is_early && !self.is_ending() {
             self.record.cut_short_at = Some(now);
         }
         let ending = self.record.ending.get_or_insert(Ending { grace, cause, failed });
