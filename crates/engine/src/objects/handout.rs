@@ -48,8 +48,9 @@ impl Shared {
             is_stored,
             retries: 0,
         };
-        let served =
-            self.stopping.run_until_cancelled(handout.serve()).await.ok_or_else(stopped)?;
+        let served = self.stopping.run_until_cancelled(handout.serve()).await;
+        // Owners that have stopped were not told of it, so its record must last until the next start.
+        let served = served.filter(|_| !self.stopping.is_cancelled()).ok_or_else(stopped)?;
         let object = Arc::new(handout.object());
         if handout.is_stored {
             self.tracker.spawn(self.clone().expire_claim(object.clone()));

@@ -10,6 +10,7 @@ use cubelet_sandbox_core::{
 use tokio::simulation::elapsed;
 
 use super::{
+    World,
     promises::TTL,
     run::{Run, play},
     specs::{self, MISSING_IMAGE, SERVER},
@@ -177,4 +178,30 @@ fn a_claim_fails_if_one_of_its_sandboxes_goes_while_it_waits_for_another() {
         });
         assert_eq!(claimed.unwrap_err().kind(), ErrorKind::Aborted);
     });
+}
+
+#[test]
+fn a_claim_that_a_shutdown_overtakes_does_not_leave_its_sandbox_in_the_set() {
+    // The owner chooses at random between the claim and the end.
+    let script = |run: &mut Run| {
+        let mut claim = run.apply_pool();
+        let member = world(|world| *world.machine.sandboxes.keys().next().unwrap());
+        claim.ttl_after_completed = Duration::ZERO;
+        let _ = run.ask(async move |engine| {
+            let stop_as_it_is_stored = async {
+                while world(|world| world.disk.due().is_none()) {
+                    tokio::time::sleep(Duration::from_micros(50)).await;
+                }
+                world(World::finish_write);
+                // This runs after the claim has written to the member's owner, and before that reads.
+                let shared = world(|world| world.engine.clone().unwrap());
+                tokio::spawn(async move { shared.stopping.cancel() });
+            };
+            tokio::join!(engine.claim("", claim), stop_as_it_is_stored).0
+        });
+        run.shut_down();
+        let member = run.engine.as_ref().unwrap().get(&member.into()).unwrap();
+        assert!(matches!(member.metadata.origin, Origin::Claim(_)));
+    };
+    (0..16).for_each(|seed| assert_eq!(play(seed, false, script).violation, None));
 }

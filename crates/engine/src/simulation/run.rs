@@ -342,7 +342,7 @@ impl World {
         None
     }
 
-    fn finish_write(&mut self) {
+    pub(super) fn finish_write(&mut self) {
         let outcome = if elapsed() < self.disk.fails_until { "failed write" } else { "write" };
         self.count(outcome);
         self.note(format_args!("  {outcome}"));
