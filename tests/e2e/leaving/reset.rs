@@ -56,7 +56,8 @@ fn a_reset_stops_the_daemon_ends_sandboxes_gracefully_and_leaves_nothing() {
 fn a_reset_needs_no_store_and_spares_what_is_not_ours() {
     on_host(|node| {
         let root = node.root.display().to_string();
-        sh(&format!("mkdir -p {root}/images && mount -t tmpfs tmpfs {root}/images"));
+        let disk = node.path("disk");
+        sh(&format!("mkdir -p {root}/images {disk} && mount --bind {disk} {root}/images"));
         node.accept_host_as_it_is();
         node.start_with("--eviction-hard=");
         node.write("shared/file", "kept");

@@ -117,14 +117,14 @@ fn a_new_image_restarts_its_container_alone() {
 #[test]
 fn a_failed_update_leaves_the_sandbox_as_it_was() {
     with_daemon(|node| {
-        let resources = json!({ "resources": { "limits": { "memory": "64Mi", "cpu": "1" } } });
+        let resources = json!({ "resources": { "limits": { "memory": "64Mi", "cpu": "250m" } } });
         let before = two_containers(node, resources);
         sh(&format!("tar -cf {} -T /dev/null", node.path("empty.tar")));
         let empty = layout_of(node, "empty", &node.path("empty.tar"), "--config.env A=1");
         node.ok(&format!("image import {empty} --name empty"));
         let assert_as_it_was = || {
             assert_eq!(node.ready("web")["spec"], before["spec"]);
-            assert_eq!(limits(node, "web"), "67108864 100000");
+            assert_eq!(limits(node, "web"), "67108864 25000");
             assert_eq!(
                 node.exec("web", "ls /written; echo $IMAGE $(cat /data/file)"),
                 "/written\nold kept"

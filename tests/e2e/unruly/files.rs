@@ -59,7 +59,8 @@ fn one_that_fills_the_disk_with_deleted_files_is_evicted() {
 
         // This one is only mapped, and leaves enough free for the sandbox to stay.
         let mapped = "import ctypes, os, time
-file = os.open('/', os.O_TMPFILE | os.O_RDWR)
+file = os.open('/file', os.O_CREAT | os.O_RDWR)
+os.unlink('/file')
 os.posix_fallocate(file, 0, 100 << 20)
 ctypes.CDLL(None).mmap(None, ctypes.c_size_t(4096), 1, 1, file, ctypes.c_long(0))
 os.close(file)
