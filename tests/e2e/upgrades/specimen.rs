@@ -23,11 +23,15 @@ const KINDS: [&str; 9] =
 /// Gives the host the same paths and name each time, and lets nothing expire.
 pub(super) fn furnish(node: &mut Node) {
     let busybox = require("busybox", "busybox-static");
+    // On a disk, since a volume needs an ID-mapped mount, which the host's overlay may not have.
+    let disk = node.path("tools");
     sh(&format!(
-        "echo specimen >/proc/sys/kernel/hostname; mkdir {TOOLS}; cd {TOOLS}; cp {} busybox
+        "echo specimen >/proc/sys/kernel/hostname; mkdir {disk} {TOOLS}; mount --bind {disk} {TOOLS}
+         cd {TOOLS}; cp {} busybox
          for applet in cat sh sleep rm test; do ln -s busybox $applet; done",
         busybox.display()
     ));
+    node.accept_host_as_it_is();
     node.root = "/var/lib/cubelet".into();
     node.configure(&format!(
         "listen: 127.0.0.1:8787\nengine: {{allowedHostPaths: [{TOOLS}]}}
