@@ -73,7 +73,7 @@ fn serve_until(node: &Node, state: &str, meanwhile: impl FnOnce()) {
         let length = manager.recv(&mut notice).unwrap();
         String::from_utf8_lossy(&notice[..length]).into_owned()
     };
-    let systemctl = node.write("bin/systemctl", &format!("#!/bin/sh\necho {state}\n"));
+    let systemctl = node.write("bin/systemctl", format!("#!/bin/sh\necho {state}\n"));
     sh(&format!("chmod +x {systemctl}"));
 
     let mut serve = node.command("serve --log-level error");
