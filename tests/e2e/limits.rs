@@ -3,12 +3,14 @@
 use std::{
     io::{Read, Write},
     net::TcpStream,
+    os::unix::net::UnixStream,
+    time::Duration,
 };
 
 use serde_json::{Value, json};
 
 use crate::support::{
-    Run,
+    Run, allow_many_files,
     manifests::{object, shell},
     on_host, on_node,
 };
@@ -132,5 +134,45 @@ fn an_e2b_request_past_a_limit_is_refused_by_it() {
         let listed = post("/filesystem.Filesystem/ListDir", &token, json!({ "path": path }));
         node.sh(&exec, "rm -r /tmp/deep");
         assert_refused(listed, 400, "32 MiB");
+    });
+}
+
+/// Begins HTTP/2. The server's first frame is then its settings.
+fn greeted<S: Write>(mut stream: S) -> S {
+    stream.write_all(b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\0\x04\0\0\0\0\0").unwrap();
+    stream
+}
+
+fn streams_allowed(stream: &mut impl Read) -> u32 {
+    const MAX_CONCURRENT_STREAMS: [u8; 2] = [0, 3];
+    let mut head = [0; 9];
+    stream.read_exact(&mut head).unwrap();
+    let mut settings = vec![0; head[2].into()];
+    stream.read_exact(&mut settings).unwrap();
+    let value = settings.chunks(6).find_map(|it| it.strip_prefix(&MAX_CONCURRENT_STREAMS));
+    u32::from_be_bytes(value.unwrap().try_into().unwrap())
+}
+
+#[test]
+fn a_connection_too_many_waits_and_each_is_told_how_many_streams_it_may_open() {
+    on_host(|node| {
+        allow_many_files(9000);
+        node.configure(&format!("listen: {E2B}"));
+        node.start();
+        assert_eq!(streams_allowed(&mut greeted(TcpStream::connect(E2B).unwrap())), 256);
+
+        let connect = || greeted(UnixStream::connect(&node.socket).unwrap());
+        let served = |_| {
+            let mut stream = connect();
+            assert_eq!(streams_allowed(&mut stream), 1024);
+            stream
+        };
+        let mut open = Vec::from_iter((0..8192).map(served));
+        let mut waiting = connect();
+        waiting.set_read_timeout(Some(Duration::from_millis(300))).unwrap();
+        assert!(waiting.read(&mut [0]).is_err(), "a connection too many is served");
+        waiting.set_read_timeout(None).unwrap();
+        open.pop();
+        assert_eq!(streams_allowed(&mut waiting), 1024);
     });
 }

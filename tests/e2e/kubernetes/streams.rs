@@ -1,6 +1,12 @@
 //! The node's port: logs, commands, forwarded ports, and who gets in.
 
+use std::{
+    io::{Read, Write},
+    net::TcpStream,
+};
+
 use super::*;
+use crate::support::allow_many_files;
 
 #[test]
 fn the_node_serves_those_whom_the_cluster_allows() {
@@ -9,6 +15,8 @@ fn the_node_serves_those_whom_the_cluster_allows() {
         logs_are_read_and_followed(cluster);
         commands_run(cluster);
         a_port_is_forwarded(cluster);
+        a_forwarded_connection_too_many_is_refused(cluster);
+        silent_callers_fill_the_port_only_until_they_are_dropped(cluster);
         only_the_authorized_get_in(cluster);
     });
 }
@@ -76,6 +84,35 @@ fn a_port_is_forwarded(cluster: &Cluster) {
     for _ in 0..3 {
         assert_eq!(sh("curl -sS --noproxy '*' -m 20 127.0.0.1:8080").trim(), "inside");
     }
+}
+
+fn a_forwarded_connection_too_many_is_refused(cluster: &Cluster) {
+    cluster.exec("talker", "busybox nc -ll -p 81 -e cat </dev/null >/dev/null 2>&1 &").ok();
+    eventually("the pod listens", || {
+        cluster.exec("talker", "busybox netstat -ltn | grep :81").code == Some(0)
+    });
+    let mut forwarder = cluster.kubectl("port-forward talker 8081:81").background();
+    assert!(forwarder.line().starts_with("Forwarding"));
+    let echoing = || {
+        let mut stream = TcpStream::connect("127.0.0.1:8081").unwrap();
+        stream.write_all(b"?").and_then(|()| stream.read_exact(&mut [0])).ok().map(|()| stream)
+    };
+    let mut open = Vec::from_iter((0..256).map(|number| echoing().ok_or(number).unwrap()));
+    assert!((0..3).all(|_| echoing().is_none()));
+    open.pop();
+    eventually("the place that was left is taken", || echoing().is_some());
+}
+
+fn silent_callers_fill_the_port_only_until_they_are_dropped(cluster: &Cluster) {
+    allow_many_files(2048);
+    let silent = Vec::from_iter((0..1024).map(|_| TcpStream::connect("192.0.2.11:10250").unwrap()));
+    let ask = "curl -sSf --noproxy '*' --cacert ca.crt --cert admin.crt --key admin.key";
+    sh(&format!("cd '{}'; {ask} https://192.0.2.11:10250/healthz", cluster.dir.display()));
+    let is_dropped = |mut stream: &TcpStream| {
+        stream.set_nonblocking(true).unwrap();
+        matches!(stream.read(&mut [0]), Ok(0))
+    };
+    assert!(silent.iter().any(is_dropped), "a caller too many got in");
 }
 
 fn only_the_authorized_get_in(cluster: &Cluster) {

@@ -14,6 +14,9 @@ pub(crate) use self::{
     disk::mount_disk,
     images::{busybox_layout, debian_layout, layout_of},
     node::{Node, on_disk, on_host, on_node, on_small_disk, program},
-    process::{Background, Finished, Run, parent_if_alive, parent_of, pid_of, pids_of, signal},
+    process::{
+        Background, Finished, Run, allow_many_files, parent_if_alive, parent_of, pid_of, pids_of,
+        signal,
+    },
     registry::Registry,
 };

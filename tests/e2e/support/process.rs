@@ -8,7 +8,10 @@ use std::{
 };
 
 use nix::{
-    sys::signal::{Signal, kill},
+    sys::{
+        resource::{Resource, getrlimit, setrlimit},
+        signal::{Signal, kill},
+    },
     unistd::Pid,
 };
 
@@ -146,4 +149,11 @@ pub(crate) fn parent_of(pid: i32) -> i32 {
 pub(crate) fn parent_if_alive(pid: i32) -> Option<i32> {
     let status = fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
     status.lines().find_map(|line| line.strip_prefix("PPid:"))?.trim().parse().ok()
+}
+
+/// Lets this process have `count` files open.
+pub(crate) fn allow_many_files(count: u64) {
+    let (_, most) = getrlimit(Resource::RLIMIT_NOFILE).unwrap();
+    assert!(most >= count, "this test needs a hard limit of {count} open files, not {most}");
+    setrlimit(Resource::RLIMIT_NOFILE, most, most).unwrap();
 }

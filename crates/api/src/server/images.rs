@@ -54,7 +54,7 @@ impl ImageService {
         archive: ByteStream,
         name: Option<&str>,
     ) -> Result<Vec<Image>> {
-        let spooled = (self.receive(archive).await)
+        let spooled = (receive(&self.spool, archive, MAX_IMPORT).await)
             .context(|| format!("cannot receive the archive in {}", self.spool.display()))?;
         let imported = self.engine.import_image(class, &spooled.path(), name).await;
         // The caller has never heard of that file.
@@ -63,23 +63,23 @@ impl ImageService {
             Error::new(error.kind(), error.message().replace(&path, "the archive"))
         })
     }
+}
 
-    async fn receive(&self, mut archive: ByteStream) -> Result<Spooled> {
-        let file = tempfile::Builder::new().prefix(SPOOL_PREFIX).tempfile_in(&self.spool)?;
-        let (file, path) = file.into_parts();
-        let (spooled, mut file) = (Spooled(Some(path)), fs::File::from_std(file));
-        let mut size = 0;
-        while let Some(data) = archive.try_next().await? {
-            size += data.len() as u64;
-            if size > MAX_IMPORT {
-                let message = format!("it is larger than {} GiB", MAX_IMPORT >> 30);
-                return Err(Error::new(ErrorKind::ResourceExhausted, message));
-            }
-            file.write_all(&data).await?;
+async fn receive(spool: &Path, mut archive: ByteStream, max_bytes: u64) -> Result<Spooled> {
+    let file = tempfile::Builder::new().prefix(SPOOL_PREFIX).tempfile_in(spool)?;
+    let (file, path) = file.into_parts();
+    let (spooled, mut file) = (Spooled(Some(path)), fs::File::from_std(file));
+    let mut size = 0;
+    while let Some(data) = archive.try_next().await? {
+        size += data.len() as u64;
+        if size > max_bytes {
+            let message = format!("it is larger than {} GiB", max_bytes >> 30);
+            return Err(Error::new(ErrorKind::ResourceExhausted, message));
         }
-        file.flush().await?;
-        Ok(spooled)
+        file.write_all(&data).await?;
     }
+    file.flush().await?;
+    Ok(spooled)
 }
 
 /// An archive on disk. Dropping it removes the file, off the async threads, as it may be large.
@@ -166,5 +166,31 @@ impl Images for ImageService {
         let wire::RemoveImageRequest { reference, runtime_class } = request.into_inner();
         self.engine.remove_image(&runtime_class, &reference).await.map_err(to_status)?;
         Ok(Response::new(wire::RemoveImageResponse {}))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use bytes::Bytes;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn an_endless_archive_is_refused_and_leaves_no_file() {
+        let spool = tempfile::tempdir().unwrap();
+        let chunks = || stream::repeat_with(|| Ok(Bytes::from_static(&[7; 100])));
+        let files = || std::fs::read_dir(spool.path()).unwrap().count();
+        let at_the_limit = receive(spool.path(), chunks().take(10).boxed(), 1000).await;
+        assert_eq!(std::fs::read(at_the_limit.unwrap().path()).unwrap(), [7; 1000]);
+        let endless = receive(spool.path(), chunks().boxed(), 1000).await;
+        assert_eq!(endless.err().map(|it| it.kind()), Some(ErrorKind::ResourceExhausted));
+        let emptied = async {
+            while files() > 0 {
+                tokio::task::yield_now().await;
+            }
+        };
+        tokio::time::timeout(Duration::from_secs(30), emptied).await.unwrap();
     }
 }

@@ -214,3 +214,23 @@ impl Shared {
 fn retry_time() -> Timestamp {
     now() + Duration::from_secs(5)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn claims_have_a_limit_of_their_own() {
+        let table = Table::default();
+        let mut edit = Edit::new(&table, None);
+        let claim = |number: usize| {
+            let mut metadata = Metadata::default();
+            metadata.name = number.to_string();
+            Object::new(metadata, Body::SandboxClaim(Box::default()))
+        };
+        (0..100_000).for_each(|number| edit.put(claim(number)));
+        edit.check_count().unwrap();
+        edit.put(claim(100_000));
+        assert!(edit.check_count().unwrap_err().message().contains("more than 100000 claims"));
+    }
+}

@@ -39,13 +39,15 @@ pub(super) async fn run(
             Frame::Open { stream, headers } => {
                 while connections.try_join_next().is_some() {}
                 inputs.retain(|_, input| !input.is_closed());
-                if error_streams.len() + connections.len() >= MAX_CONNECTIONS {
+                // A connection has its place from its first stream on, so its second is let in.
+                let is_first = headers.get("streamtype") == "error";
+                if is_first && error_streams.len() + connections.len() >= MAX_CONNECTIONS {
                     writer.refuse(stream).await?;
                     continue;
                 }
                 writer.reply(stream).await?;
                 let request = headers.get("requestid").to_owned();
-                if headers.get("streamtype") == "error" {
+                if is_first {
                     error_streams.insert(request, stream);
                     continue;
                 }

@@ -21,8 +21,15 @@ pub(super) struct Call<'a> {
 impl Call<'_> {
     /// Gives the plugin's result, which is null for `DEL`.
     pub(super) async fn run(&self, verb: &str, plugin: &Plugin) -> Result<Value> {
-        let late = |_| Err(Error::new(ErrorKind::DeadlineExceeded, "it did not answer in 60s"));
-        let answer = timeout(PATIENCE, self.ask(verb, plugin)).await.unwrap_or_else(late);
+        self.run_within(PATIENCE, verb, plugin).await
+    }
+
+    async fn run_within(&self, patience: Duration, verb: &str, plugin: &Plugin) -> Result<Value> {
+        let late = |_| {
+            let message = format_args!("it did not answer in {patience:?}");
+            Err(Error::new(ErrorKind::DeadlineExceeded, message))
+        };
+        let answer = timeout(patience, self.ask(verb, plugin)).await.unwrap_or_else(late);
         answer.context(|| format!("{verb} of CNI plugin {} failed", plugin.program))
     }
 
@@ -85,5 +92,39 @@ impl Call<'_> {
         input["runtimeConfig"] =
             offers.into_iter().filter(|(name, _)| plugin.takes(name)).collect();
         input
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+
+    use cubelet_test_host::{eventually, sh};
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_plugin_that_hangs_is_named_and_killed() {
+        let dir = tempfile::tempdir().unwrap();
+        let program = dir.path().join("hanging").display().to_string();
+        sh(&format!(r#"printf '#!/bin/sh\nexec tail -f "$0"' >'{program}'; chmod +x '{program}'"#));
+        let settings = CniSettings { bin_dirs: vec![dir.path().into()], ..Default::default() };
+        let chain =
+            json!({ "cniVersion": "1.0.0", "name": "n", "plugins": [{ "type": "hanging" }] });
+        let record: Record =
+            serde_json::from_value(json!({ "chain": chain, "pod": {}, "ports": [] })).unwrap();
+        let sandbox = "00000000000000a1".parse().unwrap();
+        let call = Call { settings: &settings, sandbox, namespace: Path::new(""), record: &record };
+
+        let ran =
+            call.run_within(Duration::from_millis(100), "ADD", &record.chain.plugins[0]).await;
+        let error = ran.unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::DeadlineExceeded);
+        assert_eq!(error.message(), "ADD of CNI plugin hanging failed: it did not answer in 100ms");
+        eventually("the plugin has gone", || {
+            let processes = fs::read_dir("/proc").unwrap().flatten();
+            let mut lines = processes.flat_map(|it| fs::read_to_string(it.path().join("cmdline")));
+            !lines.any(|line| line.contains(&program))
+        });
     }
 }
