@@ -8,6 +8,8 @@
 
 pub mod adapter;
 #[doc(hidden)]
+pub mod encoding;
+#[doc(hidden)]
 pub mod launch;
 pub mod log;
 pub mod machine;

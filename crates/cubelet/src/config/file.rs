@@ -238,7 +238,10 @@ mod tests {
             assert!(config.extra_cas.iter().all(|path| path.is_absolute()));
             let windows = format!("\u{feff}{}", text.replace("\r\n", "\n").replace('\n', "\r\n"));
             let windows = Vec::from_iter(windows.encode_utf16().flat_map(u16::to_le_bytes));
-            assert_eq!(format!("{:?}", saved(&windows).unwrap()), format!("{config:?}"));
+            // With a NUL, it was taken for UTF-16 already.
+            if !text.contains('\0') {
+                assert_eq!(format!("{:?}", saved(&windows).unwrap()), format!("{config:?}"));
+            }
             // Not `resolve`, which would open any file that the input names.
             node::apply(config.node.take().unwrap_or_default(), &mut config).is_ok()
         });

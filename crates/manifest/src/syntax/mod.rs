@@ -1,11 +1,11 @@
 //! From bytes to trees of values that know their lines.
 
-mod encoding;
 mod node;
 mod yaml;
 
 use std::borrow::Cow;
 
+use cubelet_sandbox_core::encoding::{self, NotText};
 use serde::de::IgnoredAny;
 
 pub(crate) use self::node::{Content, Entry, Node};
@@ -18,7 +18,9 @@ pub(crate) fn documents(content: &[u8]) -> Result<Vec<Node>, (Option<usize>, Fau
     if content.len() > MAX_BYTES {
         return Err((None, Fault::new("it exceeds 4 MiB; split it")));
     }
-    let text = encoding::decode(content).map_err(|fault| (None, fault))?;
+    let text = encoding::decode(content).map_err(|NotText { line }| {
+        (None, line.into_iter().fold(Fault::new(NotText::CAUSE), Fault::on_line))
+    })?;
     let mut reader = yaml::Reader::default();
     let mut rest = text.as_str();
     let mut lines_before = 0;
