@@ -173,14 +173,12 @@ impl Images for ImageService {
 mod tests {
     use std::time::Duration;
 
-    use bytes::Bytes;
-
     use super::*;
 
     #[tokio::test]
     async fn an_endless_archive_is_refused_and_leaves_no_file() {
         let spool = tempfile::tempdir().unwrap();
-        let chunks = || stream::repeat_with(|| Ok(Bytes::from_static(&[7; 100])));
+        let chunks = || stream::repeat_with(|| Ok(vec![7; 100]));
         let files = || std::fs::read_dir(spool.path()).unwrap().count();
         let at_the_limit = receive(spool.path(), chunks().take(10).boxed(), 1000).await;
         assert_eq!(std::fs::read(at_the_limit.unwrap().path()).unwrap(), [7; 1000]);
