@@ -112,7 +112,9 @@ fn detach() -> io::Result<()> {
         process::getrlimit(Resource::Nofile).maximum.unwrap_or(u64::MAX).min(MAX_OPEN_FILES);
     process::setrlimit(Resource::Nofile, Rlimit { current: Some(files), maximum: Some(files) })?;
     let core = process::getrlimit(Resource::Core);
-    process::setrlimit(Resource::Core, Rlimit { current: Some(0), ..core })?;
+    // Not 0, at which the kernel still hands a dump to the program of a `core_pattern`.
+    let one_byte = Some(core.maximum.unwrap_or(1).min(1));
+    process::setrlimit(Resource::Core, Rlimit { current: one_byte, ..core })?;
 
     let null = File::options().read(true).write(true).open("/dev/null")?;
     stdio::dup2_stdin(&null)?;

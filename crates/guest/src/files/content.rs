@@ -93,7 +93,13 @@ pub(super) fn write(
             .and_then(|_| replace_metadata(&file, metadata))
             .inspect_err(|_| drop(fs::remove_file(path))),
         Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
-            let file = open_regular(File::options().write(true).create(true), path)?;
+            // With `create`, `fs.protected_regular` keeps even root from another's file in /tmp.
+            let file = match open_regular(File::options().write(true), path) {
+                Err(dangling) if dangling.kind() == io::ErrorKind::NotFound => {
+                    open_regular(File::options().write(true).create(true), path)
+                }
+                opened => opened,
+            }?;
             overwrite(&file, path, &mut content)?;
             replace_metadata(&file, metadata)
         }

@@ -2,6 +2,7 @@
 
 mod by_path;
 mod deleted_files;
+mod fork;
 mod limits;
 mod oom;
 mod parent;
@@ -23,6 +24,7 @@ use serde::{Deserialize, Serialize};
 use crate::step::{Step, unless_missing};
 
 pub(crate) use self::{
+    fork::fork_into,
     oom::OomWatch,
     parent::{check_controllers, enter_parent, has_systemd},
 };
@@ -118,17 +120,6 @@ impl Cgroup {
     pub(crate) fn delegate(&self) -> Result<()> {
         let Self::V2(dir) = self else { return Ok(()) };
         enable_controllers(dir).step(|| format!("cannot enable controllers in {}", dir.display()))
-    }
-
-    /// On v2, the directory that `clone3` can start a process in.
-    pub(crate) fn open_for_clone(&self) -> Result<Option<File>> {
-        let Self::V2(dir) = self else { return Ok(None) };
-        File::open(dir).map(Some).step(|| format!("cannot open the cgroup {}", dir.display()))
-    }
-
-    /// On v1, moves the calling thread in. Unlike moving a process, that takes no machine-wide lock.
-    pub(crate) fn join_after_clone(&self) -> Result<()> {
-        if let Self::V2(_) = self { Ok(()) } else { self.join_by("tasks") }
     }
 
     fn join_by(&self, file: &str) -> Result<()> {

@@ -34,7 +34,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     ExternalRuntime,
-    cgroup::Cgroup,
+    cgroup::{Cgroup, fork_into},
     hosted::Kernel,
     namespaces::Users,
     protocol::Direction,
@@ -128,10 +128,9 @@ pub(crate) fn spawn(
             CloneFlags::empty()
         }
     };
-    let cgroup_dir = cgroup.map(Cgroup::open_for_clone).transpose()?.flatten();
     let fork = || {
-        sys::fork(new, cgroup_dir.as_ref().map(File::as_fd), &keep, || {
-            exit_code(run(sandbox, job, cgroup, &theirs), &theirs)
+        fork_into(cgroup, new, &keep, |joined| {
+            exit_code(joined.and_then(|()| run(sandbox, job, cgroup, &theirs)), &theirs)
         })
     };
     let forked = match job {
@@ -192,19 +191,16 @@ fn spawn_outside(
     sandbox: &Sandbox,
     cgroup: Option<&Cgroup>,
     keep: &[RawFd],
-    work: impl FnOnce(&UnixStream) -> Result<i32>,
+    work: impl Fn(&UnixStream) -> Result<i32>,
 ) -> Result<(Pid, UnixStream)> {
     let (ours, theirs) = UnixStream::pair().step(|| "cannot make a socket")?;
     let keep = [keep, &[theirs.as_raw_fd(), sandbox.users.namespace.as_raw_fd()]].concat();
-    let cgroup_dir = cgroup.map(Cgroup::open_for_clone).transpose()?.flatten();
-    let forked =
-        sys::fork(CloneFlags::CLONE_NEWNS, cgroup_dir.as_ref().map(File::as_fd), &keep, || {
-            let _ = rustix::process::set_parent_process_death_signal(Some(
-                rustix::process::Signal::KILL,
-            ));
-            let _ = rustix::thread::set_name(c"cubelet-runtime");
-            exit_code(leave_monitor(cgroup).and_then(|()| work(&theirs)), &theirs)
-        });
+    let forked = fork_into(cgroup, CloneFlags::CLONE_NEWNS, &keep, |joined| {
+        let _ =
+            rustix::process::set_parent_process_death_signal(Some(rustix::process::Signal::KILL));
+        let _ = rustix::thread::set_name(c"cubelet-runtime");
+        exit_code(joined.and_then(|()| leave_monitor()).and_then(|()| work(&theirs)), &theirs)
+    });
     started(forked, ours)
 }
 
@@ -215,8 +211,7 @@ fn exit_code(outcome: Result<i32>, monitor: &UnixStream) -> i32 {
     })
 }
 
-fn leave_monitor(cgroup: Option<&Cgroup>) -> Result<()> {
-    cgroup.map_or(Ok(()), Cgroup::join_after_clone)?;
+fn leave_monitor() -> Result<()> {
     rustix::process::setsid().step(|| "cannot start a session")?;
     // A daemon's protection from the OOM killer is not for its sandboxes.
     let _ = fs::write("/proc/self/oom_score_adj", "0");
@@ -249,7 +244,7 @@ fn run(
     cgroup: Option<&Cgroup>,
     monitor: &UnixStream,
 ) -> Result<i32> {
-    leave_monitor(cgroup)?;
+    leave_monitor()?;
     rustix::process::umask(Mode::empty());
 
     match job {

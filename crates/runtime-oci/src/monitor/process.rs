@@ -248,7 +248,14 @@ impl Process {
             }
             return;
         }
-        let Some(mut caller) = self.caller.take() else { return self.lose_caller() };
+        let Some(mut caller) = self.caller.take() else {
+            // Its input would else stay open, with nobody to close it.
+            self.worker_socket = None;
+            if !self.is_first() {
+                self.streams.end_input();
+            }
+            return self.lose_caller();
+        };
         if self.role == (Role::First { attach: false }) {
             return caller.finish(&Reply::Started(self.id), &[]);
         }

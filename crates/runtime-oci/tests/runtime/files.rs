@@ -1,10 +1,10 @@
 //! Operations on single files.
 
-use std::fs;
+use std::{fs, thread, time::Duration};
 
 use cubelet_sandbox_core::{
     ErrorKind, Result,
-    adapter::{Attempt, ChangeKind, FileCall, FileOperation, FileReply, Guest},
+    adapter::{Attempt, ChangeKind, Command, FileCall, FileOperation, FileReply, Guest},
 };
 use cubelet_test_host::eventually;
 
@@ -48,6 +48,13 @@ fn an_operation_has_its_users_permissions_and_sees_only_the_container() {
         perform(rig, &container, "ann", write("a/b")).await.unwrap();
         let owners = rig.sh(&container, "cd /home/ann; stat -c '%U:%G %a' a a/b; cat a/b").await;
         assert_eq!(owners, "ann:users 755\nann:users 644\nnew");
+        rig.sh(&container, "chmod 1777 /tmp; ln -s /tmp/target /home/dangling").await;
+        for (user, path) in
+            [("ann", "/tmp/hers"), ("root", "/tmp/hers"), ("root", "/home/dangling")]
+        {
+            perform(rig, &container, user, write(path)).await.unwrap();
+        }
+        assert_eq!(rig.sh(&container, "cat /tmp/target; stat -c %U /tmp/hers").await, "newann\n");
         for (user, operation, kind) in [
             ("ann", read("/tmp/secret"), ErrorKind::PermissionDenied),
             ("ann", write("/etc/new"), ErrorKind::PermissionDenied),
@@ -131,5 +138,27 @@ fn a_recursive_watch_follows_directories_that_come_move_and_go() {
             assert_eq!(changes(&mut *watch).await, expected, "{script}");
         }
         eventually("the worker has ended", || pids_of("cubelet-files").is_empty());
+    });
+}
+
+#[test]
+fn a_caller_who_hangs_up_at_any_moment_of_a_start_leaves_nothing_waiting_for_input() {
+    with_rig(async |rig| {
+        let (container, operation) = (rig.idle().await, write("/tmp/new"));
+        let mut cat = Command::new(["cat"]);
+        cat.stdin = true;
+        for pause in (0..300).map(|step| Duration::from_micros(step * 25)) {
+            let hang_up = || tokio::task::spawn_blocking(move || thread::sleep(pause));
+            tokio::select! {
+                _ = rig.runtime.files(&container, "", &operation) => {}
+                _ = hang_up() => {}
+            }
+            tokio::select! {
+                _ = rig.runtime.exec(&container, &cat) => {}
+                _ = hang_up() => {}
+            }
+        }
+        rig.sh(&container, "true").await;
+        eventually("all have ended", || ["cubelet-files", "cat"].map(pids_of).concat().is_empty());
     });
 }

@@ -63,6 +63,7 @@ fn nothing_of_the_daemon_is_inherited() {
         for (argv, expected) in [
             // The fourth is the listing's own.
             (&["ls", "/proc/self/fd"][..], "0\n1\n2\n3\n"),
+            (&["awk", "/core file/ { print $5 }", "/proc/self/limits"], "1\n"),
             (&["env"], "HOME=/root\nPATH=/bin:/usr/bin\n"),
             (&["grep", "-cE", "^Sig(Blk|Ign):.0+$", "/proc/self/status"], "2\n"),
             (&["awk", "/eeee/ { paths++ } END { print paths + 0 }", "/proc/self/mountinfo"], "0\n"),

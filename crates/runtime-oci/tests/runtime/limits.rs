@@ -35,6 +35,17 @@ fn a_command_is_held_to_the_memory_limit_which_the_container_can_read() {
 }
 
 #[test]
+fn a_command_starts_in_a_sandbox_that_is_at_its_process_limit() {
+    with_rig(async |rig| {
+        let sandbox = rig.create(rig.new_id(), &limits(|limits| limits.pids = Some(1))).await;
+        let container = rig.detach(rig.container(sandbox, "main", 0, FOREVER)).await;
+        // It is inside the limit, so it cannot fork in its turn.
+        let ended = rig.exec(&container, &shell("echo in; true & echo forked")).await;
+        assert!(ended.stdout == "in\n" && ended.stderr.contains("can't fork"), "{ended:?}");
+    });
+}
+
+#[test]
 fn forks_stop_at_the_process_limit() {
     with_rig(async |rig| {
         let sandbox = rig.create(rig.new_id(), &limits(|limits| limits.pids = Some(10))).await;

@@ -29,7 +29,7 @@ use serde_json::Value;
 
 use crate::{
     ExternalRuntime,
-    cgroup::Cgroup,
+    cgroup::{Cgroup, fork_into},
     container::{
         Sandbox,
         mounts::{Detached, READ_ONLY, make_dir, open_dir},
@@ -129,24 +129,20 @@ impl<'a> Bundle<'a> {
         }
         command.args(dialect.flags()).args(args).args(words);
         command.env_clear().env("PATH", SYSTEM_PATH).current_dir("/");
-        let mut become_runtime = || -> Result<()> {
-            cgroup.map_or(Ok(()), Cgroup::join_after_clone)?;
-            let mut prepare = || -> io::Result<()> {
-                process::set_parent_process_death_signal(Some(Signal::KILL))?;
-                sys::reset_signals()?;
-                if apart {
-                    process::setsid()?;
-                    let said = File::create(self.log.with_extension("said"))?;
-                    command.stdin(File::open("/dev/null")?).stdout(said.try_clone()?).stderr(said);
-                }
-                withhold_cgroups()?;
-                Err(command.exec())
-            };
-            prepare().step(|| "cannot run it")
+        let mut become_runtime = || -> io::Result<()> {
+            process::set_parent_process_death_signal(Some(Signal::KILL))?;
+            sys::reset_signals()?;
+            if apart {
+                process::setsid()?;
+                let said = File::create(self.log.with_extension("said"))?;
+                command.stdin(File::open("/dev/null")?).stdout(said.try_clone()?).stderr(said);
+            }
+            withhold_cgroups()?;
+            Err(command.exec())
         };
-        let dir = cgroup.map(Cgroup::open_for_clone).transpose()?.flatten();
-        let child = sys::fork(CloneFlags::CLONE_NEWNS, dir.as_ref().map(File::as_fd), &[], || {
-            let _ = become_runtime().map_err(|error| writeln!(io::stderr(), "{error}"));
+        let child = fork_into(cgroup, CloneFlags::CLONE_NEWNS, &[], |joined| {
+            let failed = joined.and_then(|()| become_runtime().step(|| "cannot run it"));
+            let _ = failed.map_err(|error| writeln!(io::stderr(), "{error}"));
             125
         });
         child.step(|| format!("cannot start {}", program.display()))
