@@ -1,4 +1,4 @@
-//! The HTTP client: trust, proxies, redirects and time-outs.
+//! The HTTP client: proxies, redirects and time-outs.
 
 use std::sync::Arc;
 
@@ -8,15 +8,12 @@ use reqwest::{
     header::{AUTHORIZATION, LOCATION},
     redirect,
 };
-use rustls::{
-    ClientConfig, RootCertStore,
-    pki_types::{CertificateDer, pem::PemObject},
-};
 use tokio::time::timeout;
 
 use super::{
     endpoint::{check_hop, host_of, is_loopback},
     failure::Failure,
+    trust::tls,
 };
 use crate::{Settings, tarball::too_large};
 
@@ -107,32 +104,6 @@ impl Http {
     fn failure(&self, url: &Url, error: reqwest::Error) -> Failure {
         Failure::transport(&host_of(url), self.has_proxy && !is_loopback(url), error)
     }
-}
-
-fn tls(settings: &Settings) -> Result<ClientConfig> {
-    let mut roots = RootCertStore::empty();
-    let system = rustls_native_certs::load_native_certs();
-    for error in system.errors {
-        tracing::warn!(%error, "part of the system's trust store cannot be read");
-    }
-    roots.add_parsable_certificates(system.certs);
-    for path in &settings.extra_cas {
-        let reading = || format!("cannot read the extra CA {}", path.display());
-        let pem = std::fs::read(path).context(reading)?;
-        let pem = pem.strip_prefix(b"\xef\xbb\xbf").unwrap_or(&pem);
-        let certificates = CertificateDer::pem_slice_iter(pem).map_while(Result::ok);
-        if roots.add_parsable_certificates(certificates).0 == 0 {
-            return Err(Error::invalid("it holds no certificate in PEM form").context(reading()));
-        }
-    }
-    #[allow(
-        deprecated,
-        reason = "ring lacks post-quantum key exchange, but needs no cmake to build"
-    )]
-    let provider = rustls::crypto::ring::default_provider();
-    let builder = ClientConfig::builder_with_provider(provider.into());
-    let builder = builder.with_safe_default_protocol_versions().map_err(Error::internal)?;
-    Ok(builder.with_root_certificates(roots).with_no_client_auth())
 }
 
 fn proxies(settings: &Settings) -> Result<Vec<Proxy>> {

@@ -8,6 +8,7 @@ mod endpoint;
 mod failure;
 mod http;
 mod session;
+mod trust;
 
 use std::{collections::HashMap, fs::File, io::Seek, path::Path, sync::Arc, time::Duration};
 
@@ -115,7 +116,11 @@ async fn document(source: &Session, path: &str, digest: Option<&Digest>) -> Resu
     let mut retries = Retries::new(source.settings());
     loop {
         let attempt = async {
-            let response = source.get(path, 0).await?;
+            let follows_a_manifest = |failure: Failure| match path.starts_with("blobs/") {
+                true => failure.mid_pull(),
+                false => failure,
+            };
+            let response = source.get(path, 0).await.map_err(follows_a_manifest)?;
             let claimed = response.headers().get("docker-content-digest");
             let claimed = claimed.and_then(|value| value.to_str().ok()?.parse::<Digest>().ok());
             // The digest of a signed manifest of the retired schema leaves out its signatures.
@@ -203,8 +208,12 @@ async fn download(
     tell: &(dyn Fn(u64) + Sync),
 ) -> Result<File> {
     let mut partial = Partial::new(blob, scratch).await?;
-    let mut retries = Retries::new(source.settings());
+    let (mut retries, mut furthest) = (Retries::new(source.settings()), 0);
     while let Err(failure) = partial.resume(source, tell).await {
+        // A connection that keeps breaking is borne while it gets further.
+        if partial.bytes >= furthest + STEP as u64 {
+            (retries, furthest) = (Retries::new(source.settings()), partial.bytes);
+        }
         retries.wait(failure).await?;
     }
     blob.digest.confirm(partial.hasher)?;

@@ -23,6 +23,11 @@ pub(crate) struct Attributes {
 }
 
 impl Attributes {
+    /// For a layer's root. Other runtimes ignore its mode, so images have any, such as `mktemp`'s 700.
+    pub(super) fn open_to_all(self) -> Self {
+        Self { mode: self.mode | Mode::from_raw_mode(0o555), ..self }
+    }
+
     pub(super) fn from_header(header: &tar::Header, pax: &Pax) -> io::Result<Self> {
         let text = |key: &str| {
             let (_, value) = pax.iter().rfind(|(name, _)| *name == key.as_bytes())?;

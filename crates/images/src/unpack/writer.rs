@@ -81,7 +81,7 @@ impl Writer {
             if kind != EntryType::Directory {
                 return Err(Error::invalid("the layer's root is not a directory"));
             }
-            self.directories.insert(given, Some(attributes));
+            self.directories.insert(given, Some(attributes.open_to_all()));
             return Ok(());
         };
         if parent.iter().any(|part| part.as_bytes().starts_with(b".wh.")) {

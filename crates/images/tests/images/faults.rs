@@ -115,6 +115,25 @@ fn a_broken_download_resumes_or_starts_over() {
 }
 
 #[test]
+fn a_download_that_keeps_breaking_goes_on_only_while_it_gets_further() {
+    on_host(async || {
+        let image: Arc<_> = TestImage::new(&[tar().file("large", noise(2_000_000))]).into();
+        let store = open_with(|it| it.retries = 1).await;
+        let breaking = |honours_ranges: bool| {
+            with_top_layer(&image, move |request, blob| {
+                let range = request.header("range").filter(|_| honours_ranges);
+                let start = range.map(|it| it["bytes=".len()..it.len() - 1].parse().unwrap());
+                let rest = &blob[start.unwrap_or(0)..];
+                request.head(if start.is_some() { 206 } else { 200 }, "", rest.len());
+                request.send(&rest[..rest.len().min(500_000)]);
+            })
+        };
+        assert_fails(pull(&store, &breaking(false).image("app")).await, Unavailable, "broke");
+        pull(&store, &breaking(true).image("app")).await.unwrap();
+    });
+}
+
+#[test]
 fn a_silent_server_times_out() {
     on_host(async || {
         let in_the_body = with_top_layer(&two_layers(), |request, blob| {

@@ -79,7 +79,7 @@ fn owners_modes_times_links_and_capabilities_are_kept() {
 
         let long = "n".repeat(200);
         assert_eq!(listing(&root), format!("d d/tool far later link {long} pipe twin"));
-        assert_eq!(mode_and_owner(&root), (0o750, 5, 5));
+        assert_eq!(mode_and_owner(&root), (0o755, 5, 5));
         assert_eq!(mode_and_owner(root.join("d")), (0o2770, 6, 6));
         assert_eq!(mode_and_owner(root.join("pipe")), (0o640, 7, 7));
         assert_eq!(mode_and_owner(root.join("far")), (0o755, 65534, 65534));

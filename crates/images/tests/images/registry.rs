@@ -297,6 +297,30 @@ fn tls_trusts_the_system_and_extra_authorities_and_no_other() {
 }
 
 #[test]
+fn a_self_signed_certificate_is_trusted_once_it_is_listed_and_only_for_its_names() {
+    on_host(async || {
+        registry_with_app();
+        name_loopback();
+        let request = "openssl req -x509 -nodes -days 2 -newkey ec -pkeyopt ec_paramgen_curve:P-256 \
+            -subj /CN=registry -addext subjectAltName=DNS:registry.test";
+        sh(&format!(
+            "{request} -keyout twin.key -out twin.pem; {request} -keyout key.pem -out cert.pem"
+        ));
+        registry::start(5001, TLS);
+        let store = open_with(|it| it.extra_cas = vec!["twin.pem".into()]).await;
+        assert_fails(
+            pull(&store, "registry.test:5001/app").await,
+            FailedPrecondition,
+            "not trusted",
+        );
+        drop(store);
+        let store = open_with(|it| it.extra_cas = vec!["cert.pem".into()]).await;
+        assert_fails(pull(&store, "localhost:5001/app").await, FailedPrecondition, "not trusted");
+        pull(&store, "registry.test:5001/app").await.unwrap();
+    });
+}
+
+#[test]
 fn a_proxy_carries_all_but_loopback_and_exempt_hosts() {
     on_host(async || {
         registry_with_app();
