@@ -1,6 +1,7 @@
 //! The pair of links between the host and one sandbox.
 
 use std::{
+    collections::HashSet,
     fs, io,
     net::Ipv4Addr,
     os::fd::{AsFd, BorrowedFd},
@@ -22,7 +23,7 @@ use crate::{
     netlink::{
         Socket,
         link::{self, Ipv4Setting, Link, Mac},
-        route::Route,
+        route::{self, Route},
         tolerate,
     },
 };
@@ -52,6 +53,42 @@ fn find(socket: &mut Socket, name: &str) -> io::Result<Link> {
     link::by_name(socket, name)?.ok_or_else(|| Errno::ENODEV.into())
 }
 
+fn inside_mac(address: Ipv4Addr) -> Mac {
+    let [a, b, c, d] = address.octets();
+    [0x02, 0x63, a, b, c, d]
+}
+
+/// Shows the host the way to a sandbox, through the link whose index is `near`.
+fn lead_to(
+    host: &mut Socket,
+    names: &Names,
+    near: u32,
+    address: Ipv4Addr,
+    gateway: Ipv4Addr,
+) -> io::Result<()> {
+    link::add_neighbour(host, near, address, inside_mac(address))?;
+    let route = Route::new(libc::RTN_UNICAST, address.into(), names.number);
+    Route { link: Some(near), source: Some(gateway), ..route }.add(host)
+}
+
+/// Puts back the routes that these sandboxes lack.
+pub(crate) fn mend_routes(
+    host: &mut Socket,
+    names: &Names,
+    gateway: Ipv4Addr,
+    mut addresses: HashSet<Ipv4Addr>,
+) -> io::Result<()> {
+    for route in route::list(host, |route| route.protocol == route::PROTOCOL)? {
+        addresses.remove(&route.to.addr());
+    }
+    addresses.into_iter().try_for_each(|address| {
+        let led = find(host, &names.link(address))
+            .and_then(|near| lead_to(host, names, near.index, address, gateway));
+        // It has just gone, or someone wants it down.
+        tolerate(tolerate(led, Errno::ENODEV), Errno::ENETDOWN)
+    })
+}
+
 pub(crate) struct Veth {
     pub(crate) sandbox: SandboxId,
     pub(crate) address: Ipv4Addr,
@@ -61,16 +98,11 @@ pub(crate) struct Veth {
 }
 
 impl Veth {
-    fn inside_mac(&self) -> Mac {
-        let [a, b, c, d] = self.address.octets();
-        [0x02, 0x63, a, b, c, d]
-    }
-
     /// Makes the pair. It carries packets by the time this returns.
     pub(crate) fn create(&self, names: &Names, namespace: &NetworkNamespace) -> Result<()> {
         let name = names.link(self.address);
         let mut host = Socket::route().context(|| "cannot open a routing socket")?;
-        let ends = ((name.as_str(), host_mac(self.sandbox)), (INSIDE, self.inside_mac()));
+        let ends = ((name.as_str(), host_mac(self.sandbox)), (INSIDE, inside_mac(self.address)));
         let add = || link::add_veth(&mut host, ends.0, ends.1, namespace.as_fd(), self.mtu);
         let (mut inside, added) =
             socket_in(namespace.as_fd(), add).context(|| "cannot enter the network namespace")?;
@@ -107,9 +139,7 @@ impl Veth {
             (Ipv4Setting::RouteLocalnet, self.has_ports),
         ];
         link::configure(host, near, libc::IFF_UP | libc::IFF_NOARP, &settings)?;
-        link::add_neighbour(host, near, self.address, self.inside_mac())?;
-        let route = Route::new(libc::RTN_UNICAST, self.address.into(), names.number);
-        Route { link: Some(near), source: Some(self.gateway), ..route }.add(host)?;
+        lead_to(host, names, near, self.address, self.gateway)?;
 
         link::add_address(inside, far, self.address)?;
         link::add_neighbour(inside, far, self.gateway, host_mac(self.sandbox))?;

@@ -20,9 +20,11 @@ use crate::{
     firewall::{foreign, legacy},
     host::{forwarding, lock::MachineLock, routing},
     instance::Instance,
+    lease::Phase,
     locked,
     names::{Names, TABLE_PREFIX, is_sandbox_link},
     netlink::{Message, Socket, link, nftables, route},
+    subnet, veth,
 };
 
 /// How often to look at what sends no notification, and to try a failed repair again.
@@ -76,6 +78,8 @@ fn is_about_a_sandbox(message: &Message<'_>) -> bool {
         libc::RTM_NEWLINK | libc::RTM_DELLINK => {
             link::parse(message.payload).is_some_and(|link| is_sandbox_link(&link.name))
         }
+        // We never ask for that: a sandbox's route goes with its link.
+        libc::RTM_DELROUTE if message.port != 0 => false,
         libc::RTM_NEWROUTE | libc::RTM_DELROUTE => {
             route::parse(message.payload).is_some_and(|route| {
                 route.protocol == route::PROTOCOL && route.kind == libc::RTN_UNICAST
@@ -130,7 +134,9 @@ struct Repairer {
 
 impl Repairer {
     fn run(mut self, mut ears: Ears, stopped: &UnixStream) {
-        let (mut due, mut next_round) = (Due::default(), Instant::now() + ROUND);
+        // Sandboxes' routes may have gone while no daemon ran.
+        let mut due = Due { routing: true, ..Due::default() };
+        let mut next_round = Instant::now() + ROUND;
         loop {
             let sources = [stopped.as_fd(), ears.firewall.as_fd(), ears.routing.as_fd()];
             let mut ready = sources.map(|fd| PollFd::new(fd, PollFlags::POLLIN));
@@ -184,7 +190,13 @@ impl Repairer {
         }
         let subnet = locked(ledger).subnet();
         if let Some(subnet) = subnet.filter(|_| due.routing) {
+            let attached = (locked(ledger).leases())
+                .filter(|(_, lease)| lease.is_wired && lease.phase == Phase::Attached)
+                .map(|(_, lease)| lease.address)
+                .collect();
+            let gateway = subnet::gateway(subnet);
             routing::install(&mut self.routes, names, subnet)
+                .and_then(|()| veth::mend_routes(&mut self.routes, names, gateway, attached))
                 .context(|| format!("cannot route {subnet}"))?;
             let mtu =
                 routing::uplink_mtu(&mut self.routes).context(|| "cannot find the uplink's MTU")?;

@@ -33,7 +33,7 @@ impl Default for CniSettings {
 }
 
 /// A network configuration list.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub(super) struct Chain {
     pub(super) cni_version: String,
@@ -41,7 +41,7 @@ pub(super) struct Chain {
     pub(super) plugins: Vec<Plugin>,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub(super) struct Plugin {
     #[serde(rename = "type")]
     pub(super) program: String,

@@ -10,6 +10,7 @@ use std::{
     net::IpAddr,
     path::{Path, PathBuf},
     sync::Mutex,
+    time::Duration,
 };
 
 use async_trait::async_trait;
@@ -23,13 +24,17 @@ use cubelet_sandbox_core::{
 };
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
-use tokio::sync::Semaphore;
+use tokio::{
+    sync::Semaphore,
+    time::{Instant, timeout_at},
+};
 
 pub use self::config::CniSettings;
 use self::{config::Chain, plugin::Call};
 use crate::locked;
 
 const CONCURRENT_CHAINS: usize = 16;
+const RESTORE_PATIENCE: Duration = Duration::from_secs(3);
 
 /// All that undoing an attachment takes, whatever becomes of the configuration meanwhile.
 #[derive(Serialize, Deserialize)]
@@ -104,6 +109,11 @@ impl<N: Network> ClusterNetwork<N> {
         }
     }
 
+    async fn chain(&self, pod: &ClusterPod) -> Result<Chain> {
+        let (settings, ranges) = (self.settings.clone(), pod.ranges.clone());
+        blocking(move || settings.chain(&ranges)).await
+    }
+
     async fn add(
         &self,
         sandbox: SandboxId,
@@ -111,8 +121,7 @@ impl<N: Network> ClusterNetwork<N> {
         pod: &ClusterPod,
         ports: &[Port],
     ) -> Result<IpAddr> {
-        let (settings, ranges) = (self.settings.clone(), pod.ranges.clone());
-        let chain = blocking(move || settings.chain(&ranges)).await?;
+        let chain = self.chain(pod).await?;
         let mut record = Record { chain, pod: pod.clone(), ports: ports.to_vec(), result: None };
         locked(&self.pods).insert(sandbox);
         self.save(sandbox, &record).await?;
@@ -144,9 +153,21 @@ impl<N: Network> ClusterNetwork<N> {
         Ok(())
     }
 
+    /// A mistake in the configuration that failed `ADD` can fail `DEL` for ever. So a pod that was
+    /// never attached gets a second try, with the configuration as it has been corrected.
+    async fn undo(&self, sandbox: SandboxId, record: Record) -> Result<()> {
+        let Err(error) = self.delete(sandbox, &record).await else { return Ok(()) };
+        match self.chain(&record.pod).await {
+            Ok(chain) if record.result.is_none() && chain != record.chain => {
+                self.delete(sandbox, &Record { chain, ..record }).await
+            }
+            _ => Err(error),
+        }
+    }
+
     async fn remove(&self, sandbox: SandboxId, record: Option<Record>) -> Result<()> {
         if let Some(record) = record {
-            self.delete(sandbox, &record).await?;
+            self.undo(sandbox, record).await?;
         }
         let [pin, draft, record] = ["netns", "new", "json"].map(|it| self.file(sandbox, it));
         blocking(move || {
@@ -185,9 +206,11 @@ impl<N: Network> Network for ClusterNetwork<N> {
         self.others.restore(&others).await?;
         let mut left = locked(&self.pods).clone();
         left.retain(|sandbox| pods.iter().all(|(id, ..)| id != sandbox));
+        // A plugin that fails or hangs must not keep the daemon down. Its pod stays a holding.
+        let deadline = Instant::now() + RESTORE_PATIENCE;
         for sandbox in left {
-            // A broken plugin must not keep the daemon down. It stays among the holdings.
-            if let Err(error) = self.purge(sandbox).await {
+            let Ok(purged) = timeout_at(deadline, self.purge(sandbox)).await else { break };
+            if let Err(error) = purged {
                 tracing::warn!(%sandbox, %error, "cannot undo a pod's network");
             }
         }

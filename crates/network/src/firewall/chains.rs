@@ -26,6 +26,8 @@ const FILTERING: i32 = -5;
 const SOURCE_TRANSLATION: i32 = 95;
 const BEFORE_ROUTING: i32 = 200;
 
+const DOCKER_LINK_PREFIXES: [&str; 2] = ["docker", "br-"];
+
 const REFUSE: &str = "refuse";
 const DENIED: &str = "denied";
 const TO_HOST: &str = "to_host";
@@ -238,12 +240,20 @@ impl Layout {
             (before.forwarding_links.iter())
                 .map(|link| Rule::new().is(InLink, sets::padded_name(link)).accept()),
         );
-        for (link, link_kind) in [(InLink, InLinkKind), (OutLink, OutLinkKind)] {
-            rules.extend(Before::CONTAINER_LINK_KINDS.map(|kind| {
+        let newer = |link, link_kind| {
+            Before::CONTAINER_LINK_KINDS.map(|kind| {
                 let rule = Rule::new().is(link_kind, sets::padded_name(kind));
                 rule.not_in_set(&[link], sets::OLDER_LINKS.name).accept()
-            }));
-        }
+            })
+        };
+        rules.extend(newer(InLink, InLinkKind));
+        // Docker guards its unpublished ports only if it has turned forwarding on itself.
+        rules.extend(DOCKER_LINK_PREFIXES.map(|prefix| {
+            (Rule::new().is(OutLink, prefix).has_none(ConnectionState, ESTABLISHED_OR_RELATED))
+                .has_none(ConnectionStatus, DESTINATION_TRANSLATED)
+                .discard()
+        }));
+        rules.extend(newer(OutLink, OutLinkKind));
         rules.push(Rule::new().discard());
         rules
     }

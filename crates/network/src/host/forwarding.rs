@@ -82,7 +82,10 @@ pub(super) fn restore(lock: &mut MachineLock, socket: &mut Socket) -> io::Result
             && !before.links.contains(&link.name)
     });
     if let Some(link) = newcomer {
-        tracing::info!(link = link.name, "leaving net.ipv4.ip_forward on for other containers");
+        tracing::warn!(
+            link = link.name,
+            "leaving net.ipv4.ip_forward on for other containers: the host now forwards for anyone"
+        );
     } else if is_on() {
         fs::write(SWITCH, "0")?;
         fs::write(REDIRECTS, if before.accepted_redirects { "1" } else { "0" })?;

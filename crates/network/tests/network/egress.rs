@@ -156,6 +156,10 @@ fn the_host_does_not_become_a_router_but_later_containers_are_forwarded() {
 
         let container = Place::behind("other0", "172.17.0");
         eventually("another engine's container", || container.call(PUBLIC, SILENCE).is_ok());
+        assert!(lan.delivers("0.0.0.0:0", &container.udp("172.17.0.2:9")));
+        let dockers = Place::behind("docker0", "172.18.0");
+        eventually("Docker's container", || dockers.call(PUBLIC, SILENCE).is_ok());
+        assert!(!lan.delivers("0.0.0.0:0", &dockers.udp("172.18.0.2:9")));
         cubelet.finish(&[&sandbox]);
         container.reaches(PUBLIC);
     });

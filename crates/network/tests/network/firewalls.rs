@@ -107,6 +107,7 @@ fn everything_comes_back_after_it_is_removed() {
             "nft flush chain ip cubelet-000001 to_world",
             "nft flush set ip cubelet-000001 sandboxes",
             "ip rule del priority 93; ip route del unreachable 10.212.0.0/20",
+            "ip route flush proto 203",
             "echo 0 > /proc/sys/net/ipv4/ip_forward",
         ] {
             sh(damage);
