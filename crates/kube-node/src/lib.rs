@@ -90,7 +90,7 @@ impl Joining {
             Some(ip) => ip,
             None => api.own_address().await?,
         };
-        let listener = Listener::bind(&name, ip, &settings, api.authorities()).await?;
+        let listener = Listener::bind(&name, ip, &settings, api.authorities())?;
         Ok(Self { settings, name, api, listener })
     }
 

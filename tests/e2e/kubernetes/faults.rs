@@ -17,6 +17,7 @@ fn pods_outlast_faults() {
         an_idle_node_writes_only_its_lease(cluster);
         a_name_that_is_taken_stays_with_its_sandbox(cluster);
         a_failed_attachment_is_undone_and_tried_again(cluster);
+        a_plugin_that_hangs_does_not_keep_the_daemon_down(cluster);
         status_catches_up_after_an_outage(cluster);
         what_happened_while_the_daemon_was_away_is_settled(cluster);
         an_expired_watch_is_listed_again(cluster);
@@ -57,17 +58,45 @@ fn a_name_that_is_taken_stays_with_its_sandbox(cluster: &Cluster) {
     cluster.ok("delete pod own");
 }
 
-fn a_failed_attachment_is_undone_and_tried_again(cluster: &Cluster) {
+/// Makes the node's CNI chain one with a change. Returns the file that has it.
+fn break_chain(cluster: &Cluster, change: impl FnOnce(&mut Value)) -> PathBuf {
     let mut chain: Value =
         serde_json::from_str(&cluster.read("node-1/cni/10-cubelet.conflist")).unwrap();
-    chain["plugins"][1] = json!({ "type": "tuning", "sysctl": { "net.absent": "1" } });
+    change(&mut chain["plugins"]);
     let broken = cluster.dir.join("node-1/cni/05-broken.conflist");
     fs::write(&broken, chain.to_string()).unwrap();
+    broken
+}
+
+fn a_failed_attachment_is_undone_and_tried_again(cluster: &Cluster) {
+    let fails_add =
+        |it: &mut Value| it[1] = json!({ "type": "tuning", "sysctl": { "net.absent": "1" } });
+    let fails_both = |it: &mut Value| it[0]["ipam"]["type"] = json!("absent");
+    for (change, plugin) in [(fails_add as fn(&mut Value), "tuning"), (fails_both, "bridge")] {
+        let broken = break_chain(cluster, change);
+        cluster.apply(&pod("patient", STAY, json!({})));
+        cluster.until_described("pod/patient", &format!("ADD of CNI plugin {plugin} failed"));
+        fs::remove_file(broken).unwrap();
+        cluster.wait("pod/patient", "condition=Ready");
+        let addresses = sh("find /run/cni/node-1 -name '10.*'");
+        assert_eq!(addresses.lines().count(), 2, "an address has leaked");
+        cluster.ok("delete pod patient");
+    }
+}
+
+fn a_plugin_that_hangs_does_not_keep_the_daemon_down(cluster: &Cluster) {
+    // host-local waits for this lock, in ADD and in DEL.
+    let lock = fs::File::open(sh("ls /run/cni/node-1/*/lock").trim()).unwrap();
+    lock.lock().unwrap();
     cluster.apply(&pod("patient", STAY, json!({})));
-    cluster.until_described("pod/patient", "ADD of CNI plugin tuning failed");
-    fs::remove_file(broken).unwrap();
+    eventually("a plugin waits", || !sh("pgrep -x host-local || true").is_empty());
+    cluster.script("stop node-1");
+    sh("pkill -x 'bridge|host-local'");
+    cluster.script("start node-1");
+    eventually("the daemon is up", || cluster.cubelet("node-1", "ls").finish().code == Some(0));
+    assert!(!cluster.read("node-1.log").contains("did not answer"), "it has sat the plugin out");
+    drop(lock);
     cluster.wait("pod/patient", "condition=Ready");
-    assert_eq!(sh("find /run/cni/node-1 -name '10.*'").lines().count(), 2, "an address has leaked");
     cluster.ok("delete pod patient");
 }
 

@@ -1,5 +1,7 @@
 //! What a pod gets, how it changes, and how it ends.
 
+use std::time::Duration;
+
 use cubelet_test_host::Containerd;
 
 use super::*;
@@ -249,6 +251,19 @@ fn it_is_pulled_with_its_secret_and_changed_in_place(cluster: &Cluster) {
         [&after["podIP"], &after["containerStatuses"][0]["image"]],
         [&before["podIP"], &json!(IMAGE)]
     );
+
+    // That image has no Python.
+    let script = "import signal; signal.signal(15, lambda *_: exit()); signal.pause()";
+    let command = json!({ "command": ["python3", "-c", script] });
+    let more = json!({ "imagePullSecrets": [{ "name": "login" }], "container": command });
+    cluster.start(&pod("snake", "", more));
+    cluster.ok(&format!("set image pod/snake main={IMAGE}"));
+    cluster.until("snake", "containerStatuses[0].restartCount", "2");
+    // A second try would have come after two seconds.
+    thread::sleep(Duration::from_secs(4));
+    cluster.wait("pod/snake", "condition=Ready");
+    assert_eq!(cluster.get("pod snake")["status"]["containerStatuses"][0]["restartCount"], 2);
+    cluster.ok("delete pod snake");
 }
 
 fn an_eviction_is_reported(cluster: &Cluster) {

@@ -15,6 +15,8 @@ fn the_node_serves_those_whom_the_cluster_allows() {
         logs_are_read_and_followed(cluster);
         commands_run(cluster);
         a_port_is_forwarded(cluster);
+        the_python_client_does_both(cluster);
+        a_forwarded_connection_that_was_left_is_ended(cluster);
         a_forwarded_connection_too_many_is_refused(cluster);
         silent_callers_fill_the_port_only_until_they_are_dropped(cluster);
         only_the_authorized_get_in(cluster);
@@ -47,6 +49,9 @@ fn logs_are_read_and_followed(cluster: &Cluster) {
     assert!(cluster.ok("logs talker --timestamps").ends_with("Z two"));
     let mut follower = cluster.kubectl("logs talker -f --tail 1").background();
     assert_eq!(follower.line(), "two");
+    eventually("the node would notice an API server that vanished", || {
+        sh("ss -N node-1 -Htno sport = :10250").contains("keepalive")
+    });
     cluster.exec("talker", "echo three >/d/more").ok();
     assert_eq!(follower.line(), "three");
 }
@@ -86,11 +91,38 @@ fn a_port_is_forwarded(cluster: &Cluster) {
     }
 }
 
+/// Its WebSockets reach the node as they are.
+fn the_python_client_does_both(cluster: &Cluster) {
+    require("/usr/lib/python3/dist-packages/kubernetes/__init__.py", "python3-kubernetes");
+    let mut python = Command::new("/usr/bin/python3");
+    python.arg(format!("{REPOSITORY}/tests/e2e/kubernetes/client.py"));
+    python.env_clear().current_dir(&cluster.dir).finish().ok();
+}
+
+fn a_forwarded_connection_that_was_left_is_ended(cluster: &Cluster) {
+    let server = "import os, socket
+connection, _ = socket.create_server(('', 82)).accept()
+connection.sendall(b'!')
+connection.recv(1)
+while not os.system('sleep 0.1'): connection.sendall(b'.')";
+    let mut server = cluster.kubectl("exec talker -- python3 -c").arg(server).background();
+    await_listener(cluster, 82);
+    let mut forwarder = cluster.kubectl("port-forward talker 8082:82").background();
+    assert!(forwarder.line().starts_with("Forwarding"));
+    TcpStream::connect("127.0.0.1:8082").unwrap().read_exact(&mut [0]).unwrap();
+    eventually("the server's writes fail", || !server.is_running());
+    assert!(forwarder.is_running());
+}
+
+fn await_listener(cluster: &Cluster, port: u16) {
+    eventually("the pod listens", || {
+        cluster.exec("talker", &format!("busybox netstat -ltn | grep :{port}")).code == Some(0)
+    });
+}
+
 fn a_forwarded_connection_too_many_is_refused(cluster: &Cluster) {
     cluster.exec("talker", "busybox nc -ll -p 81 -e cat </dev/null >/dev/null 2>&1 &").ok();
-    eventually("the pod listens", || {
-        cluster.exec("talker", "busybox netstat -ltn | grep :81").code == Some(0)
-    });
+    await_listener(cluster, 81);
     let mut forwarder = cluster.kubectl("port-forward talker 8081:81").background();
     assert!(forwarder.line().starts_with("Forwarding"));
     let echoing = || {

@@ -300,6 +300,7 @@ impl<'a> Life<'a> {
     /// cannot be pulled holds up nothing else.
     async fn follow_spec(&self, target: &SandboxRef) {
         let (mut wait, mut warned) = (FIRST_RETRY, None::<Vec<String>>);
+        let mut unstartable = Vec::new();
         loop {
             let pod = self.pod();
             let failed = match self.translate(&pod, "") {
@@ -320,7 +321,7 @@ impl<'a> Life<'a> {
                     self.progress.send_if_modified(|progress| {
                         std::mem::replace(&mut progress.resize, resize) != progress.resize
                     });
-                    let renewed = self.revise(target, &request, revise_images).await;
+                    let renewed = self.renew(target, &request, &mut unstartable).await;
                     noted.and(resized).and(renewed).is_err()
                 }
                 Err(error) => {
@@ -333,6 +334,37 @@ impl<'a> Life<'a> {
                 () = sleep(wait), if failed => wait = (wait * 2).min(LAST_RETRY),
             }
         }
+    }
+
+    /// Changes images, unless they are those in `unstartable`: each try would cost a restart.
+    async fn renew(
+        &self,
+        target: &SandboxRef,
+        wanted: &CreateRequest,
+        unstartable: &mut Vec<String>,
+    ) -> Result<()> {
+        let images = Vec::from_iter(wanted.spec.all_containers().map(|it| it.image.clone()));
+        if images == *unstartable {
+            return Ok(());
+        }
+        unstartable.clear();
+        let restarts = || {
+            let status = &self.shared.engine.get(target).ok()?.status;
+            let all = status.init_container_statuses.iter().chain(&status.container_statuses);
+            Some(all.map(|it| it.restart_count).sum::<u32>())
+        };
+        let before = restarts();
+        self.revise(target, wanted, revise_images).await.inspect_err(|error| {
+            use ErrorKind::{DeadlineExceeded, NotFound, PermissionDenied, Unavailable};
+            // A container can also crash by itself while a pull fails.
+            let is_a_pulls = matches!(
+                error.kind(),
+                DeadlineExceeded | NotFound | PermissionDenied | Unavailable
+            );
+            if restarts() != before && !is_a_pulls {
+                *unstartable = images;
+            }
+        })
     }
 
     async fn revise(

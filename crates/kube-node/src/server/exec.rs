@@ -1,6 +1,6 @@
 //! `kubectl exec`, and so `kubectl cp`.
 
-use std::{collections::HashMap, io, sync::Arc, time::Duration};
+use std::{collections::HashMap, io, time::Duration};
 
 use cubelet_engine::{Engine, SandboxRef};
 use cubelet_sandbox_core::{
@@ -15,7 +15,8 @@ use tokio::time::timeout;
 
 use super::{
     PATIENCE, Query,
-    spdy::{Frame, Reader, StreamId, Writer},
+    streams::{Ends, Frame, Headers, Reader, StreamId, Writer},
+    websocket,
 };
 
 pub(super) const PROTOCOL: &str = "v4.channel.k8s.io";
@@ -82,9 +83,24 @@ impl Session {
         Ok(Self { engine, target, container: container.to_owned(), command, expected })
     }
 
-    pub(super) async fn run(mut self, mut reader: Reader, writer: Arc<Writer>) -> io::Result<()> {
-        let streams = timeout(PATIENCE, self.accept(&mut reader, &writer)).await??;
-        let mut sizes = Sizes::default();
+    /// Its streams, as a WebSocket has them.
+    pub(super) fn channels(&self) -> Vec<websocket::Channel> {
+        let all = (0..).zip(["stdin", "stdout", "stderr", "error", "resize"]);
+        // An empty message on the first that carries output says that all is set.
+        let mut greeting = Some(Vec::new());
+        all.filter(|(_, kind)| self.expected.contains(kind))
+            .map(|(number, kind)| websocket::Channel {
+                number,
+                headers: Headers(vec![("streamtype".into(), kind.into())]),
+                greeting: greeting.take_if(|_| number > 0),
+            })
+            .collect()
+    }
+
+    pub(super) async fn run(mut self, (mut reader, writer): Ends) -> io::Result<()> {
+        let (reader, writer) = (&mut *reader, &*writer);
+        let streams = timeout(PATIENCE, self.accept(reader, writer)).await??;
+        let (mut sizes, mut early) = (Sizes::default(), None);
         if let Some(resize) = streams.get("resize")
             && let Ok(frame) = timeout(SIZE_PATIENCE, reader.next()).await
         {
@@ -92,13 +108,13 @@ impl Session {
                 Frame::Data { stream, bytes, .. } if stream == *resize => {
                     self.command.terminal = sizes.read(&bytes).or(self.command.terminal);
                 }
-                other => reader.put_back(other),
+                other => early = Some(other),
             }
         }
         let end = match self.engine.exec(&self.target, &self.container, &self.command).await {
             Ok(Process { id, input, output, .. }) => tokio::select! {
-                end = pass_output(output, &streams, &writer) => end?,
-                hang_up = self.pass_input(id, input, sizes, &streams, &mut reader, &writer) => return hang_up,
+                end = pass_output(output, &streams, writer) => end?,
+                hang_up = self.pass_input(id, input, sizes, &streams, (early, reader), writer) => return hang_up,
             },
             Err(error) => Err(error),
         };
@@ -106,11 +122,12 @@ impl Session {
         for stream in streams.values() {
             writer.finish(*stream).await?;
         }
-        reader.linger().await;
+        // Closing first, with input unread, would reset the connection and lose the last output.
+        let _ = timeout(6 * PATIENCE, async { while reader.next().await.is_ok() {} }).await;
         Ok(())
     }
 
-    async fn accept(&self, reader: &mut Reader, writer: &Writer) -> io::Result<Streams> {
+    async fn accept(&self, reader: &mut dyn Reader, writer: &dyn Writer) -> io::Result<Streams> {
         let mut streams = Streams::new();
         while streams.len() < self.expected.len() {
             match reader.next().await? {
@@ -137,12 +154,16 @@ impl Session {
         input: Box<dyn Input>,
         mut sizes: Sizes,
         streams: &Streams,
-        reader: &mut Reader,
-        writer: &Writer,
+        (mut early, reader): (Option<Frame>, &mut dyn Reader),
+        writer: &dyn Writer,
     ) -> io::Result<()> {
         let mut input = Some(input);
         loop {
-            match reader.next().await? {
+            let frame = match early.take() {
+                Some(frame) => frame,
+                None => reader.next().await?,
+            };
+            match frame {
                 Frame::Data { stream, bytes, is_last } if streams.get("stdin") == Some(&stream) => {
                     if let Some(open) = &mut input
                         && (open.write(&bytes).await.is_err() || is_last)
@@ -166,7 +187,7 @@ impl Session {
 async fn pass_output(
     mut output: BoxStream<Result<Output>>,
     streams: &Streams,
-    writer: &Writer,
+    writer: &dyn Writer,
 ) -> io::Result<Result<i32>> {
     while let Some(item) = output.next().await {
         match item {

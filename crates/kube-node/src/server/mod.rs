@@ -5,7 +5,9 @@ mod exec;
 mod logs;
 mod port_forward;
 mod spdy;
+mod streams;
 mod tls;
+mod websocket;
 
 use std::{
     convert::Infallible,
@@ -20,13 +22,17 @@ use cubelet_sandbox_core::{Context, Error, ErrorKind, Result};
 use hyper::{Method, StatusCode, body::Incoming, server::conn::http1, service::service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use tokio::{
-    net::{TcpListener, TcpStream},
+    net::{TcpListener, TcpSocket, TcpStream},
     sync::{OwnedSemaphorePermit, Semaphore},
     time::{sleep, timeout},
 };
 use tokio_rustls::TlsAcceptor;
 
-use self::access::{Caller, Gate, Refusal};
+use self::{
+    access::{Caller, Gate, Refusal},
+    streams::Ends,
+    websocket::Channel,
+};
 use crate::{Settings, Shared};
 
 const MAX_CONNECTIONS: usize = 1024;
@@ -75,7 +81,7 @@ fn plain(status: StatusCode, text: impl Into<String>) -> Response {
 }
 
 impl Listener {
-    pub(crate) async fn bind(
+    pub(crate) fn bind(
         name: &str,
         ip: IpAddr,
         settings: &Settings,
@@ -84,7 +90,15 @@ impl Listener {
         let tls = tls::acceptor(name, ip, settings, authorities)?;
         let wanted = SocketAddr::new(ip, settings.port);
         let doing = || format!("cannot listen on {wanted} (kubernetes.nodeIp and kubernetes.port)");
-        let socket = TcpListener::bind(wanted).await.context(doing)?;
+        let listen = || {
+            let socket = if ip.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+            socket.set_reuseaddr(true)?;
+            // So that an API server that has vanished lets go of its streams.
+            socket.set_keepalive(true)?;
+            socket.bind(wanted)?;
+            socket.listen(1024)
+        };
+        let socket = listen().context(doing)?;
         Ok(Self { address: socket.local_addr().context(doing)?, socket, tls })
     }
 
@@ -163,13 +177,17 @@ impl Connection {
             ["exec", namespace, pod, container] => {
                 let session =
                     exec::Session::new(engine, self.sandbox(namespace, pod)?, container, &query)?;
-                self.upgrade(request, exec::PROTOCOL, |reader, writer| session.run(reader, writer))
+                let channels = Ok(session.channels());
+                self.upgrade(request, exec::PROTOCOL, channels, |ends| session.run(ends))
             }
             ["portForward", namespace, pod] => {
                 let target = self.sandbox(namespace, pod)?;
-                self.upgrade(request, port_forward::PROTOCOL, |reader, writer| {
-                    port_forward::run(engine, target, reader, writer)
-                })
+                self.upgrade(
+                    request,
+                    port_forward::PROTOCOL,
+                    port_forward::channels(&query),
+                    |ends| port_forward::run(engine, target, ends),
+                )
             }
             ["attach", ..] => Err(Error::new(
                 ErrorKind::Unimplemented,
@@ -186,19 +204,26 @@ impl Connection {
         })
     }
 
-    /// Switches to SPDY, and runs `session` on it.
+    /// Switches to SPDY with `protocol`, or to a WebSocket with `channels`, and runs `session` on it.
     fn upgrade<Session: Future<Output = std::io::Result<()>> + Send>(
         self: Arc<Self>,
         request: Request,
         protocol: &'static str,
-        session: impl FnOnce(spdy::Reader, Arc<spdy::Writer>) -> Session + Send + 'static,
+        channels: Result<Vec<Channel>>,
+        session: impl FnOnce(Ends) -> Session + Send + 'static,
     ) -> Result<Response> {
-        let response = spdy::accept(request.headers(), protocol)?;
+        let (response, channels) = match websocket::is_asked_for(request.headers()) {
+            true => (websocket::accept(request.headers())?, Some(channels?)),
+            false => (spdy::accept(request.headers(), protocol)?, None),
+        };
         self.shared.clone().spawn(async move {
             let _counted = self;
             let Ok(upgraded) = hyper::upgrade::on(request).await else { return };
-            let (reader, writer) = spdy::split(TokioIo::new(upgraded));
-            if let Err(error) = session(reader, writer).await {
+            let ends = match channels {
+                Some(channels) => websocket::split(TokioIo::new(upgraded), channels).await,
+                None => spdy::split(TokioIo::new(upgraded)),
+            };
+            if let Err(error) = session(ends).await {
                 tracing::debug!(%error, protocol, "a stream broke off");
             }
         });

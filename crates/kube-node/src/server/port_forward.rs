@@ -1,6 +1,6 @@
 //! `kubectl port-forward`. Each connection is a stream for errors, and then one for data.
 
-use std::{collections::HashMap, io, sync::Arc};
+use std::{collections::HashMap, io, num::NonZeroU16};
 
 use bytes::Bytes;
 use cubelet_engine::{Engine, SandboxRef};
@@ -10,19 +10,49 @@ use tokio::{
     net::TcpStream,
     sync::mpsc,
     task::JoinSet,
+    time::sleep,
 };
 
-use super::spdy::{Frame, Reader, StreamId, Writer};
+use super::{
+    PATIENCE, Query,
+    streams::{Ends, Frame, Headers, StreamId, Writer},
+    websocket::Channel,
+};
 
 pub(super) const PROTOCOL: &str = "portforward.k8s.io";
 /// For one caller.
 const MAX_CONNECTIONS: usize = 256;
+/// A WebSocket has 255 streams.
+const MAX_PORTS: usize = 127;
+
+/// The streams of a WebSocket, which makes one connection to each port that its request names.
+pub(super) fn channels(query: &Query) -> Result<Vec<Channel>> {
+    let ports = query.all("port").flat_map(|list| list.split(','));
+    let ports: Vec<NonZeroU16> =
+        ports.map(str::parse).collect::<Result<_, _>>().unwrap_or_default();
+    if !(1..=MAX_PORTS).contains(&ports.len()) {
+        return Err(Error::invalid(format_args!(
+            "ports: name 1 to {MAX_PORTS}, each from 1 to 65535"
+        )));
+    }
+    let of_port = |(index, port): (u8, NonZeroU16)| {
+        [("error", 2 * index + 1), ("data", 2 * index)].map(|(kind, number)| Channel {
+            number,
+            headers: Headers(vec![
+                ("streamtype".into(), kind.into()),
+                ("requestid".into(), index.to_string()),
+                ("port".into(), port.to_string()),
+            ]),
+            greeting: Some(port.get().to_le_bytes().into()),
+        })
+    };
+    Ok((0..).zip(ports).flat_map(of_port).collect())
+}
 
 pub(super) async fn run(
     engine: Engine,
     target: SandboxRef,
-    mut reader: Reader,
-    writer: Arc<Writer>,
+    (mut reader, writer): Ends,
 ) -> io::Result<()> {
     let (mut error_streams, mut connections) = (HashMap::new(), JoinSet::new());
     let mut inputs = HashMap::<StreamId, mpsc::Sender<Bytes>>::new();
@@ -60,7 +90,7 @@ pub(super) async fn run(
                 connections.spawn(async move {
                     match engine.connect(&target, port).await {
                         // A reset is the connection's own affair; an error would end all of them.
-                        Ok(socket) => drop(carry(socket, received, stream, &writer).await),
+                        Ok(socket) => drop(carry(socket, received, stream, &*writer).await),
                         Err(error) => writer.data(errors, error.message().as_bytes()).await?,
                     }
                     writer.finish(stream).await?;
@@ -71,12 +101,12 @@ pub(super) async fn run(
     }
 }
 
-/// Returns once the pod has closed its side.
+/// Returns once the pod has closed its side, or a while after the caller has.
 async fn carry(
     mut socket: TcpStream,
     mut received: mpsc::Receiver<Bytes>,
     stream: StreamId,
-    writer: &Writer,
+    writer: &dyn Writer,
 ) -> Result<()> {
     let (mut from_pod, mut to_pod) = socket.split();
     let inward = async {
@@ -85,7 +115,8 @@ async fn carry(
         {}
         received.close();
         let _ = to_pod.shutdown().await;
-        std::future::pending().await
+        // Nothing tells a caller that has gone from one that waits for an answer.
+        sleep(PATIENCE).await;
     };
     let outward = async {
         let mut buffer = vec![0; 32 << 10];
@@ -98,6 +129,6 @@ async fn carry(
     };
     tokio::select! {
         closed = outward => closed,
-        never = inward => never,
+        () = inward => Ok(()),
     }
 }

@@ -5,7 +5,7 @@ use std::io;
 use bytes::Buf;
 use flate2::{Compress, Compression, Decompress, FlushCompress, FlushDecompress};
 
-use super::malformed;
+use super::{Headers, malformed};
 
 const MAX_BLOCK_BYTES: usize = 8 << 10;
 
@@ -33,15 +33,7 @@ fn dictionary() -> Vec<u8> {
     WORDS.split('|').flat_map(counted).chain(TEXT.bytes()).collect()
 }
 
-#[derive(Debug, PartialEq)]
-pub(crate) struct Headers(Vec<(String, String)>);
-
 impl Headers {
-    /// Empty if there is none. Names are in lower case.
-    pub(crate) fn get(&self, name: &str) -> &str {
-        self.0.iter().find(|(own, _)| own == name).map_or("", |(_, value)| value)
-    }
-
     fn parse(mut block: &[u8]) -> Option<Self> {
         let count = block.try_get_u32().ok()?;
         let mut text = || {

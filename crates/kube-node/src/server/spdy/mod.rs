@@ -5,21 +5,21 @@ mod headers;
 
 use std::{io, sync::Arc};
 
+use async_trait::async_trait;
 use axum::body::Body;
 use bytes::{Buf, Bytes, BytesMut};
 use cubelet_sandbox_core::{Error, Result};
-use hyper::{
-    HeaderMap, StatusCode,
-    header::{CONNECTION, UPGRADE},
-};
+use hyper::{HeaderMap, header::UPGRADE};
 use tokio::{
     io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt},
     sync::Mutex,
-    time::timeout,
 };
 
-use self::headers::{Headers, Packer, Unpacker};
-use super::{PATIENCE, Response};
+use self::headers::{Packer, Unpacker};
+use super::{
+    Response,
+    streams::{self, Ends, Frame, Headers, StreamId, offers, switch_to},
+};
 
 const NAME: &str = "SPDY/3.1";
 const PROTOCOL_HEADER: &str = "x-stream-protocol-version";
@@ -38,67 +38,36 @@ const HEAD_BYTES: usize = 8;
 /// The format allows 16 MiB; Kubernetes sends 32 KiB.
 const MAX_FRAME_BYTES: usize = 1 << 20;
 
-pub(super) type StreamId = u32;
-
-#[derive(Debug, PartialEq)]
-pub(super) enum Frame {
-    Open {
-        stream: StreamId,
-        headers: Headers,
-    },
-    /// A reset is an empty last one.
-    Data {
-        stream: StreamId,
-        bytes: Bytes,
-        is_last: bool,
-    },
-    Ping(u32),
-}
-
 /// The answer that switches a connection over, if the request offers `protocol`.
 pub(super) fn accept(headers: &HeaderMap, protocol: &'static str) -> Result<Response> {
-    let offers = |header: &str, wanted: &str| {
-        let values = headers.get_all(header).into_iter().filter_map(|value| value.to_str().ok());
-        values.flat_map(|value| value.split(',')).any(|it| it.trim().eq_ignore_ascii_case(wanted))
-    };
-    if !offers(UPGRADE.as_str(), NAME) || !offers(PROTOCOL_HEADER, protocol) {
+    if !offers(headers, UPGRADE.as_str(), NAME) || !offers(headers, PROTOCOL_HEADER, protocol) {
         return Err(Error::invalid(format_args!("ask for an upgrade to {NAME} with {protocol}")));
     }
-    hyper::Response::builder()
-        .status(StatusCode::SWITCHING_PROTOCOLS)
-        .header(CONNECTION, "Upgrade")
-        .header(UPGRADE, NAME)
-        .header(PROTOCOL_HEADER, protocol)
-        .body(Body::empty())
-        .map_err(Error::internal)
+    switch_to(NAME).header(PROTOCOL_HEADER, protocol).body(Body::empty()).map_err(Error::internal)
 }
 
-pub(super) fn split(io: impl AsyncRead + AsyncWrite + Send + 'static) -> (Reader, Arc<Writer>) {
+pub(super) fn split(io: impl AsyncRead + AsyncWrite + Send + 'static) -> Ends {
     let (input, output) = tokio::io::split(io);
     let (buffer, unpacker) = (BytesMut::new(), Unpacker::new());
     let outlet =
         Outlet { output: Box::new(output), unsent: BytesMut::new(), packer: Packer::new() };
     let writer = Writer(Mutex::new(outlet));
-    (Reader { input: Box::new(input), buffer, unpacker, held: None }, Arc::new(writer))
+    (Box::new(Reader { input: Box::new(input), buffer, unpacker }), Arc::new(writer))
 }
 
-pub(super) struct Reader {
+struct Reader {
     input: Box<dyn AsyncRead + Send + Unpin>,
     buffer: BytesMut,
     unpacker: Unpacker,
-    held: Option<Frame>,
 }
 
 fn malformed(what: &str) -> io::Error {
     io::Error::new(io::ErrorKind::InvalidData, what)
 }
 
-impl Reader {
-    /// The end of the connection is an error. Dropping this future loses nothing.
-    pub(super) async fn next(&mut self) -> io::Result<Frame> {
-        if let Some(frame) = self.held.take() {
-            return Ok(frame);
-        }
+#[async_trait]
+impl streams::Reader for Reader {
+    async fn next(&mut self) -> io::Result<Frame> {
         loop {
             let (word, flags, body) = self.next_raw().await?;
             if let Some(frame) = self.decode(word, flags, body)? {
@@ -106,18 +75,9 @@ impl Reader {
             }
         }
     }
+}
 
-    pub(super) fn put_back(&mut self, frame: Frame) {
-        self.held = Some(frame);
-    }
-
-    /// Waits for the caller to close. Closing first, with input unread, would reset the connection
-    /// and lose the last output.
-    pub(super) async fn linger(mut self) {
-        let _ =
-            timeout(6 * PATIENCE, tokio::io::copy(&mut self.input, &mut tokio::io::sink())).await;
-    }
-
+impl Reader {
     async fn next_raw(&mut self) -> io::Result<(u32, u8, Bytes)> {
         loop {
             if let Some(mut head) = self.buffer.get(..HEAD_BYTES) {
@@ -165,7 +125,7 @@ impl Reader {
     }
 }
 
-pub(super) struct Writer(Mutex<Outlet>);
+struct Writer(Mutex<Outlet>);
 
 struct Outlet {
     output: Box<dyn AsyncWrite + Send + Unpin>,
@@ -190,27 +150,30 @@ impl Writer {
         output.write_all_buf(unsent).await?;
         output.flush().await
     }
+}
 
-    pub(super) async fn reply(&self, stream: StreamId) -> io::Result<()> {
+#[async_trait]
+impl streams::Writer for Writer {
+    async fn reply(&self, stream: StreamId) -> io::Result<()> {
         self.send(|packer| Ok(control(SYN_REPLY, stream, &packer.pack_none()?))).await
     }
 
-    pub(super) async fn refuse(&self, stream: StreamId) -> io::Result<()> {
+    async fn refuse(&self, stream: StreamId) -> io::Result<()> {
         self.send(|_| Ok(control(RST_STREAM, stream, &REFUSED_STREAM.to_be_bytes()))).await
     }
 
-    pub(super) async fn pong(&self, id: u32) -> io::Result<()> {
+    async fn pong(&self, id: u32) -> io::Result<()> {
         self.send(|_| Ok(control(PING, id, &[]))).await
     }
 
-    pub(super) async fn data(&self, stream: StreamId, bytes: &[u8]) -> io::Result<()> {
+    async fn data(&self, stream: StreamId, bytes: &[u8]) -> io::Result<()> {
         for part in bytes.chunks(MAX_FRAME_BYTES) {
             self.send(|_| Ok(frame(stream, 0, part))).await?;
         }
         Ok(())
     }
 
-    pub(super) async fn finish(&self, stream: StreamId) -> io::Result<()> {
+    async fn finish(&self, stream: StreamId) -> io::Result<()> {
         self.send(|_| Ok(frame(stream, FLAG_FIN, &[]))).await
     }
 }

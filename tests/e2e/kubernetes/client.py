@@ -1,0 +1,40 @@
+"""Runs commands in the pod `talker`, and reaches its ports, with Kubernetes' Python client."""
+
+from kubernetes import client, config, stream
+
+config.load_kube_config("admin.kubeconfig")
+api = client.CoreV1Api()
+
+
+def start(script, **wishes):
+    return stream.stream(
+        api.connect_get_namespaced_pod_exec,
+        "talker",
+        "default",
+        command=["sh", "-c", script],
+        stdout=True,
+        stderr=True,
+        _preload_content=False,
+        **wishes,
+    )
+
+
+command = start("read word; echo $word; echo err >&2; exit 7", stdin=True)
+command.write_stdin("out\n")
+command.run_forever()
+assert (command.read_stdout(), command.read_stderr(), command.returncode) == ("out\n", "err\n", 7)
+
+command = start("until stty size | grep '40 100'; do sleep 0.1; done", stdin=True, tty=True)
+command.write_channel(4, '{"Width": 100, "Height": 40}')
+command.run_forever()
+assert (command.read_stdout().strip(), command.returncode) == ("40 100", 0)
+
+forwarder = stream.portforward(
+    api.connect_get_namespaced_pod_portforward, "talker", "default", ports="79,80"
+)
+web = forwarder.socket(80)
+web.setblocking(True)
+web.sendall(b"GET / HTTP/1.0\r\n\r\n")
+assert b"".join(iter(lambda: web.recv(4096), b"")).endswith(b"\r\n\r\ninside\n")
+assert forwarder.error(80) is None
+assert "refused" in forwarder.error(79)
