@@ -46,6 +46,8 @@ use crate::{
 const MAX_CONNECTIONS: usize = 8192;
 const MAX_HEAD_BYTES: u32 = 64 << 10;
 const MAX_STREAMS_PER_CONNECTION: u32 = 256;
+/// How much of one HTTP/2 body can be in flight, unread.
+const STREAM_WINDOW: u32 = 1 << 20;
 /// For the TLS handshake, and again for the first request's head.
 const GREETING: Duration = Duration::from_secs(30);
 /// The SDKs keep a connection for five minutes, and must be the ones to close it.
@@ -178,6 +180,11 @@ async fn converse<S: Site>(
     builder.http2().timer(TokioTimer::new()).keep_alive_interval(IDLE);
     builder.http2().max_header_list_size(MAX_HEAD_BYTES);
     builder.http2().max_concurrent_streams(MAX_STREAMS_PER_CONNECTION);
+    builder.http2().initial_stream_window_size(STREAM_WINDOW);
+    // Room for every stream's window, so that a body which is not read cannot hold up the others.
+    builder
+        .http2()
+        .initial_connection_window_size(STREAM_WINDOW * (MAX_STREAMS_PER_CONNECTION + 1));
     let mut connection =
         pin!(builder.serve_connection_with_upgrades(TokioIo::new(stream), service));
     let silent = async {
@@ -263,6 +270,44 @@ mod tests {
             assert!(ask(&mut client, request.as_bytes()).await.starts_with("HTTP/1.1 403"));
         }
         assert!(ask(&mut client, GET).await.contains("number: 3"));
+    }
+
+    /// Reads the body of each request but those for `/held`, and then answers.
+    #[derive(Default)]
+    struct Holder(Notify);
+
+    impl Site for Holder {
+        fn admits(&self, _: IpAddr) -> bool {
+            true
+        }
+
+        async fn answer(self: Arc<Self>, request: Request, _: IpAddr) -> Response {
+            if request.uri().path() == "/held" {
+                self.0.notify_one();
+                pending::<()>().await;
+            }
+            axum::body::to_bytes(request.into_body(), usize::MAX).await.unwrap();
+            StatusCode::OK.into_response()
+        }
+    }
+
+    #[tokio::test]
+    async fn a_body_that_is_not_read_holds_up_no_other_on_its_connection() {
+        let ((client, server), site) = (duplex(4096), Arc::new(Holder::default()));
+        let peer = IpAddr::from([127, 0, 0, 1]);
+        tokio::spawn(converse(server, peer, site.clone(), CancellationToken::new()));
+        let shaken =
+            hyper::client::conn::http2::handshake(TokioExecutor::new(), TokioIo::new(client));
+        let (mut sender, connection) = shaken.await.unwrap();
+        tokio::spawn(connection);
+        let mut post = |path: &str| {
+            let request = hyper::Request::post(format!("http://site{path}"));
+            sender.send_request(request.body(Body::from(vec![0; 4 << 20])).unwrap())
+        };
+        tokio::spawn(post("/held"));
+        site.0.notified().await;
+        let answer = timeout(Duration::from_secs(60), post("/read")).await;
+        assert_eq!(answer.unwrap().unwrap().status(), StatusCode::OK);
     }
 
     #[tokio::test]

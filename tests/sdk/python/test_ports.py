@@ -74,6 +74,14 @@ def test_a_websocket_talks_until_the_sandbox_is_paused(site):
             websocket.recv()
 
 
+def test_an_answer_that_is_under_way_breaks_off_when_the_sandbox_is_paused(site):
+    with httpx.stream("GET", f"{URL}/events", headers={"Host": site.get_host(3000)}) as events:
+        lines = events.iter_lines()
+        assert next(lines) == "first"
+        site.beta_pause()
+        pytest.raises(httpx.RemoteProtocolError, list, lines)
+
+
 def test_routes_follow_pauses_restarts_and_kills(site):
     def answer(port=3000):
         response = visit(site, port)

@@ -91,6 +91,8 @@ def test_a_paused_sandbox_has_no_time_out_until_it_is_resumed(Sandbox, sandbox):
     assert ends_in(sandbox, 70, lambda: Sandbox.connect(sandbox.sandbox_id, timeout=70))
     assert sandbox.is_running()
     sandbox.beta_pause()
+    assert ends_in(sandbox, 300, lambda: Sandbox.connect(sandbox.sandbox_id, timeout=0))
+    sandbox.beta_pause()
     assert sandbox.kill()
 
 

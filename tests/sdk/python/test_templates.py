@@ -57,6 +57,17 @@ def test_a_template_is_set_up_once_and_started_for_each_sandbox():
     cubelet("rm", "--force", "set/spares")
 
 
+def test_a_sandbox_that_does_not_come_back_from_a_pause_is_paused_again():
+    apply("SandboxTemplate", "frail", {"image": "host", "ready": "test ! -e /tmp/broken"})
+    cubelet("wait", "template/frail")
+    sandbox = Sandbox.create("frail")
+    sandbox.files.write("/tmp/broken", "")
+    sandbox.pause(mode="filesystem")
+    with pytest.raises(SandboxException, match="did not start in time"):
+        sandbox.connect(request_timeout=300)
+    assert sandbox.get_info().state == "paused"
+
+
 def test_a_warm_base_is_claimed_and_is_like_a_cold_one():
     def spec(sandbox):
         own = inspect_sandbox(sandbox)["spec"]

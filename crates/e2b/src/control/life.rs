@@ -104,8 +104,11 @@ impl Sandboxes {
         }
         // The deadline comes last: were the resume to fail, it would delete a paused sandbox.
         self.engine.resume(&route.target()).await?;
-        if reboots {
-            within_start_time(self.engine.restart(&route.target())).await?;
+        if reboots && let Err(error) = within_start_time(self.engine.restart(&route.target())).await
+        {
+            // It has no time-out, so it must not run on.
+            self.engine.pause(&route.target()).await?;
+            return Err(error);
         }
         (profile.started_at, profile.pause_drops_memory) = (now(), None);
         let deadline = Deadline::running(&profile, now() + timeout);
@@ -198,7 +201,7 @@ struct Resume {
 
 pub(super) async fn connect(call: &Call, id: &str) -> Answer<Response> {
     let (sandboxes, id, wishes) = (&call.sandboxes, call.find(id)?.id(), call.json::<Resume>()?);
-    let timeout = sandboxes.timeout(wishes.timeout)?;
+    let timeout = sandboxes.timeout(wishes.timeout.filter(|seconds| *seconds > 0))?;
     let (turn, route) = sandboxes.turn(id).await?;
     let (end, profile) = (now() + timeout, &route.profile);
     // The second holds of one whose resume was cut short.

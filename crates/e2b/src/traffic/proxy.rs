@@ -111,6 +111,7 @@ async fn dial(sandboxes: &Sandboxes, route: &Route, port: u16) -> Option<TcpStre
 
 async fn exchange(
     sandboxes: &Sandboxes,
+    route: &Route,
     stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
     request: Request,
     place: Arc<OwnedSemaphorePermit>,
@@ -118,10 +119,12 @@ async fn exchange(
     let mut builder = http1::Builder::new();
     builder.max_buf_size(MAX_HEAD_BYTES).title_case_headers(true);
     let (mut sender, connection) = builder.handshake(TokioIo::new(stream)).await?;
-    sandboxes.tasks.spawn(sandboxes.closing.clone().run_until_cancelled_owned(async move {
+    // A paused sandbox would leave the reader of its answer waiting.
+    let carried = route.ended.clone().run_until_cancelled_owned(async move {
         let _place = place;
         connection.with_upgrades().await
-    }));
+    });
+    sandboxes.tasks.spawn(sandboxes.closing.clone().run_until_cancelled_owned(carried));
     Ok(sender.send_request(request).await?)
 }
 
@@ -146,10 +149,10 @@ pub(super) async fn forward(
         let is_https = route.profile.ingress.https_ports.iter().flatten().any(|own| *own == port);
         let answer = match is_https {
             true => match tls::connect(stream).await {
-                Ok(stream) => exchange(sandboxes, stream, request, place.clone()).await,
+                Ok(stream) => exchange(sandboxes, route, stream, request, place.clone()).await,
                 Err(error) => Err(error.into()),
             },
-            false => exchange(sandboxes, stream, request, place.clone()).await,
+            false => exchange(sandboxes, route, stream, request, place.clone()).await,
         };
         answer.map_err(|error| {
             bad_gateway(format_args!("port {port} of sandbox {id} gave no answer: {error}"))
