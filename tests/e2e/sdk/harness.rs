@@ -10,7 +10,7 @@ use std::{
     time::Duration,
 };
 
-use cubelet_test_host::prepared;
+use cubelet_test_host::{prepared, scaled};
 
 pub(super) use crate::support::markdown::repository;
 use crate::support::{Node, eventually, on_host, program, require};
@@ -62,6 +62,9 @@ pub(super) fn client(node: &Node, interpreter: PathBuf, age: &str) -> Command {
     command.env("SDK_AGE", age).env("SDK_DIRECTORY", prepared(&format!("sdk/{age}")));
     command.env("PYTHONPATH", prepared(&format!("sdk/{age}/python")));
     command.env("PYTHONDONTWRITEBYTECODE", "1");
+    // Else httpx reads every authority's certificate for each client that it makes.
+    command.env("SSL_CERT_DIR", "/etc/ssl/certs");
+    command.env("PATIENCE_SECONDS", scaled(Duration::from_secs(60)).as_secs().to_string());
     command
 }
 

@@ -13,7 +13,7 @@ export const isNewest = process.env.SDK_AGE === 'newest'
 export const newest = { skip: !isNewest && 'the year-old SDK lacks it' }
 
 export async function eventually(condition) {
-  const deadline = Date.now() + 60_000
+  const deadline = Date.now() + 1000 * process.env.PATIENCE_SECONDS
   while (!(await condition())) {
     assert.ok(Date.now() < deadline, `it never came about: ${condition}`)
     await sleep(50)

@@ -14,6 +14,7 @@ import pytest
 
 URL = os.environ["E2B_API_URL"]
 IS_NEWEST = os.environ["SDK_AGE"] == "newest"
+PATIENCE = int(os.environ["PATIENCE_SECONDS"])
 REPOSITORY = os.path.realpath(os.path.join(__file__, "../../../.."))
 
 newest = pytest.mark.skipif(not IS_NEWEST, reason="the year-old SDK lacks it")
@@ -62,8 +63,8 @@ def run(sandbox, script, **options):
     return sandbox.commands.run(script, **options).stdout.strip()
 
 
-def eventually(condition, patience=60):
-    deadline = time.monotonic() + patience
+def eventually(condition):
+    deadline = time.monotonic() + PATIENCE
     while not (result := condition()):
         assert time.monotonic() < deadline, "it never came about"
         time.sleep(0.05)
@@ -94,13 +95,13 @@ def daemon(*actions):
 def api(method, path, key=None, headers=None, **request):
     """A request to the control API that no SDK would make."""
     headers = {"X-API-Key": key or os.environ["E2B_API_KEY"], **(headers or {})}
-    return httpx.request(method, URL + path, headers=headers, timeout=60, **request)
+    return httpx.request(method, URL + path, headers=headers, timeout=PATIENCE, **request)
 
 
 def visit(sandbox, port, path="/", method="GET", headers=None, **request):
     """A request to a sandbox's port, by its host name."""
     headers = {"Host": sandbox.get_host(port), **(headers or {})}
-    return httpx.request(method, URL + path, headers=headers, timeout=60, **request)
+    return httpx.request(method, URL + path, headers=headers, timeout=PATIENCE, **request)
 
 
 def everything(paginator):
