@@ -28,6 +28,8 @@ pub(crate) struct Route {
     pub(crate) profile: Profile,
     /// Fires when it is paused or ends.
     pub(crate) ended: CancellationToken,
+    /// Fires when it is paused. A sandbox that ends closes its connections itself.
+    pub(crate) frozen: CancellationToken,
     pub(crate) lasting: Arc<Lasting>,
 }
 
@@ -98,6 +100,7 @@ impl Routes {
         let [was, is] = [&old, &new].map(|route| route.as_ref().map(|route| route.is_paused()));
         if let Some(changed) = old.as_ref().or(new.as_ref()).filter(|_| was != is) {
             old.iter().for_each(|old| old.ended.cancel());
+            old.iter().filter(|_| is == Some(true)).for_each(|old| old.frozen.cancel());
             self.engine.count_route_sync(&changed.sandbox.metadata.namespace, began, true);
         }
         new
@@ -106,7 +109,8 @@ impl Routes {
     fn route(&self, sandbox: Arc<Sandbox>, old: Option<&Route>) -> Option<Arc<Route>> {
         let profile = Profile::of(&sandbox)?;
         let same_state = old.filter(|old| old.is_paused() == sandbox.status.paused);
-        let ended = same_state.map(|old| old.ended.clone()).unwrap_or_default();
+        let (ended, frozen) =
+            same_state.map(|old| (old.ended.clone(), old.frozen.clone())).unwrap_or_default();
         let lasting = old.map(|old| old.lasting.clone()).unwrap_or_else(|| {
             Arc::new(Lasting {
                 tokens: self.mint.tokens(sandbox.metadata.uid),
@@ -115,7 +119,7 @@ impl Routes {
                 history: Mutex::default(),
             })
         });
-        Some(Arc::new(Route { sandbox, profile, ended, lasting }))
+        Some(Arc::new(Route { sandbox, profile, ended, frozen, lasting }))
     }
 
     /// Forgets the sandboxes that went while nobody watched.

@@ -55,6 +55,11 @@ impl Registry {
         Self { index: Mutex::default(), history: History::new(epoch << 32, CHANGES_KEPT) }
     }
 
+    /// How many sandboxes count towards the node's limit.
+    pub(crate) fn count(&self) -> usize {
+        lock(&self.index).names.len()
+    }
+
     /// Takes a name for a new sandbox, if it is free and the node has room.
     pub(crate) fn admit(&self, metadata: &Metadata, owner: Handle, max: usize) -> Result<()> {
         let mut index = lock(&self.index);

@@ -1,6 +1,6 @@
 //! The time of one decision.
 
-use std::cell::Cell;
+use std::{cell::Cell, time::Duration};
 
 use crate::Timestamp;
 
@@ -26,6 +26,11 @@ impl Clock {
             self.alarm.set(Some(self.alarm.get().map_or(time, |alarm| alarm.min(time))));
         }
         self.now >= time
+    }
+
+    /// A `start` that lies ahead means that the wall clock was set back, and is not waited for.
+    pub(crate) fn has_passed(&self, wait: Duration, start: Timestamp) -> bool {
+        self.now < start || self.reached(start + wait)
     }
 
     pub(crate) fn alarm(&self) -> Option<Timestamp> {

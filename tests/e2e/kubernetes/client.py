@@ -24,10 +24,11 @@ command.write_stdin("out\n")
 command.run_forever()
 assert (command.read_stdout(), command.read_stderr(), command.returncode) == ("out\n", "err\n", 7)
 
-command = start("until stty size | grep '40 100'; do sleep 0.1; done", stdin=True, tty=True)
-command.write_channel(4, '{"Width": 100, "Height": 40}')
-command.run_forever()
-assert (command.read_stdout().strip(), command.returncode) == ("40 100", 0)
+for size in ['{"Width": 100, "Height": 40}', '{"width": 100, "height": 40}']:
+    command = start("until stty size | grep '40 100'; do sleep 0.1; done", stdin=True, tty=True)
+    command.write_channel(4, size)
+    command.run_forever()
+    assert (command.read_stdout().strip(), command.returncode) == ("40 100", 0)
 
 forwarder = stream.portforward(
     api.connect_get_namespaced_pod_portforward, "talker", "default", ports="79,80"
@@ -38,3 +39,13 @@ web.sendall(b"GET / HTTP/1.0\r\n\r\n")
 assert b"".join(iter(lambda: web.recv(4096), b"")).endswith(b"\r\n\r\ninside\n")
 assert forwarder.error(80) is None
 assert "refused" in forwarder.error(79)
+
+# A caller that says its piece and leaves at once.
+listener = start("sleep 1000 | timeout 300 busybox nc -l -p 84 | head -c 5 | tee /d/heard")
+start("until busybox netstat -ltn | grep :84; do sleep 0.1; done").run_forever()
+forwarder = stream.portforward(
+    api.connect_get_namespaced_pod_portforward, "talker", "default", ports="84"
+)
+forwarder.websocket.send_binary(b"\0hello")
+forwarder.websocket.send_close()
+assert listener.read_stdout(timeout=300) == "hello"

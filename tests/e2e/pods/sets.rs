@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, thread, time::Duration};
 use serde_json::{Value, json};
 
 use super::{IDLE, assert_holds, condition, exec, object, shell, with, with_daemon};
-use crate::support::{Node, Run, eventually};
+use crate::support::{Node, Run, eventually, on_host};
 
 fn set(node: &Node, kind: &str, version: &str, pod: Value, more: Value) -> Value {
     let template = json!({
@@ -215,5 +215,18 @@ fn rollouts_and_a_delete_come_to_their_end_through_crashes_of_the_daemon() {
         node.awaited("set/web", "deleted");
         node.ok("rm pvc/data");
         node.assert_nothing_is_left();
+    });
+}
+
+#[test]
+fn a_set_takes_the_places_that_are_left() {
+    on_host(|node| {
+        node.configure("engine: {maxSandboxes: 2}");
+        node.start();
+        let pod = json!({ "containers": [shell("main", IDLE, json!({ "init": true }))] });
+        let template = json!({ "template": { "spec": pod }, "replicas": 3 });
+        let kind = json!({ "apiVersion": "cubelet.dev/v1alpha1", "spec": template });
+        node.apply(object("SandboxSet", "web", kind));
+        eventually("two members run", || node.names("--state running").len() == 2);
     });
 }

@@ -132,6 +132,23 @@ fn files_from_a_config_map_have_their_modes_and_follow_its_changes() {
 }
 
 #[test]
+fn a_config_map_that_is_gone_holds_up_no_other() {
+    with_daemon(|node| {
+        let settings = |name, value| object("ConfigMap", name, json!({ "data": { "key": value } }));
+        node.apply(settings("first", "old"));
+        node.apply(settings("second", "old"));
+        let mut pod = mounting(json!({ "configMap": { "name": "second" } }), json!({}), IDLE);
+        let first = json!({ "name": "first", "configMap": { "name": "first" } });
+        pod["volumes"].as_array_mut().unwrap().insert(0, first);
+        node.pod("reader", pod);
+        node.ready("reader");
+        node.ok("rm configmap/first");
+        node.apply(settings("second", "new"));
+        eventually("the file changes", || node.ok("exec reader -- cat /data/key") == "new");
+    });
+}
+
+#[test]
 fn a_secret_reaches_its_container_and_no_log_event_or_readable_file() {
     with_daemon(|node| {
         let (value, encoded) = ("correct-horse-battery", "Y29ycmVjdC1ob3JzZS1iYXR0ZXJ5");
@@ -273,5 +290,27 @@ fn the_policy_delete_removes_what_cubelet_made_and_nothing_else() {
         assert_eq!((node.names("pv").len(), managed()), (0, 0));
         assert!(!Path::new(&node.path("host/ours")).exists());
         assert!(Path::new(&node.path("host/theirs/old")).exists());
+    });
+}
+
+#[test]
+fn a_volume_that_cannot_be_reclaimed_fails_only_its_own_delete() {
+    with_daemon(|node| {
+        let (path, aside) = (node.path("host/stuck"), node.path("host/aside"));
+        let spec =
+            json!({ "hostPath": { "path": path }, "persistentVolumeReclaimPolicy": "Delete" });
+        node.apply(object("PersistentVolume", "stuck", json!({ "spec": spec })));
+        claim(node, "stuck", "stuck");
+        node.job("writer", on_claim("stuck", "true"));
+        fs::rename(&path, &aside).unwrap();
+        symlink(node.path("elsewhere"), &path).unwrap();
+        fs::create_dir(node.path("elsewhere")).unwrap();
+        node.attempt("rm pvc/stuck").refused(&["host/stuck"]);
+
+        node.apply(object("ConfigMap", "other", json!({})));
+        node.ok("rm configmap/other");
+        node.attempt("rm pv/stuck").refused(&["host/stuck"]);
+        fs::remove_file(&path).unwrap();
+        node.ok("rm pv/stuck");
     });
 }

@@ -79,6 +79,11 @@ def cubelet(*words, stdin=None):
     return done.stdout.strip()
 
 
+def apply(kind, name, spec, version="cubelet.dev/v1alpha1"):
+    manifest = {"apiVersion": version, "kind": kind, "metadata": {"name": name}, "spec": spec}
+    cubelet("apply", "-f", "-", stdin=json.dumps(manifest))
+
+
 def inspect_sandbox(sandbox):
     return json.loads(cubelet("inspect", "-o", "json", sandbox.sandbox_id))
 

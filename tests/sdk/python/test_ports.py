@@ -9,7 +9,7 @@ import subprocess
 import e2b
 import httpx
 import pytest
-from support import REPOSITORY, URL, daemon, eventually, newest, visit
+from support import REPOSITORY, URL, apply, cubelet, daemon, eventually, newest, visit
 from websockets.sync.client import connect
 
 
@@ -80,6 +80,24 @@ def test_an_answer_that_is_under_way_breaks_off_when_the_sandbox_is_paused(site)
         assert next(lines) == "first"
         site.beta_pause()
         pytest.raises(httpx.RemoteProtocolError, list, lines)
+
+
+def test_an_answer_that_is_under_way_is_finished_during_a_graceful_end():
+    hook = {"exec": {"command": ["sh", "-c", "sleep 1; touch /tmp/go-on; sleep 600"]}}
+    main = {"name": "main", "image": "host", "workingDir": "/tmp", "lifecycle": {"preStop": hook}}
+    pod = {"terminationGracePeriodSeconds": 600, "containers": [main]}
+    apply("SandboxTemplate", "polite", {"podTemplate": {"spec": pod}})
+    cubelet("wait", "template/polite")
+    site = serve(e2b.Sandbox.create("polite"), "127.0.0.1", 3000)
+    headers = {"Host": site.get_host(3000)}
+    with httpx.stream("GET", f"{URL}/events", headers=headers, timeout=None) as events:
+        lines = events.iter_lines()
+        assert next(lines) == "first"
+        with subprocess.Popen([os.environ["CUBELET"], "rm", site.sandbox_id]):
+            try:
+                assert list(lines) == ["second"]
+            finally:
+                cubelet("rm", "--force", site.sandbox_id)
 
 
 def test_routes_follow_pauses_restarts_and_kills(site):

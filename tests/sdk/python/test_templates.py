@@ -4,12 +4,7 @@ import json
 
 import pytest
 from e2b import Sandbox, SandboxException
-from support import REPOSITORY, cubelet, eventually, everything, inspect_sandbox, visit
-
-
-def apply(kind, name, spec, version="cubelet.dev/v1alpha1"):
-    manifest = {"apiVersion": version, "kind": kind, "metadata": {"name": name}, "spec": spec}
-    cubelet("apply", "-f", "-", stdin=json.dumps(manifest))
+from support import REPOSITORY, apply, cubelet, eventually, everything, inspect_sandbox, visit
 
 
 def stock(name):

@@ -120,7 +120,7 @@ async fn exchange(
     builder.max_buf_size(MAX_HEAD_BYTES).title_case_headers(true);
     let (mut sender, connection) = builder.handshake(TokioIo::new(stream)).await?;
     // A paused sandbox would leave the reader of its answer waiting.
-    let carried = route.ended.clone().run_until_cancelled_owned(async move {
+    let carried = route.frozen.clone().run_until_cancelled_owned(async move {
         let _place = place;
         connection.with_upgrades().await
     });

@@ -60,9 +60,9 @@ impl Shared {
 
         try_join_all(ending.iter().map(|owner| owner.until(|view| view.gone))).await?;
         self.until_gone(&sets).await?;
-        self.delete_what_they_used(&applied).await?;
+        let outcome = self.delete_what_they_used(&applied).await;
         self.reconsider(&applied).await;
-        Ok(applied)
+        outcome.map(|()| applied)
     }
 
     async fn until_gone(&self, objects: &[Arc<Object>]) -> Result<()> {
@@ -77,6 +77,10 @@ impl Shared {
         let keys: BTreeSet<_> = found.map(|each| &each.key).collect();
         let gate = self.objects.gate.write().await;
         let (mut edit, mut snapshots) = (self.objects.edit().await, Vec::new());
+        // One that an earlier delete could not reclaim fails only a delete that names it.
+        let mut left_over = edit.of_kind(Kind::Volume);
+        left_over
+            .retain(|it| it.metadata.deletion_timestamp.is_some() && !keys.contains(&it.key()));
         for key in keys.into_iter().rev() {
             match key.kind {
                 Kind::Claim => edit.remove_claim(self, key)?,
@@ -92,7 +96,7 @@ impl Shared {
         drop((edit, gate));
         self.objects.wake();
         self.until_gone(&snapshots).await?;
-        self.reclaim_volumes().await
+        self.reclaim_volumes(&left_over).await
     }
 }
 

@@ -208,7 +208,7 @@ impl Engine {
         shared.keep_clean();
         let reclaimer = shared.clone();
         shared.tracker.spawn(async move {
-            if let Err(error) = reclaimer.reclaim_volumes().await {
+            if let Err(error) = reclaimer.reclaim_volumes(&[]).await {
                 tracing::warn!(%error, "a deleted volume is left; delete it again");
             }
         });

@@ -106,7 +106,9 @@ impl Shared {
         wanted: usize,
     ) -> Result<usize> {
         self.check_room()?;
-        let count = wanted.min(BURST).min(self.room_for(&set.template.spec)?);
+        // Without a free place one is tried all the same, for its error.
+        let places = self.settings.max_sandboxes.saturating_sub(self.registry.count()).max(1);
+        let count = wanted.min(BURST).min(places).min(self.room_for(&set.template.spec)?);
         self.check_snapshot(&own.namespace, &set.template.spec)?;
         let members = (0..count).map(|_| member(own, set));
         let machines = members

@@ -1,6 +1,6 @@
 //! Binds claims to volumes, and reclaims volumes.
 
-use std::path::PathBuf;
+use std::{path::PathBuf, sync::Arc};
 
 use cubelet_sandbox_core::{
     Error, Metadata, Result,
@@ -170,10 +170,12 @@ impl Shared {
 
     /// Removes the volumes that are marked, with the files of those whose policy is `Delete`. A
     /// directory of the host that was there before is never ours to remove.
-    pub(crate) async fn reclaim_volumes(&self) -> Result<()> {
+    pub(crate) async fn reclaim_volumes(&self, except: &[Arc<Object>]) -> Result<()> {
         let _turn = self.objects.reclaimer.lock().await;
         let mut outcome = Ok(());
-        for object in self.objects.of_kind(Kind::Volume) {
+        let mut volumes = self.objects.of_kind(Kind::Volume);
+        volumes.retain(|each| except.iter().all(|other| other.metadata.uid != each.metadata.uid));
+        for object in volumes {
             let (Body::Volume(volume), Some(_)) =
                 (&object.body, object.metadata.deletion_timestamp)
             else {

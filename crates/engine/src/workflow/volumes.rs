@@ -89,38 +89,38 @@ impl Workflows {
         path.read_link().unwrap_or(path)
     }
 
-    /// Writes the volumes that are in the sandbox's own memory.
+    /// Writes the volumes that are in the sandbox's own memory. One that fails holds up no other.
     pub(super) async fn fill_memory_volumes(&self, sandbox: &Sandbox) -> Result<()> {
-        let group = sandbox.spec.security_context.fs_group;
+        let mut outcome = Ok(());
         for volume in &sandbox.spec.volumes {
-            let Some(bytes) = in_memory(volume) else { continue };
-            let files = self
-                .shared
-                .in_scope(sandbox, |scope| scope.files(&volume.source))
-                .context(about(volume))?;
-            if files.is_none() && group.is_none() {
-                continue;
-            }
-            let opened =
-                self.class()?.runtime.open_memory_volume(self.id, &volume.name, bytes).await?;
-            blocking(move || {
-                let path = PathBuf::from(format!("/proc/self/fd/{}", opened.directory.as_raw_fd()));
-                let owner = Ownership {
-                    user: opened.first_id,
-                    group: opened.first_id + group.unwrap_or_default(),
-                    group_reads: group.is_some(),
-                };
-                let filled = match files {
-                    Some(files) => generated::write(&path, &files, owner).map_err(Error::from),
-                    None => give_to_group(&path, owner.group),
-                };
-                drop(opened);
-                filled
-            })
-            .await
-            .context(about(volume))?;
+            outcome = outcome.and(self.fill(sandbox, volume).await.context(about(volume)));
         }
-        Ok(())
+        outcome
+    }
+
+    async fn fill(&self, sandbox: &Sandbox, volume: &Volume) -> Result<()> {
+        let Some(bytes) = in_memory(volume) else { return Ok(()) };
+        let group = sandbox.spec.security_context.fs_group;
+        let files = self.shared.in_scope(sandbox, |scope| scope.files(&volume.source))?;
+        if files.is_none() && group.is_none() {
+            return Ok(());
+        }
+        let opened = self.class()?.runtime.open_memory_volume(self.id, &volume.name, bytes).await?;
+        blocking(move || {
+            let path = PathBuf::from(format!("/proc/self/fd/{}", opened.directory.as_raw_fd()));
+            let owner = Ownership {
+                user: opened.first_id,
+                group: opened.first_id + group.unwrap_or_default(),
+                group_reads: group.is_some(),
+            };
+            let filled = match files {
+                Some(files) => generated::write(&path, &files, owner).map_err(Error::from),
+                None => give_to_group(&path, owner.group),
+            };
+            drop(opened);
+            filled
+        })
+        .await
     }
 
     /// What backs a volume, made if it is on a disk and missing. A host path is checked each time,

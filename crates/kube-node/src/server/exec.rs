@@ -46,7 +46,10 @@ impl Sizes {
         #[derive(Deserialize)]
         #[serde(rename_all = "PascalCase")]
         struct Size {
+            // As the JavaScript client spells them.
+            #[serde(alias = "width")]
             width: u16,
+            #[serde(alias = "height")]
             height: u16,
         }
 

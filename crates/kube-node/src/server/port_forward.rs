@@ -10,7 +10,7 @@ use tokio::{
     net::TcpStream,
     sync::mpsc,
     task::JoinSet,
-    time::sleep,
+    time::{sleep, timeout},
 };
 
 use super::{
@@ -49,12 +49,21 @@ pub(super) fn channels(query: &Query) -> Result<Vec<Channel>> {
     Ok((0..).zip(ports).flat_map(of_port).collect())
 }
 
-pub(super) async fn run(
+pub(super) async fn run(engine: Engine, target: SandboxRef, ends: Ends) -> io::Result<()> {
+    let mut connections = JoinSet::new();
+    let outcome = dispatch(engine, target, ends, &mut connections).await;
+    // What the caller sent before it left still has to reach the pod.
+    let _ = timeout(PATIENCE, connections.join_all()).await;
+    outcome
+}
+
+async fn dispatch(
     engine: Engine,
     target: SandboxRef,
     (mut reader, writer): Ends,
+    connections: &mut JoinSet<io::Result<()>>,
 ) -> io::Result<()> {
-    let (mut error_streams, mut connections) = (HashMap::new(), JoinSet::new());
+    let mut error_streams = HashMap::new();
     let mut inputs = HashMap::<StreamId, mpsc::Sender<Bytes>>::new();
     loop {
         match reader.next().await? {
@@ -123,7 +132,8 @@ async fn carry(
         loop {
             match from_pod.read(&mut buffer).await? {
                 0 => return Ok::<_, Error>(()),
-                count => writer.data(stream, &buffer[..count]).await?,
+                // A socket that is closed with unread bytes drops those that it has yet to send.
+                count => drop(writer.data(stream, &buffer[..count]).await),
             }
         }
     };

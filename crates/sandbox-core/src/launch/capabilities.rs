@@ -86,9 +86,12 @@ fn parse(field: &str, name: &str) -> Result<u64> {
 
 /// The default capabilities with these changes, as a mask of their numbers.
 pub fn capabilities(changes: &Capabilities) -> Result<u64> {
-    let mut held = mask(DEFAULT);
+    let (mut held, mut named) = (mask(DEFAULT), 0);
     for name in &changes.drop {
-        held &= !parse("drop", name)?;
+        match parse("drop", name)? {
+            all if all == mask(NAMES) => held = 0,
+            one => named |= one,
+        }
     }
     for name in &changes.add {
         held |= parse("add", name)?;
@@ -99,5 +102,5 @@ pub fn capabilities(changes: &Capabilities) -> Result<u64> {
             )));
         }
     }
-    Ok(held)
+    Ok(held & !named)
 }

@@ -1,7 +1,5 @@
 //! What the ends of tasks mean.
 
-use std::time::Duration;
-
 use super::{
     Machine, Outcome, Purpose, Task,
     container::terminated,
@@ -12,7 +10,6 @@ use crate::{
     backoff::{Backoff, HOUSEKEEPING, WORKLOAD},
 };
 
-const MEASURE_EVERY: Duration = Duration::from_secs(5);
 /// What the kubelet reports for a container that could not be started.
 const START_ERROR: i32 = 128;
 
@@ -46,7 +43,7 @@ impl Machine {
                 self.tell(Severity::Warning, "FailedMount", error.message())
             }
             (Task::Measure, result) => {
-                self.next_measurement = self.now() + MEASURE_EVERY;
+                self.measured = Some(self.now());
                 if let Ok(Outcome::Unmet(error)) = result {
                     self.evict(error.message());
                 }

@@ -37,7 +37,8 @@ impl Purpose {
 /// One probe of one run.
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Prober {
-    due: Timestamp,
+    /// How long after when the next check is due.
+    rest: (Duration, Timestamp),
     /// When the check that is under way began.
     pub(super) began: Option<Timestamp>,
     passing: bool,
@@ -62,9 +63,9 @@ impl Prober {
         let began = self.began.take().unwrap_or(now);
         // A server that is up in 50 ms should not be called unready for a whole period.
         let eager = awaited && !self.ever_passed;
-        self.due = match eager {
-            true => now + period.min(FIRST_EAGER_RETRY * (1 << self.streak.min(16))),
-            false => began + period,
+        self.rest = match eager {
+            true => (period.min(FIRST_EAGER_RETRY * (1 << self.streak.min(16))), now),
+            false => (period, began),
         };
     }
 }
@@ -80,8 +81,9 @@ impl Machine {
         let prober = run.prober(purpose);
         let applies =
             run.hooked && run.stop.is_none() && run.started != (purpose == Purpose::Startup);
-        let first = run.started_at + seconds(probe.initial_delay_seconds);
-        applies && (prober.began.is_some() || self.clock.reached(prober.due.max(first)))
+        let waits = [(seconds(probe.initial_delay_seconds), run.started_at), prober.rest];
+        let is_over = |(wait, start)| self.clock.has_passed(wait, start);
+        applies && (prober.began.is_some() || waits.into_iter().all(is_over))
     }
 
     pub(super) fn probe_timed_out(&self, index: usize, purpose: Purpose) -> Option<u32> {

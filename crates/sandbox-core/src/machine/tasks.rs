@@ -1,6 +1,6 @@
 //! Which tasks should be running.
 
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, time::Duration};
 
 use super::{
     Effect, Machine, Purpose, Sight, Task,
@@ -13,6 +13,8 @@ use crate::{
     Signal,
     spec::{Medium, VolumeSource},
 };
+
+const MEASURE_EVERY: Duration = Duration::from_secs(5);
 
 /// As in Kubernetes, a limit of zero is none.
 fn is_limited_disk(source: &VolumeSource) -> bool {
@@ -155,7 +157,8 @@ impl Machine {
         if self.files_outdated && clear && volumes.clone().any(VolumeSource::is_generated) {
             wanted.insert(Task::Refresh);
         }
-        if volumes.any(is_limited_disk) && self.clock.reached(self.next_measurement) {
+        let is_old = |measured| self.clock.has_passed(MEASURE_EVERY, measured);
+        if volumes.any(is_limited_disk) && self.measured.is_none_or(is_old) {
             wanted.insert(Task::Measure);
         }
     }

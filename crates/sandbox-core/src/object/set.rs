@@ -130,6 +130,8 @@ struct Rollout {
     best: (usize, usize),
     failures: Backoff,
     last_failure: String,
+    #[serde(skip_serializing_if = "is_default")]
+    failed_at: Timestamp,
 }
 
 /// What a set wants done now.
@@ -187,7 +189,7 @@ impl SetSpec {
         let removes = "a set removes its members itself";
         require(!spec.auto_remove, "spec.autoRemove", removes)?;
         let expires =
-            spec.shutdown_time.is_some() && spec.shutdown_policy == ShutdownPolicy::Delete;
+            spec.shutdown_time.is_some() && spec.shutdown_policy != ShutdownPolicy::Retain;
         require(!expires, "spec.shutdownPolicy", format_args!("{removes}; use Retain"))
     }
 
@@ -291,6 +293,7 @@ impl Set {
             rollout.failures = Backoff::default();
         }
         rollout.failures.fail(now, MEMBERS);
+        rollout.failed_at = now;
         why.clone_into(&mut rollout.last_failure);
     }
 
@@ -305,10 +308,15 @@ impl Set {
             .map(|sandbox| Member { sandbox, available: self.is_available(sandbox, &clock) })
             .partition(|member| self.spec.template.describes(member.sandbox));
         // A member that has left alive was claimed. A pool that serves is not one that keeps failing.
-        if self.spec.warm && members.len() < self.status.replicas as usize {
-            self.status.rollout.failures = Backoff::default();
+        let was_claimed = self.spec.warm && members.len() < self.status.replicas as usize;
+        let rollout = &mut self.status.rollout;
+        let clock_went_back = now < rollout.failed_at;
+        if was_claimed || clock_went_back {
+            (rollout.failures, rollout.failed_at) = Default::default();
         }
-        if let Some(Sandbox { metadata, status, .. }) = ended.first() {
+        // Members that one cause ends, such as a drain, are one failure however they are spaced.
+        let is_news = |each: &&&Sandbox| each.metadata.creation_timestamp >= rollout.failed_at;
+        if let Some(Sandbox { metadata, status, .. }) = ended.iter().find(is_news) {
             let why = status.paused.then(|| "it was paused".to_owned());
             let why = why.or_else(|| status.cause_of_end()).or_else(|| status.holdup());
             let why = why.unwrap_or_else(|| "a container exited".to_owned());
@@ -365,7 +373,7 @@ impl Set {
         let soak = Duration::from_secs(self.spec.min_ready_seconds.into());
         let mut conditions = member.status.conditions.iter();
         conditions.any(|each| {
-            each.kind == "Ready" && each.status && clock.reached(each.last_transition_time + soak)
+            each.kind == "Ready" && each.status && clock.has_passed(soak, each.last_transition_time)
         })
     }
 

@@ -212,7 +212,9 @@ fn a_volume_cannot_multiply_a_value_without_bound() {
 }
 
 #[test]
-fn capabilities_are_added_after_they_are_dropped() {
+fn an_added_capability_outlasts_a_drop_of_all_but_not_a_drop_by_name() {
+    let changes = from_value(json!({"drop": ["ALL", "KILL"], "add": ["KILL", "CHOWN"]})).unwrap();
+    assert_eq!(launch::capabilities(&changes), Ok(1));
     let changes = from_value(json!({"drop": ["ALL"], "add": ["cap_net_raw", "CHOWN"]})).unwrap();
     assert_eq!(launch::capabilities(&changes), Ok(1 << 13 | 1));
 }

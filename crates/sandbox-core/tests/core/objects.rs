@@ -182,6 +182,37 @@ fn members_that_keep_failing_are_replaced_with_a_back_off() {
 }
 
 #[test]
+fn members_that_end_one_after_the_other_are_one_failure() {
+    let mut fleet = Fleet::new(json!({"replicas": 12}));
+    fleet.settle();
+    for index in 0..12 {
+        fleet.now += 10;
+        fleet.members[index].status.phase = Phase::Failed;
+        assert_eq!(fleet.plan().create, 1);
+    }
+}
+
+#[test]
+fn a_clock_that_is_set_back_keeps_members_available_and_replaced() {
+    let mut fleet = Fleet::new(json!({"replicas": 2}));
+    fleet.now = 3_600_000;
+    fleet.settle().members[0].status.phase = Phase::Failed;
+    fleet.settle().now = 0;
+    fleet.members[0].status.phase = Phase::Failed;
+    assert_eq!((fleet.plan().create, fleet.set().status.available_replicas), (1, 1));
+}
+
+#[test]
+fn a_set_refuses_members_that_would_remove_or_pause_themselves() {
+    for (policy, is_taken) in [("Retain", true), ("Delete", false), ("Pause", false)] {
+        let pod = json!({"containers": [{"image": "v1"}], "shutdownTime": time(1), "shutdownPolicy": policy});
+        let spec = from_value(json!({"template": {"spec": pod}})).unwrap();
+        let mut set = Object::new(crate::metadata("web"), Body::Set(Box::new(Set::new(spec))));
+        assert_eq!(set.complete().is_ok(), is_taken, "{policy}");
+    }
+}
+
+#[test]
 fn a_stalled_rollout_is_reported_keeps_the_old_members_and_can_recover() {
     let mut fleet = Fleet::new(json!({"replicas": 2, "progressDeadlineSeconds": 60}));
     assert_eq!(fleet.settle().roll("v2").plan().deadline, Some(time(60_000)));

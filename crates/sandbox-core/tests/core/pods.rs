@@ -1,7 +1,7 @@
 //! The kubelet's rules for pods, with exact times.
 
 use cubelet_sandbox_core::{
-    machine::{Admission, Input, Purpose, Task},
+    machine::{Admission, Effect, Input, Purpose, Task},
     status::{ContainerState, Phase},
 };
 use serde_json::{Value, json};
@@ -280,4 +280,13 @@ fn a_volume_over_its_limit_evicts_the_sandbox() {
         world.until(1000).rule(|task| *task == Task::Measure, Fate::Unmet).until(5000);
         assert_eq!(world.ending(), ending);
     }
+}
+
+#[test]
+fn probes_go_on_when_the_clock_is_set_back() {
+    let mut world = World::new(json!({"containers": [{"livenessProbe": exec()}]}));
+    world.until(3_605_000);
+    let effects = world.machine.clone().handle(Input::Tick, time(5000));
+    let is_probe = |effect: &Effect| format!("{effect:?}").contains("Liveness");
+    assert!(effects.iter().any(is_probe), "{effects:?}");
 }
