@@ -38,7 +38,7 @@ web.setblocking(True)
 web.sendall(b"GET / HTTP/1.0\r\n\r\n")
 assert b"".join(iter(lambda: web.recv(4096), b"")).endswith(b"\r\n\r\ninside\n")
 assert forwarder.error(80) is None
-assert "refused" in forwarder.error(79)
+assert "accepts connections on port 79" in forwarder.error(79)
 
 # A caller that says its piece and leaves at once.
 listener = start("sleep 1000 | timeout 300 busybox nc -l -p 84 | head -c 5 | tee /d/heard")

@@ -93,7 +93,8 @@ fn a_port_is_forwarded(cluster: &Cluster) {
 
 /// Its WebSockets reach the node as they are.
 fn the_python_client_does_both(cluster: &Cluster) {
-    require("/usr/lib/python3/dist-packages/kubernetes/__init__.py", "python3-kubernetes");
+    let is_installed = Path::new("/usr/lib/python3/dist-packages/kubernetes").exists();
+    assert!(is_installed, "this test needs python3-kubernetes: install it, or run scripts/test");
     let mut python = Command::new("/usr/bin/python3");
     python.arg(format!("{REPOSITORY}/tests/e2e/kubernetes/client.py"));
     python.env_clear().current_dir(&cluster.dir).finish().ok();

@@ -84,16 +84,17 @@ def test_an_answer_that_is_under_way_breaks_off_when_the_sandbox_is_paused(site)
 
 def test_an_answer_that_is_under_way_is_finished_during_a_graceful_end():
     hook = {"exec": {"command": ["sh", "-c", "sleep 1; touch /tmp/go-on; sleep 600"]}}
-    main = {"name": "main", "image": "host", "workingDir": "/tmp", "lifecycle": {"preStop": hook}}
-    pod = {"terminationGracePeriodSeconds": 600, "containers": [main]}
+    main = {"name": "main", "image": "host", "lifecycle": {"preStop": hook}}
+    pod = {"containers": [main]}
     apply("SandboxTemplate", "polite", {"podTemplate": {"spec": pod}})
     cubelet("wait", "template/polite")
     site = serve(e2b.Sandbox.create("polite"), "127.0.0.1", 3000)
+    site.commands.run("ln -s /tmp/go-on")
     headers = {"Host": site.get_host(3000)}
     with httpx.stream("GET", f"{URL}/events", headers=headers, timeout=None) as events:
         lines = events.iter_lines()
         assert next(lines) == "first"
-        with subprocess.Popen([os.environ["CUBELET"], "rm", site.sandbox_id]):
+        with subprocess.Popen([os.environ["CUBELET"], "rm", "--grace=600", site.sandbox_id]):
             try:
                 assert list(lines) == ["second"]
             finally:

@@ -58,7 +58,9 @@ pub(crate) async fn shared_memory_has_its_size(rig: &Rig<'_>) {
 pub(crate) async fn usage_grows_with_what_a_sandbox_holds(rig: &Rig<'_>) {
     let container = rig.idle().await;
     let before = rig.runtime.usage(container.sandbox).await.unwrap();
-    let holder = "dd if=/dev/zero bs=40M count=1 | (head -c 1 >/dev/null; echo full; sleep 100000)";
+    // More processes than the threads that a runtime may still have had in it, just after the start.
+    let holder = "for n in $(seq 12); do sleep 100000 & done
+        dd if=/dev/zero bs=40M count=1 | (head -c 1 >/dev/null; echo full; sleep 100000)";
     let mut process = rig.runtime.exec(&container, &shell(holder)).await.unwrap();
     read_until(&mut process, "full").await;
     let after = rig.runtime.usage(container.sandbox).await.unwrap();

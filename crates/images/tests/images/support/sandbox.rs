@@ -19,7 +19,7 @@ use super::{
 /// Makes one of everything that a snapshot has to keep, on [`base_image`].
 pub(crate) const CHANGES: &str = r#"
     rm gone; rm -r emptied replaced; mkdir emptied; echo new > emptied/new; echo file > replaced
-    rm became-dir; mkdir became-dir; echo more >> kept/edited; chmod 751 . kept
+    rm became-dir; mkdir became-dir; echo more >> kept/edited; chmod 775 .; chmod 751 kept
     echo 1 > first; mkdir -p a/b; ln first a/b/second; ln first third
     ln -s /etc/shadow absolute; ln -s ../../.. a/up; chown -h 7:8 absolute; mkfifo -m 640 pipe
     echo x > setid; chown 1000:1001 setid; chmod 6755 setid; echo x > capable; mkdir -m 1777 acl
