@@ -41,11 +41,13 @@ assert forwarder.error(80) is None
 assert "accepts connections on port 79" in forwarder.error(79)
 
 # A caller that says its piece and leaves at once.
-listener = start("sleep 1000 | timeout 300 busybox nc -l -p 84 | head -c 5 | tee /d/heard")
+listen = "print(__import__('socket').create_server(('', 84)).accept()[0].recv(5))"
+listener = start(f'timeout 300 python3 -c "{listen}"')
 start("until busybox netstat -ltn | grep :84; do sleep 0.1; done").run_forever()
 forwarder = stream.portforward(
     api.connect_get_namespaced_pod_portforward, "talker", "default", ports="84"
 )
 forwarder.websocket.send_binary(b"\0hello")
 forwarder.websocket.send_close()
-assert listener.read_stdout(timeout=300) == "hello"
+listener.run_forever()
+assert listener.read_stdout() == "b'hello'\n"
