@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import os
+import resource
 import socket
 import subprocess
 
@@ -163,6 +164,8 @@ def test_traffic_wakes_a_sandbox_that_asks_for_it(Sandbox):
 
 
 def test_visitors_are_bounded_and_cannot_lock_the_owner_out(site):
+    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     with contextlib.ExitStack() as sockets:
         for _ in range(256):
             sockets.enter_context(open_socket(site, 3000))
