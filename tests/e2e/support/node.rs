@@ -247,6 +247,12 @@ impl Node {
 
     fn clean_up(&mut self) {
         if self.daemon.is_some() {
+            // A set would replace its members.
+            for set in self.json("ls sets -A -o json").as_array().unwrap() {
+                let [namespace, name] =
+                    ["namespace", "name"].map(|key| set["metadata"][key].as_str().unwrap());
+                self.ok(&format!("rm --force -n {namespace} set/{name}"));
+            }
             for sandbox in self.json("ls -A -o json").as_array().unwrap() {
                 self.ok(&format!("rm --force {}", sandbox["metadata"]["uid"].as_str().unwrap()));
             }

@@ -154,6 +154,6 @@ pub(crate) fn parent_if_alive(pid: i32) -> Option<i32> {
 /// Lets this process have `count` files open.
 pub(crate) fn allow_many_files(count: u64) {
     let (_, most) = getrlimit(Resource::RLIMIT_NOFILE).unwrap();
-    assert!(most >= count, "this test needs a hard limit of {count} open files, not {most}");
-    setrlimit(Resource::RLIMIT_NOFILE, most, most).unwrap();
+    let raised = setrlimit(Resource::RLIMIT_NOFILE, most.max(count), most.max(count));
+    assert!(raised.is_ok(), "this test needs a hard limit of {count} open files, not {most}");
 }
