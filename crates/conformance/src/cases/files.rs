@@ -134,17 +134,17 @@ pub(crate) async fn a_volume_in_memory_is_shared_by_name_and_has_its_size(rig: &
 
 pub(crate) async fn a_clone_has_the_files_of_its_snapshot_and_no_later_ones(rig: &Rig<'_>) {
     let (source, snapshot) = (rig.idle().await, SandboxId::from_bits(1000));
-    rig.sh(&source, "echo early >/tmp/a; chown ann /tmp/a; rm /bin/yes").await;
+    rig.sh(&source, "echo early >/a; chown ann /a; rm /bin/yes").await;
     rig.runtime.set_paused(source.sandbox, true).await.unwrap();
     rig.images.capture(&source, snapshot).await.unwrap();
     rig.runtime.set_paused(source.sandbox, false).await.unwrap();
-    rig.sh(&source, "echo late >/tmp/a").await;
+    rig.sh(&source, "echo late >/a").await;
     assert!(rig.images.seal_snapshot(snapshot).await.unwrap().bytes > 0);
     rig.destroy(source.sandbox).await;
 
     let clone = Attempt { sandbox: rig.sandbox().await, ..source };
     let image = rig.images.acquire_snapshot(snapshot, "main", clone.sandbox).await.unwrap();
-    let script = "cat /tmp/a; stat -c %U /tmp/a; [ ! -e /bin/yes ]";
+    let script = "cat /a; stat -c %U /a; [ ! -e /bin/yes ]";
     let config = rig.container_on(&image, clone, script).await;
     assert_eq!(rig.run(&config).await.success(), "early\nann\n");
     rig.destroy(config.attempt.sandbox).await;
