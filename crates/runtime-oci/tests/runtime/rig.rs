@@ -230,5 +230,7 @@ pub(crate) fn signal_only(name: &str, signal: &str) {
 
 /// The directories of a sandbox's cgroup.
 pub(crate) fn cgroup_dirs(sandbox: SandboxId) -> Vec<PathBuf> {
-    sh(&format!("find /sys/fs/cgroup -type d -name {sandbox}")).lines().map(PathBuf::from).collect()
+    // A monitor may be removing a cgroup meanwhile.
+    let find = format!("find /sys/fs/cgroup -ignore_readdir_race -type d -name {sandbox} -prune");
+    sh(&find).lines().map(PathBuf::from).collect()
 }
