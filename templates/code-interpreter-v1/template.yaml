@@ -7,6 +7,7 @@ spec:
   setup:
     - mkdir -p /opt/interpreter && echo @FILES@ | base64 -d | tar -xzC /opt/interpreter
     - sh /opt/interpreter/setup.sh
+  warmStart: true
   podTemplate:
     spec:
       restartPolicy: OnFailure

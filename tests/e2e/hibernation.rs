@@ -16,7 +16,7 @@ use crate::support::{
 };
 
 /// Answers each line on the sandbox's own address with a value that only its memory has, and a count.
-const SERVER: &str = r#"exec python3 -c '
+pub(crate) const SERVER: &str = r#"exec python3 -c '
 import os, socket, threading
 secret, count, held = os.urandom(8).hex(), 0, os.urandom(20 << 20)
 def serve(peer):
@@ -37,7 +37,7 @@ pub(crate) fn settings() -> String {
     format!("runtime: {{criu: {}}}\n", criu().display())
 }
 
-fn with_criu(more: &str, test: impl FnOnce(&mut Node)) {
+pub(crate) fn with_criu(more: &str, test: impl FnOnce(&mut Node)) {
     on_host(|node| {
         node.configure(&(settings() + more));
         node.start();
@@ -50,11 +50,11 @@ fn start_server(node: &Node, flags: &str) {
     node.until_logged("one", "ready");
 }
 
-fn servers() -> usize {
+pub(crate) fn servers() -> usize {
     sh("pgrep -x python3 || true").lines().count()
 }
 
-fn ask_on(mut stream: &TcpStream) -> String {
+pub(crate) fn ask_on(mut stream: &TcpStream) -> String {
     stream.write_all(b"\n").unwrap();
     BufReader::new(stream).lines().next().unwrap().unwrap()
 }
@@ -64,12 +64,12 @@ fn ask() -> String {
 }
 
 /// Asks a sandbox whose server is on another address than the first.
-fn ask_inside(node: &Node, name: &str) -> String {
+pub(crate) fn ask_inside(node: &Node, name: &str) -> String {
     let script = "exec 3<>/dev/tcp/$(hostname)/80; echo >&3; head -n1 <&3";
     node.command(&format!("exec {name} -- bash -c")).arg(script).finish().ok()
 }
 
-fn next(answer: &str) -> String {
+pub(crate) fn next(answer: &str) -> String {
     let (secret, count) = answer.split_once(' ').unwrap();
     format!("{secret} {}", count.parse::<u32>().unwrap() + 1)
 }

@@ -41,6 +41,9 @@ pub(crate) struct Update {
     /// Remove the sandbox's shutdown time
     #[arg(long, conflicts_with = "shutdown_after")]
     no_shutdown: bool,
+    /// Hibernate the sandbox when it has been idle this long, such as 5m; 0 is never
+    #[arg(long, value_name = "TIME", value_parser = values::seconds, allow_negative_numbers = true)]
+    hibernate_after_idle: Option<u64>,
     #[command(flatten)]
     format: Format,
 }
@@ -70,6 +73,7 @@ impl Update {
         (changes.shutdown_time, changes.shutdown_policy) =
             (self.shutdown.time(), self.shutdown.policy());
         changes.clear_shutdown_time = self.no_shutdown;
+        changes.hibernate_after_idle_seconds = self.hibernate_after_idle;
         if changes == Changes::default() {
             let why = "say what to change, such as --memory, --cpus or --image";
             return Err(Error::invalid(why));

@@ -36,6 +36,11 @@ pub(crate) fn duration(text: &str) -> Result<Duration> {
     parsed.ok_or_else(|| Error::invalid("write a time like 30, 500ms or 1m30s, up to ten years"))
 }
 
+/// A time in whole seconds, rounded up.
+pub(crate) fn seconds(text: &str) -> Result<u64> {
+    duration(text).map(|time| time.as_secs_f64().ceil() as u64)
+}
+
 /// A point in time, or how long ago it was.
 pub(crate) fn since(text: &str) -> Result<Timestamp> {
     let ago = |ago: Duration| {

@@ -48,6 +48,7 @@ mod upload_store;
 mod usage;
 mod volume_content;
 mod volumes;
+mod warm_starts;
 
 #[doc(hidden)]
 pub use self::{

@@ -36,7 +36,7 @@ impl Quota {
         let own: HashSet<_> = own.map(|(id, _)| *id).collect();
         let entries = sandboxes.cached(|entry| {
             entry.namespace() == namespace
-                && !entry.sandbox.status.hibernated
+                && !(entry.is_paused() && entry.sandbox.status.hibernated)
                 && !own.contains(&entry.attributes.reservation_id)
         });
         if own.len() + entries.len() >= max {

@@ -132,6 +132,7 @@ impl Server {
         app.sweep_builds(true).await;
         app.spawn(app.clone().keep_sweeping_builds());
         app.spawn(watch_sandboxes(app.clone(), changes));
+        app.spawn(app.clone().warm_up_declared());
         app.spawn(watch_keys(app.clone()));
         app.spawn(sample_usage(app.clone()));
 

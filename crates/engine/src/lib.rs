@@ -13,7 +13,7 @@
 //! | controllers and collectors | `controllers`, `cleanup` |
 //! | sandboxes | `owner`, `admission`, `validator`, `drain`, `runtime_events`, `sandbox_index` |
 //! | workflows | `workflow`, with `controllers::volumes` and `cleanup::images` |
-//! | state | `objects`, `volumes`, `storage`, `store`, `event_recorder`, `metrics` |
+//! | state | `objects`, `volumes`, `storage`, `store`, `activity`, `event_recorder`, `metrics` |
 //! | the machine | `adapters`, `host`, `node_stats`, `capacity`, `clock`, `tasks` |
 
 #![forbid(unsafe_code)]
@@ -22,6 +22,7 @@
 #[cfg(test)]
 extern crate cubelet_virtual_tokio as tokio;
 
+mod activity;
 mod adapters;
 mod admission;
 mod capacity;

@@ -20,6 +20,9 @@ pub struct Settings {
     /// How many hibernated sandboxes each namespace can have.
     #[default(10_000)]
     pub max_hibernated: usize,
+    /// How long a sandbox is idle before it hibernates, unless its spec says. 0, the default, is only
+    /// when memory is short.
+    pub hibernate_after_idle_seconds: u64,
     /// How many sandboxes are set up at once. Others wait their turn.
     #[default(100)]
     pub max_concurrent_workflows: usize,

@@ -16,6 +16,8 @@ use tokio::{
     net::TcpStream,
 };
 
+use crate::activity::OpenCall;
+
 /// Reads the sandbox's CPU limit and use. `None` is no limit.
 pub(crate) type ReadBudget = Arc<dyn Fn() -> BoxFuture<'static, Option<CpuBudget>> + Send + Sync>;
 
@@ -33,8 +35,13 @@ impl Default for Throttle {
 }
 
 impl Throttle {
-    pub(crate) fn wrap(self: Arc<Self>, inner: TcpStream, budget: ReadBudget) -> Throttled {
-        Throttled { inner, throttle: self, budget, wait: None }
+    pub(crate) fn wrap(
+        self: Arc<Self>,
+        inner: TcpStream,
+        budget: ReadBudget,
+        call: OpenCall,
+    ) -> Throttled {
+        Throttled { inner, throttle: self, budget, wait: None, _call: call }
     }
 
     /// The wait until the debt is paid. `None` if data may pass now.
@@ -61,6 +68,7 @@ pub(crate) struct Throttled {
     throttle: Arc<Throttle>,
     budget: ReadBudget,
     wait: Option<Shared<BoxFuture<'static, ()>>>,
+    _call: OpenCall,
 }
 
 type Transferred = Poll<io::Result<usize>>;

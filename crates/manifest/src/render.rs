@@ -176,6 +176,7 @@ fn sandbox_template(SandboxTemplate { spec, status, .. }: &SandboxTemplate) -> V
         "podTemplate": pod_template(&spec.template),
         "setup": spec.setup,
         "setupTimeoutSeconds": spec.setup_timeout_seconds,
+        "warmStart": spec.warm_start.then_some(true),
     });
     let status = json!({ "conditions": status.conditions, "snapshotName": status.snapshot_name });
     json!({ "spec": without_blanks(spec), "status": without_blanks(status) })

@@ -28,6 +28,20 @@ pub(crate) fn inner_pid(pid: Pid) -> io::Result<Option<u32>> {
     Ok(numbers(&path(pid, "status"), "NSpid")?.into_iter().skip(1).next_back())
 }
 
+/// Whether the network of a process has a TCP connection to another host, or is making one.
+pub(crate) fn has_outside_connection(pid: Pid) -> io::Result<bool> {
+    const ESTABLISHED: &str = "01";
+    const SYN_SENT: &str = "02";
+    let is_outside = |line: &str| {
+        let words = Vec::from_iter(line.split([' ', ':']).filter(|it| !it.is_empty()).take(6));
+        // An address is in hexadecimal words of the machine's byte order, so 127.0.0.0/8 ends in 7F.
+        matches!(words[..], [_, local, _, remote, _, ESTABLISHED | SYN_SENT] if remote != local && !remote.ends_with("7F"))
+    };
+    // A kernel can lack IPv6.
+    let ipv6 = fs::read_to_string(path(pid, "net/tcp6")).unwrap_or_default();
+    Ok(fs::read_to_string(path(pid, "net/tcp"))?.lines().chain(ipv6.lines()).any(is_outside))
+}
+
 /// A line of `mountinfo`.
 pub(crate) struct MountEntry {
     pub(crate) id: u64,

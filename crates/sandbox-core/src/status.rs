@@ -55,7 +55,8 @@ pub struct SandboxStatus {
     /// Whether the sandbox's processes are frozen.
     #[serde(skip_serializing_if = "is_default")]
     pub paused: bool,
-    /// Whether a paused sandbox's processes are on the disk, and not in memory.
+    /// Whether the sandbox's processes are on the disk, and not in memory. Unless it is also paused,
+    /// it was idle, and any use wakes it.
     #[serde(skip_serializing_if = "is_default")]
     pub hibernated: bool,
     /// One for each init container, in the order of the spec.

@@ -45,6 +45,8 @@ pub struct Changes {
     pub clear_shutdown_time: bool,
     /// What happens to the sandbox at its shutdown time.
     pub shutdown_policy: Option<ShutdownPolicy>,
+    /// A new [`SandboxSpec::hibernate_after_idle_seconds`].
+    pub hibernate_after_idle_seconds: Option<u64>,
 }
 
 impl Changes {
@@ -75,6 +77,8 @@ impl Changes {
         spec.shutdown_time =
             self.shutdown_time.or(spec.shutdown_time).filter(|_| !self.clear_shutdown_time);
         spec.shutdown_policy = self.shutdown_policy.unwrap_or(spec.shutdown_policy);
+        spec.hibernate_after_idle_seconds =
+            self.hibernate_after_idle_seconds.or(spec.hibernate_after_idle_seconds);
         Ok(())
     }
 }

@@ -154,6 +154,10 @@ pub trait Objects: Send + Sync {
     /// The request that [`create_clone`](crate::Snapshots::create_clone) starts from for a snapshot
     /// or a template. Change it as you like, and pass it to [`create`](crate::Sandboxes::create).
     async fn request_from(&self, key: &ObjectKey) -> Result<CreateRequest>;
+
+    /// Does now what the first create of a request that [starts warm](CreateRequest::start_warm)
+    /// would wait for. Returns `false` if it does not ask for that, or this machine cannot save memory.
+    async fn warm_up(&self, request: &CreateRequest) -> Result<bool>;
 }
 
 /// Reads usage, limits and metrics.

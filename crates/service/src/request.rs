@@ -52,12 +52,25 @@ pub struct CreateRequest {
     pub ready_within: Option<Duration>,
     /// Receives the progress of image pulls.
     pub progress: Option<Progress>,
+    warm_start: Option<Arc<(ObjectKey, SandboxSpec)>>,
 }
 
 impl CreateRequest {
     /// Asks for a sandbox with a generated name, in the default namespace.
     pub fn new(spec: SandboxSpec) -> Self {
         Self { spec, ..Self::default() }
+    }
+
+    /// Declares the spec, as it is now, to be that of `template`: a SandboxTemplate or a snapshot.
+    /// Its program then starts once for each namespace, and the sandbox goes on from there, unless a
+    /// later change of the spec would start it differently. The gRPC API does not carry this.
+    pub fn start_warm(&mut self, template: ObjectKey) {
+        self.warm_start = Some(Arc::new((template, self.spec.clone())));
+    }
+
+    /// What [`CreateRequest::start_warm`] has declared.
+    pub fn warm_start(&self) -> Option<(&ObjectKey, &SandboxSpec)> {
+        self.warm_start.as_deref().map(|(template, spec)| (template, spec))
     }
 
     /// For a spec whose images a tenant has chosen: the sandbox gets only those that its namespace
@@ -107,6 +120,9 @@ impl Destroyed {
 
 /// The annotation of a snapshot that was taken through E2B's API: JSON with its `name` and `tag`.
 pub const E2B_SNAPSHOT: &str = "cubelet.dev/e2b-snapshot";
+
+/// The label of a snapshot that a template's sandboxes go on from. Its value is the template's ID.
+pub const WARM_START: &str = "cubelet.dev/warm-start";
 
 /// Asks for a snapshot.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]

@@ -2,6 +2,7 @@
 
 import base64
 import json
+import os
 from collections.abc import AsyncIterator
 from typing import Any
 
@@ -9,6 +10,7 @@ from aiohttp import web
 
 from .context import Context, Contexts, Refusal
 from .events import Event
+from .languages import PRELOAD_PYTHON
 
 PORT = 49999
 MAX_BODY_BYTES = 64 << 20
@@ -115,7 +117,9 @@ async def prepare(request: web.Request, handler: Any) -> web.StreamResponse:
 
 async def kernels(_: web.Application) -> AsyncIterator[None]:
     """The port opens once Python is ready, which is what the readiness probe looks for."""
-    await contexts.default("python").start()
+    # The libraries take a second to import, which only a start that is saved can afford.
+    is_saved = os.environ.pop("CUBELET_WARM_START", None)
+    await contexts.default("python").start(PRELOAD_PYTHON if is_saved else "")
     yield
     for context in list(contexts):
         await contexts.remove(context)

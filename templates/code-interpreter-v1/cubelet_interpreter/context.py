@@ -12,6 +12,7 @@ from .kernel import Kernel, KernelDied
 from .languages import Language
 
 MAX_CONTEXTS = 64
+SANDBOX_ID = "E2B_SANDBOX_ID"
 
 
 class Refusal(Exception):
@@ -36,9 +37,11 @@ class Context:
         self._known_env: dict[str, str] = {}
         self._tasks: set[asyncio.Task[None]] = set()
 
-    async def start(self) -> None:
+    async def start(self, preamble: str = "") -> None:
         async with self._turn:
-            await self._ready_kernel()
+            kernel = await self._ready_kernel()
+            if preamble:
+                await kernel.run_silently(preamble)
 
     async def restart(self) -> None:
         """Ends a cell that runs, too."""
@@ -76,9 +79,7 @@ class Context:
         await self._turn.acquire()
         try:
             kernel = await self._ready_kernel()
-            if self._known_env != self._sandbox_env:
-                await kernel.run_silently(self.language.set_env(self._sandbox_env))
-                self._known_env = dict(self._sandbox_env)
+            await self._catch_up(kernel)
             if env:
                 await kernel.run_silently(self.language.push_env(env))
             self._count += 1
@@ -93,6 +94,16 @@ class Context:
             task = asyncio.create_task(self._end_turn(bool(env)))
             self._tasks.add(task)
             task.add_done_callback(self._tasks.discard)
+
+    async def _catch_up(self, kernel: Kernel) -> None:
+        """The kernel may have started in another sandbox, whose memory this one has."""
+        known, current = self._known_env, dict(self._sandbox_env)
+        steps = [self.language.set_env(current)] if known != current else []
+        if not self._count or known.get(SANDBOX_ID) != current.get(SANDBOX_ID):
+            steps.append(self.language.reseed)
+        if code := "\n".join(steps):
+            await kernel.run_silently(code)
+        self._known_env = current
 
     async def _end_turn(self, has_env: bool) -> None:
         try:

@@ -2,6 +2,7 @@
 
 import datetime
 import enum
+import importlib
 import json
 import math
 import os
@@ -30,6 +31,18 @@ def pop_env() -> None:
             os.environ.pop(name, None)
         else:
             os.environ[name] = value
+
+
+def reseed() -> None:
+    """Copies of one memory must not draw the same numbers."""
+    for name in ("random", "numpy.random"):
+        if module := sys.modules.get(name):
+            module.seed()
+
+
+def preload() -> None:
+    for name in ("numpy.random", "pandas", "matplotlib.pyplot", "e2b_charts"):
+        importlib.import_module(name)
 
 
 def _plain(value: Any) -> Any:

@@ -22,6 +22,8 @@ class Language:
     pop_env: str
     # Code that runs in each new kernel.
     preamble: str = ""
+    # Code that gives the random generators new seeds.
+    reseed: str = ""
     env: Env = field(default_factory=dict)
     # For a kernel that cannot take a cell as it is: the code that runs the cell's file.
     from_file: Callable[[Path], str] | None = None
@@ -50,7 +52,9 @@ PYTHON = Language(
     set_env=lambda env: f"__import__('os').environ.update({env!r})",
     push_env=lambda env: f"{_IN_PYTHON}.push_env({env!r})",
     pop_env=f"{_IN_PYTHON}.pop_env()",
+    reseed=f"{_IN_PYTHON}.reseed()",
 )
+PRELOAD_PYTHON = f"{_IN_PYTHON}.preload()"
 
 
 def _for_bash(env: Env) -> Env:

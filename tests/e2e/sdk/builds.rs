@@ -21,7 +21,7 @@ fn with_registry(config: &str, test: impl FnOnce(&mut Node, &Registry)) {
     });
 }
 
-fn remove_cached_steps(node: &Node) {
+pub(super) fn remove_cached_steps(node: &Node) {
     let snapshots = node.json("ls snapshots -A -o json");
     for snapshot in snapshots.as_array().unwrap() {
         let [namespace, name] =

@@ -35,9 +35,10 @@ fn the_template_builds_and_runs_code_for_every_sdk() {
         let mut build = build(node);
         build.arg("--minimal");
         drive_suite(node, &mut build);
-        let built = node.ok("ls snapshots -q");
+        let steps = |node: &Node| node.ok("ls snapshots -q -l !cubelet.dev/warm-start");
+        let built = steps(node);
         drive_suite(node, &mut build);
-        assert_eq!(node.ok("ls snapshots -q"), built, "the same recipe was built twice");
+        assert_eq!(steps(node), built, "the same recipe was built twice");
 
         let manual = Page::read("docs/code-interpreter.md");
         let printed = python(node, NEWEST).arg("-").feed(manual.example("python").as_bytes()).ok();

@@ -65,8 +65,10 @@ fn no_snapshot_waits_for_another_or_for_a_deletion() {
 #[test]
 fn a_pause_hibernates() {
     on_sdk_host(|node| {
-        serve(node, &(hibernation::settings() + "e2b: {maxSandboxes: 2}"));
+        let more = "e2b: {maxSandboxes: 2}\nnode: {evictionMonitoringPeriod: 200ms}";
+        serve(node, &(hibernation::settings() + more));
         pytest(node, NEWEST, "test_hibernation.py");
+        builds::remove_cached_steps(node);
     });
 }
 

@@ -1,8 +1,10 @@
 """Pauses, snapshots and forks on a machine that has CRIU. The quota is two sandboxes."""
 
+import uuid
+
 import pytest
-from e2b import CommandExitException, PtySize, RateLimitException, Sandbox
-from support import api, daemon, eventually, inspect_sandbox, run, serve, visit
+from e2b import CommandExitException, PtySize, RateLimitException, Sandbox, Template, wait_for_port
+from support import api, cubelet, daemon, eventually, inspect_sandbox, run, serve, visit
 
 
 def is_hibernated(sandbox):
@@ -49,6 +51,61 @@ def test_a_hibernated_sandbox_has_no_place_in_the_quota():
     assert is_hibernated(first)
     second.kill()
     assert run(first.connect(), "echo awake") == "awake"
+
+
+def test_an_idle_sandbox_shows_as_running_and_any_call_wakes_it():
+    sandbox = Sandbox.create()
+    serve(sandbox, "0.0.0.0", 8000)
+    command = sandbox.commands.run("read word", background=True, stdin=True)
+    command.disconnect()
+    cubelet("update", sandbox.sandbox_id, "--hibernate-after-idle", "1")
+    for use in [
+        lambda: visit(sandbox, 8000).status_code == 200,
+        lambda: sandbox.files.exists("/etc"),
+        lambda: command.pid in [it.pid for it in sandbox.commands.list()],
+    ]:
+        eventually(lambda: is_hibernated(sandbox))
+        sandbox.set_timeout(600)
+        assert sandbox.is_running()
+        assert sandbox.get_info().state == "running"
+        assert is_hibernated(sandbox)
+        assert use()
+    eventually(lambda: is_hibernated(sandbox))
+    sandbox.pause()
+    assert sandbox.get_info().state == "paused"
+    assert visit(sandbox.connect(), 8000).status_code == 200
+
+
+def test_a_built_template_starts_its_command_once():
+    start = "echo $RANDOM$RANDOM >>/tmp/starts; python3 -m http.server 8000"
+    template = Template().from_base_image().set_start_cmd(start, wait_for_port(8000))
+    Template.build(template, "warm")
+    first, second = Sandbox.create("warm"), Sandbox.create("warm")
+    [started] = first.files.read("/tmp/starts").split()
+    assert second.files.read("/tmp/starts").split() == [started]
+    assert visit(first, 8000).status_code == visit(second, 8000).status_code == 200
+    assert "uses it" in api("DELETE", "/templates/warm").text
+    first.kill()
+    second.kill()
+    assert api("DELETE", "/templates/warm").is_success
+    eventually(lambda: not cubelet("ls", "snapshots", "-q", "-l", "cubelet.dev/warm-start"))
+
+
+def test_the_boot_id_stays_exactly_when_the_memory_does():
+    def boot_id(sandbox):
+        return sandbox.files.read("/proc/sys/kernel/random/boot_id")
+
+    sandbox = Sandbox.create()
+    sandbox.commands.run("sleep 1000", background=True)
+    first = boot_id(sandbox)
+    assert uuid.UUID(first.strip())
+    sandbox.pause()
+    assert boot_id(sandbox.connect()) == first
+    [fork] = sandbox.fork()
+    assert boot_id(fork) == first
+    sandbox.pause()
+    assert api("POST", f"/sandboxes/{sandbox.sandbox_id}/resume", json={"memory": False}).is_success
+    assert boot_id(sandbox) != first
 
 
 def test_a_resume_without_memory_keeps_the_files():

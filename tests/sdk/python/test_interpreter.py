@@ -212,6 +212,26 @@ def test_state_outlasts_a_pause_and_a_daemon_and_a_fork(shared):
     fork.kill()
 
 
+def test_sandboxes_go_on_from_one_kernel_with_their_own_variables_and_seeds():
+    code = """
+import sys
+had_pandas = "pandas" in sys.modules
+import json, numpy, os, random
+own = [os.environ["E2B_SANDBOX_ID"], os.environ["NAME"], "CUBELET_WARM_START" in os.environ]
+print(json.dumps([own, [had_pandas, hash("a")], random.random(), numpy.random.random()]))"""
+    first, second = (interpreter.Sandbox.create(envs={"NAME": name}) for name in "ab")
+    seen = [json.loads(printed(it.run_code(code))) for it in (first, second)]
+    [fork] = second.fork()
+    seen += [json.loads(printed(it.run_code(code))) for it in (second, fork)]
+    sandboxes = [first, second, second, fork]
+    assert [it[0] for it in seen] == [[it.sandbox_id, n, False] for it, n in zip(sandboxes, "abbb")]
+    # Each Python draws the seed of its hashes when it starts.
+    assert seen[0][1] == seen[1][1] == [True, seen[0][1][1]]
+    assert len({it[2] for it in seen}) == len({it[3] for it in seen}) == 4
+    for sandbox in first, second, fork:
+        sandbox.kill()
+
+
 def test_a_server_that_is_killed_comes_back_and_commands_go_on(shared):
     bystander = shared.commands.run("sleep 1000", background=True)
     server = "pgrep -f '^[^ ]*python -Im cubelet_interpreter'"

@@ -60,6 +60,7 @@ fn summary(sandbox: &Sandbox) -> Fields {
     fields.each("Progress deadline", seconds(spec.progress_deadline_seconds));
     let shutdown = spec.shutdown_time.map(|time| format!("{time:.0} ({:?})", spec.shutdown_policy));
     fields.each("Shutdown", shutdown);
+    fields.each("Hibernate after idle", seconds(spec.hibernate_after_idle_seconds));
     fields.each("Network", (spec.network.mode == NetworkMode::None).then_some("none"));
     fields.each("IP", status.ip);
     fields.one("Ports", output::ports(&status.ports));

@@ -51,6 +51,9 @@ pub(super) struct SandboxFlags {
     /// The time between the stop signal and SIGKILL [default: 30, and 2 after Ctrl-C]
     #[arg(long, value_name = "SECONDS", value_parser = values::duration, allow_negative_numbers = true)]
     pub(super) stop_timeout: Option<Duration>,
+    /// Hibernate the sandbox when it has been idle this long, such as 5m; 0 is never [default: the daemon's]
+    #[arg(long, value_name = "TIME", value_parser = values::seconds, allow_negative_numbers = true)]
+    hibernate_after_idle: Option<u64>,
     /// When to ask the registry for the image
     #[arg(long, value_name = "POLICY", default_value = "missing", ignore_case = true)]
     pull: Pull,
@@ -168,6 +171,7 @@ impl SandboxFlags {
         };
         spec.termination_grace_period_seconds =
             self.stop_timeout.map(|grace| grace.as_secs_f64().ceil() as u64);
+        spec.hibernate_after_idle_seconds = self.hibernate_after_idle;
         spec.hostname = self.hostname.clone().unwrap_or_default();
         spec.network.mode = self.network.into();
         (spec.network.allow, spec.network.deny) = (self.allow.clone(), self.deny.clone());

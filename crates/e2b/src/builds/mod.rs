@@ -13,10 +13,11 @@ use std::{collections::HashSet, sync::Arc, time::Duration};
 use axum::http::StatusCode;
 use cubelet_build::BuildOptions;
 use cubelet_sandbox_core::{
-    Namespace, Result,
-    object::Object,
+    Namespace, Result, Selector,
+    object::{Kind, Object},
     spec::{Container, SandboxSpec},
 };
+use cubelet_service::WARM_START;
 
 pub(crate) use self::runner::Recipe;
 use crate::{
@@ -245,7 +246,14 @@ impl App {
         let Some((template, _)) = self.templates.look_up(namespace, name).await? else {
             return Ok(false);
         };
-        let names: HashSet<_> = template.builds.iter().map(Build::snapshot).collect();
+        let mut names: HashSet<_> = template.builds.iter().map(Build::snapshot).collect();
+        let snapshots =
+            self.service.objects(Kind::Snapshot, namespace, &Selector::default()).await?;
+        let all = snapshots.iter().map(|it| &it.metadata);
+        let own = all.clone().filter(|it| names.contains(&it.name));
+        let ids: HashSet<_> = own.map(|it| it.uid.to_string()).collect();
+        let warm = all.filter(|it| it.labels.get(WARM_START).is_some_and(|id| ids.contains(id)));
+        names.extend(warm.map(|it| it.name.clone()));
         for entry in self.sandboxes.in_namespace(namespace).await? {
             if entry.sandbox.spec.snapshot(namespace).is_some_and(|it| names.contains(&it.name)) {
                 let (name, id) = (&template.name, entry.id());

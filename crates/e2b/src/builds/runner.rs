@@ -152,6 +152,7 @@ impl App {
         let is_on_host = base == Base::Image(HOST_IMAGE.into());
         let explain = |failure| recipe.explain(failure, is_on_host);
 
+        let namespace = options.namespace.clone();
         let build = self.builder.start(options);
         let image = build.inspect(BASE, &base).await.map_err(explain)?.config;
         let mut planner = Planner::new(Defaults {
@@ -190,6 +191,20 @@ impl App {
         }
         let saved =
             build.save_snapshot(&built, snapshot_request(template_id, record, &state)).await;
-        saved.map(drop).map_err(|failure| Reason::new(FINALIZE, failure.error))
+        saved.map_err(|failure| Reason::new(FINALIZE, failure.error))?;
+        let warm =
+            async { self.warm_up(self.templates.request_from(&namespace, record).await?.0).await };
+        match warm.await {
+            Ok(true) => {
+                live.log(Level::Info, FINALIZE, "[finalize] saved the running start command".into())
+            }
+            Ok(false) => {}
+            Err(error) => {
+                let note =
+                    format!("warning: each sandbox runs the start command: {}", error.message);
+                live.log(Level::Warn, FINALIZE, note);
+            }
+        }
+        Ok(())
     }
 }

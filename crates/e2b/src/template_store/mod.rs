@@ -186,6 +186,11 @@ impl TemplateStore {
         let defaults: Defaults = serde_json::from_str(json).map_err(unreadable)?;
         let mut request = self.service.request_from(&key).await?;
         defaults.apply(&mut request.spec);
+        // Without a probe, a create waits for nothing.
+        let container = &request.spec.containers[0];
+        if container.startup_probe.is_some() && !container.command.is_empty() {
+            request.start_warm(key);
+        }
         Ok((request, defaults))
     }
 

@@ -11,6 +11,7 @@ use axum::{
     },
     response::Response,
 };
+use cubelet_sandbox_core::ErrorKind;
 use cubelet_service::{Connection, PortOptions};
 use hyper::{body::Incoming, client::conn::http1, upgrade};
 use hyper_util::rt::TokioIo;
@@ -23,6 +24,7 @@ use crate::{
     app::App,
     connections::Exchange,
     error::{ApiError, ApiResult},
+    lifecycle::READY_TIMEOUT,
     sandbox_table::SandboxEntry,
     tls,
 };
@@ -140,12 +142,21 @@ pub(super) async fn forward(
         let (target, mut options) = (entry.target(), PortOptions::default());
         options.is_visitor = caller.kind == RequestKind::Visitor;
         options.skip_loopback = entry.attributes.ingress.expose_localhost_ports == Some(false);
-        let stream =
-            timeout(CONNECT_TIMEOUT, app.service.connect_port_with(&target, port, options));
-        // The SDKs look for the last four words.
-        let mut stream = stream.await.ok().and_then(Result::ok).ok_or_else(|| {
-            bad_gateway(format_args!("nothing in sandbox {id} listens on {port}: port is not open"))
-        })?;
+        let is_idle = entry.sandbox.status.hibernated;
+        let limit = if is_idle { READY_TIMEOUT } else { CONNECT_TIMEOUT };
+        let connected = timeout(limit, app.service.connect_port_with(&target, port, options));
+        let mut stream = match connected.await {
+            Ok(Ok(stream)) => stream,
+            Ok(Err(error)) if is_idle && error.kind() != ErrorKind::Unavailable => {
+                return Err(bad_gateway(error));
+            }
+            // The SDKs look for the last four words.
+            _ => {
+                let why =
+                    format_args!("nothing in sandbox {id} listens on {port}: port is not open");
+                return Err(bad_gateway(why));
+            }
+        };
         let failed = |error: &dyn Display| {
             bad_gateway(format_args!("port {port} of sandbox {id} gave no answer: {error}"))
         };

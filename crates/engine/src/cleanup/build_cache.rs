@@ -9,7 +9,7 @@ use cubelet_sandbox_core::{
     object::{Kind, Object, ObjectKey, Snapshot},
     spec::VolumeSource,
 };
-use cubelet_service::{BUILD_CACHE, BUILD_STEP, CleanupReport};
+use cubelet_service::{BUILD_CACHE, BUILD_STEP, CleanupReport, WARM_START};
 use tokio::time::timeout;
 
 use super::round::{BY_QUOTA, Item, ItemKind, Mode, Round, Rounds, label};
@@ -84,14 +84,16 @@ impl BuildCacheCollector {
         self.remove_while(is_short, own, (BY_QUOTA, "its namespace"), Mode::Periodic, report).await;
     }
 
-    /// The cached objects that nothing uses: the steps by their last use, and then the volumes.
+    /// The cached objects that nothing uses: the steps by their last use, and then the volumes and
+    /// the snapshots of warm starts.
     fn unused(&self) -> Vec<Arc<Object>> {
         let mut cached =
             [self.objects.of_kind(Kind::Snapshot), self.objects.of_kind(Kind::VolumeClaim)]
                 .concat();
         cached.retain(|object| {
             let own = &object.metadata;
-            own.labels.contains_key(BUILD_CACHE) && own.deletion_timestamp.is_none()
+            [BUILD_CACHE, WARM_START].iter().any(|it| own.labels.contains_key(*it))
+                && own.deletion_timestamp.is_none()
         });
         if cached.is_empty() {
             return cached;

@@ -11,6 +11,7 @@ use cubelet_service::CleanupReport;
 use tokio_util::sync::DropGuard;
 
 use super::{
+    idle::IdleHibernator,
     removal::{evict, remove_finished_files},
     round::{Item, ItemKind, Mode, Round, Rounds, label},
 };
@@ -26,6 +27,7 @@ pub(crate) struct Evictor {
     pub(crate) stats: Arc<NodeStats>,
     pub(crate) events: Arc<EventRecorder>,
     pub(crate) metrics: Arc<Metrics>,
+    pub(crate) idle: Arc<IdleHibernator>,
     pub(crate) rounds: Arc<Rounds>,
 }
 
@@ -60,6 +62,11 @@ impl Evictor {
         self.report_pressure(round, &shortages);
         if shortages.is_empty() {
             return Ok(false);
+        }
+        if let Some(memory) = shortages.iter().find(|it| !is_about_disk(it) && !round.is_dry())
+            && self.idle.free_memory(memory.missing()).await
+        {
+            return Ok(true);
         }
         let (mut owners, mut consumers) = (Vec::new(), Vec::new());
         for owner in self.sandboxes.owners() {

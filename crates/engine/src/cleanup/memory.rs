@@ -1,17 +1,22 @@
-//! Evicts sandboxes of the tenant that holds most, before all together run out of memory.
+//! Keeps sandboxes from running out of memory together: idle ones hibernate, and then those of the
+//! tenant that holds most are evicted.
 
 use std::{
     collections::{HashMap, HashSet},
-    sync::Arc,
+    sync::{Arc, atomic::Ordering::Relaxed},
     time::Duration,
 };
 
 use cubelet_gc_policy::{ByteSize, MemoryHolder, MemoryLevel, SharedMemory, Signal};
 use cubelet_sandbox_core::{Result, SandboxId, adapter::HeldMemory, launch::Node, machine::Input};
 use cubelet_service::CleanupReport;
-use tokio::time::{Instant, sleep};
+use tokio::{
+    task::JoinHandle,
+    time::{Instant, sleep},
+};
 
 use super::{
+    idle::IdleHibernator,
     removal::evict,
     round::{Item, ItemKind, Mode, Rounds, label},
 };
@@ -19,6 +24,8 @@ use crate::{Adapters, Handle, SandboxIndex, Settings, Tasks, capacity::request_o
 
 /// The kernel frees a sandbox's shared memory a little after its processes.
 const FREEING_TIME: Duration = Duration::from_secs(1);
+/// The least time between two searches for idle sandboxes.
+const SEARCH_INTERVAL: Duration = Duration::from_secs(1);
 const BASELINE_AGE: Duration = Duration::from_secs(5);
 
 pub(crate) struct MemoryWatcher {
@@ -28,6 +35,7 @@ pub(crate) struct MemoryWatcher {
     pub(crate) adapters: Arc<Adapters>,
     pub(crate) sandboxes: Arc<SandboxIndex>,
     pub(crate) tasks: Tasks,
+    pub(crate) idle: Arc<IdleHibernator>,
     pub(crate) rounds: Arc<Rounds>,
 }
 
@@ -40,6 +48,8 @@ struct Past {
     evicted: HashSet<SandboxId>,
     /// When the last eviction began, and the total then.
     last_eviction: Option<(Instant, u64)>,
+    /// The last search for idle sandboxes to hibernate, and when it began.
+    hibernation: Option<(Instant, JoinHandle<()>)>,
 }
 
 impl MemoryWatcher {
@@ -72,6 +82,7 @@ impl MemoryWatcher {
     async fn check(&self, past: &mut Past) -> Result<Option<u64>> {
         let Some(HeldMemory { total, .. }) = self.measure(&[]).await? else { return Ok(None) };
         let level = self.policy.level(total);
+        let is_hibernating = self.hibernate_idle(past, total);
         let is_recent = |at: Instant, time| at.elapsed() < time;
         let is_due = match level {
             MemoryLevel::Ample => {
@@ -81,6 +92,7 @@ impl MemoryWatcher {
             MemoryLevel::Low => {
                 !past.baseline.as_ref().is_some_and(|it| is_recent(it.0, BASELINE_AGE))
             }
+            MemoryLevel::Short if is_hibernating => false,
             // Until an eviction has had its effect, only further growth calls for another.
             MemoryLevel::Short => !past
                 .last_eviction
@@ -109,12 +121,30 @@ impl MemoryWatcher {
                 .grown(held[&id].saturating_sub(baseline.get(&id).copied().unwrap_or(0)))
                 .ending(past.evicted.contains(&id))
         });
+        if is_hibernating && self.policy.level(total) != MemoryLevel::Critical {
+            return Ok(Some(total));
+        }
         for index in self.policy.plan(total, &Vec::from_iter(holders)) {
             past.evicted.insert(ids[index]);
             past.last_eviction = Some((Instant::now(), total));
             self.begin_eviction(owners[index].clone(), held[&ids[index]], total);
         }
         Ok(Some(total))
+    }
+
+    /// Has idle sandboxes hibernate until memory is ample. Returns whether that is under way.
+    fn hibernate_idle(&self, past: &mut Past, total: u64) -> bool {
+        self.idle.spare_memory.store(self.policy.ample().saturating_sub(total), Relaxed);
+        let (idle, missing) = (self.idle.clone(), total.saturating_sub(self.policy.ample()));
+        match &past.hibernation {
+            Some((_, task)) if !task.is_finished() => return true,
+            Some((began, _)) if began.elapsed() < SEARCH_INTERVAL => return false,
+            _ if missing == 0 => return false,
+            _ => {}
+        }
+        let task = self.tasks.spawn(async move { _ = idle.free_memory(missing).await });
+        past.hibernation = Some((Instant::now(), task));
+        true
     }
 
     /// Does not wait for the sandbox's end, since others may go on growing meanwhile.

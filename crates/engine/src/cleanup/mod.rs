@@ -5,6 +5,7 @@ pub(crate) mod accounting;
 pub(crate) mod build_cache;
 pub(crate) mod containers;
 pub(crate) mod eviction;
+pub(crate) mod idle;
 pub(crate) mod images;
 pub(crate) mod memory;
 pub(crate) mod orphans;
@@ -24,8 +25,8 @@ use tokio_util::sync::CancellationToken;
 
 use self::{
     accounting::SpaceAccountant, build_cache::BuildCacheCollector, containers::ContainerCollector,
-    eviction::Evictor, images::ImageCollector, memory::MemoryWatcher, orphans::OrphanCollector,
-    quota::QuotaEnforcer, rotations::RotationReporter, round::Mode,
+    eviction::Evictor, idle::IdleHibernator, images::ImageCollector, memory::MemoryWatcher,
+    orphans::OrphanCollector, quota::QuotaEnforcer, rotations::RotationReporter, round::Mode,
 };
 use crate::{NodeStats, Settings, Storage, Tasks, stopped};
 
@@ -44,6 +45,7 @@ pub(crate) struct Cleanup {
     pub(crate) containers: Arc<ContainerCollector>,
     pub(crate) orphans: Arc<OrphanCollector>,
     pub(crate) evictor: Arc<Evictor>,
+    pub(crate) idle: Arc<IdleHibernator>,
     pub(crate) quota: Arc<QuotaEnforcer>,
     /// `None` if sandboxes have no common limit, or nothing is evicted for memory.
     pub(crate) memory: Option<Arc<MemoryWatcher>>,
@@ -68,6 +70,9 @@ impl Cleanup {
         });
         self.tasks.every(policy.image_period, &self.images, |images| async move {
             images.collect(Mode::Periodic, &mut CleanupReport::default()).await;
+        });
+        self.tasks.every(policy.pressure_period, &self.idle, |idle| async move {
+            idle.run_round().await;
         });
         self.tasks.spawn(self.clone().watch_pressure());
         if let Some(watcher) = self.memory.clone() {

@@ -185,6 +185,9 @@ impl Applier {
         self.sandboxes.notify_dependents(&applied).await;
         let updates = sandboxes.updated.into_iter().map(|(owner, metadata, spec)| async move {
             let doing = format!("cannot update sandbox {}, which is as it was", metadata.name);
+            let (old, new) = (owner.sandbox(), spec.all_containers());
+            let restarts = old.spec.all_containers().zip(new).any(|(a, b)| a.image != b.image);
+            let _call = if restarts { Some(owner.wake().await?) } else { None };
             let declare = |own: &mut Metadata, own_spec: &mut SandboxSpec| {
                 (*own, *own_spec) = (metadata, spec);
                 Ok(())

@@ -10,3 +10,4 @@ pub(crate) mod sets;
 pub(crate) mod snapshots;
 pub(crate) mod templates;
 pub(crate) mod volumes;
+pub(crate) mod warm_starts;

@@ -27,7 +27,7 @@ impl Edit<'_> {
     }
 
     /// Makes a snapshot expire, so that it is removed with its last user.
-    fn retire(&mut self, snapshot: &Object) {
+    pub(super) fn retire(&mut self, snapshot: &Object) {
         let mut retired = snapshot.clone();
         if let Body::Snapshot(snapshot) = &mut retired.body {
             snapshot.spec.ttl_seconds = Some(0);

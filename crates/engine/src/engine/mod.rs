@@ -11,6 +11,7 @@ mod processes;
 mod sandboxes;
 mod snapshots;
 mod volume_files;
+mod warm_starts;
 
 use std::{ops::Deref, sync::Arc, time::Duration};
 

@@ -69,6 +69,15 @@ impl Objects for Engine {
         let mut request = CreateRequest::new(spec);
         request.metadata.namespace.clone_from(&key.namespace);
         (request.metadata.labels, request.metadata.annotations) = (labels, annotations);
+        let object = self.parts.objects.get(key);
+        if object.is_some_and(|it| matches!(&it.body, Body::Template(own) if own.spec.warm_start)) {
+            request.start_warm(key.clone());
+        }
         Ok(request)
+    }
+
+    async fn warm_up(&self, request: &CreateRequest) -> Result<bool> {
+        let Some(recipe) = self.parts.warm_starts.recipe(request).await else { return Ok(false) };
+        self.warm_snapshot(recipe).await.map(|_| true)
     }
 }

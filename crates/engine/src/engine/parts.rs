@@ -18,6 +18,7 @@ use crate::{
         build_cache::BuildCacheCollector,
         containers::ContainerCollector,
         eviction::Evictor,
+        idle::IdleHibernator,
         memory::MemoryWatcher,
         orphans::{OrphanCollector, refuse_if_store_is_lost},
         quota::QuotaEnforcer,
@@ -27,7 +28,7 @@ use crate::{
     controllers::{
         apply::Applier, claims::ClaimController, delete::Deleter, members::Members,
         sets::SetController, snapshots::SnapshotController, templates::TemplateController,
-        volumes::VolumeController,
+        volumes::VolumeController, warm_starts::WarmStartController,
     },
     drain::was_drained,
     host::{Host, describe_node},
@@ -70,6 +71,7 @@ pub(super) struct Parts {
     pub(super) objects: Arc<ObjectRegistry>,
     pub(super) claims: Arc<ClaimController>,
     pub(super) volumes: Arc<VolumeController>,
+    pub(super) warm_starts: Arc<WarmStartController>,
     pub(super) applier: Arc<Applier>,
     pub(super) deleter: Arc<Deleter>,
 
@@ -165,6 +167,8 @@ impl Parts {
             SnapshotController(objects, sandboxes, adapters, images, store, events, metrics, tasks),
                 started_at: now()
         };
+        let warm_starts =
+            part! { WarmStartController(objects, adapters, events), pending: Mutex::default() };
         let deleter = part! {
             Deleter(objects, sandboxes, members, templates, claims, snapshots, volumes, events)
         };
@@ -179,8 +183,12 @@ impl Parts {
             OrphanCollector(root, adapters, sandboxes, objects, tasks),
                 rounds: rounds("OrphanGCFailed")
         };
+        let idle = part! {
+            IdleHibernator(settings, adapters, sandboxes, stats, events),
+                spare_memory: u64::MAX.into(), failures: Mutex::default()
+        };
         let evictor = part! {
-            Evictor(settings, sandboxes, storage, stats, events, metrics),
+            Evictor(settings, sandboxes, storage, stats, events, metrics, idle),
                 rounds: rounds("EvictionFailed")
         };
         let build_cache = part! {
@@ -198,20 +206,21 @@ impl Parts {
         let shared = capacity.shared_memory();
         let memory = shared.and_then(|it| settings.node.pressure.shared_memory(it)).map(|policy| {
             part! {
-                MemoryWatcher(settings, node, adapters, sandboxes, tasks), policy: policy,
+                MemoryWatcher(settings, node, adapters, sandboxes, idle, tasks), policy: policy,
                     rounds: rounds("EvictionFailed")
             }
         });
         let cleanup = part! {
             Cleanup(settings, stats, storage, tasks, images, build_cache, containers, orphans,
-                evictor, quota, memory, rotations, accountant), next_collection: Mutex::default()
+                evictor, idle, quota, memory, rotations, accountant),
+                next_collection: Mutex::default()
         };
 
         let parts = part! {
             Self(settings, adapters, tasks, events, metrics, stats, storage, sandboxes,
                 runtime_events, drain, validator, admission, supervisor, objects, claims, volumes,
-                applier, deleter, images, cleanup, store), log_watcher: logs::Watcher::default(),
-                root: Mutex::new(Some(locked_root))
+                warm_starts, applier, deleter, images, cleanup, store),
+                log_watcher: logs::Watcher::default(), root: Mutex::new(Some(locked_root))
         };
         let closing = parts.clone();
         let start = async move {
@@ -224,6 +233,7 @@ impl Parts {
             claims.resume().await;
             tasks.spawn(snapshots.run());
             tasks.spawn(sets.run());
+            tasks.spawn(warm_starts.run());
             cleanup.start();
             tasks.spawn(async move {
                 if let Err(error) = volumes.reclaim(&[]).await {

@@ -31,6 +31,7 @@ impl PortProxy for Engine {
         port: u16,
         options: PortOptions,
     ) -> Result<Box<dyn Connection>> {
+        let call = self.wake(target).await?;
         let (owner, sandbox) = (self.owner(target)?, self.sandbox(target)?);
         require_not_paused(&sandbox)?;
         self.require(target, Feature::Network)?;
@@ -45,7 +46,7 @@ impl PortProxy for Engine {
             let stream = stream.context(|| format!("cannot connect to port {port}"))?;
             let throttle = owner.workflows.port_throttles[usize::from(options.is_visitor)].clone();
             let budget = Arc::new(move || cpu_budget(owner.clone()).boxed());
-            return Ok(Box::new(throttle.wrap(stream, budget)));
+            return Ok(Box::new(throttle.wrap(stream, budget, call)));
         }
         let name = &sandbox.metadata.name;
         let message = format_args!("nothing in sandbox {name} accepts connections on port {port}");

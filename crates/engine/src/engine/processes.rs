@@ -18,7 +18,7 @@ use cubelet_service::{
 use futures_util::FutureExt;
 
 use super::Engine;
-use crate::{View, if_supported, logs};
+use crate::{View, activity::OpenCall, if_supported, logs};
 
 /// The container of that name, or the first if the name is empty.
 fn select<'a>(sandbox: &'a Sandbox, name: &str) -> Result<&'a ContainerStatus> {
@@ -89,10 +89,13 @@ impl Processes for Engine {
         let mut command = command.clone();
         command.env.splice(..0, self.sandbox(target)?.spec.command_env.clone());
         let (guest, command) = (&self.guest(target)?, &command);
-        self.start_in(target, container, |run| async move { guest.exec(&run, command).await }).await
+        let start = |run| async move { guest.exec(&run, command).await };
+        let call = self.wake(target).await?;
+        Ok(call.with_process(self.start_in(target, container, start).await?))
     }
 
     async fn signal(&self, target: &SandboxRef, process: ProcessId, signal: Signal) -> Result<()> {
+        let _call = self.wake(target).await?;
         self.guest(target)?.signal(self.owner(target)?.id(), process, signal).await
     }
 
@@ -102,6 +105,7 @@ impl Processes for Engine {
         process: ProcessId,
         size: TerminalSize,
     ) -> Result<()> {
+        let _call = self.wake(target).await?;
         self.guest(target)?.resize(self.owner(target)?.id(), process, size).await
     }
 
@@ -167,15 +171,19 @@ impl BackgroundProcesses for Engine {
         background.command.env.splice(..0, self.sandbox(target)?.spec.command_env.clone());
         let (guest, background) = (&self.guest(target)?, &background);
         let start = |run| async move { guest.background()?.start(&run, background).await };
-        self.start_in(target, container, start).await
+        let call = self.wake(target).await?;
+        let (process, output) = self.start_in(target, container, start).await?;
+        Ok((process, call.with_stream(output)))
     }
 
     async fn list_background(&self, target: &SandboxRef) -> Result<Vec<BackgroundProcess>> {
+        let _call = self.wake(target).await?;
         let (guest, id) = (self.guest(target)?, self.owner(target)?.id());
         if_supported(async { guest.background()?.list(id).await }.await)
     }
 
     async fn background_note(&self, target: &SandboxRef, process: ProcessId) -> Result<String> {
+        let _call = self.wake(target).await?;
         self.guest(target)?.background()?.note(self.owner(target)?.id(), process).await
     }
 
@@ -184,7 +192,8 @@ impl BackgroundProcesses for Engine {
         target: &SandboxRef,
         process: ProcessId,
     ) -> Result<BoxStream<Result<Output>>> {
-        self.guest(target)?.background()?.read(self.owner(target)?.id(), process).await
+        let (call, id) = (self.wake(target).await?, self.owner(target)?.id());
+        Ok(call.with_stream(self.guest(target)?.background()?.read(id, process).await?))
     }
 
     async fn write_background(
@@ -192,10 +201,12 @@ impl BackgroundProcesses for Engine {
         target: &SandboxRef,
         process: ProcessId,
     ) -> Result<Box<dyn Input>> {
-        self.guest(target)?.background()?.write(self.owner(target)?.id(), process).await
+        let (call, id) = (self.wake(target).await?, self.owner(target)?.id());
+        Ok(call.with_input(self.guest(target)?.background()?.write(id, process).await?))
     }
 
     async fn end_background_input(&self, target: &SandboxRef, process: ProcessId) -> Result<()> {
+        let _call = self.wake(target).await?;
         self.guest(target)?.background()?.end_input(self.owner(target)?.id(), process).await
     }
 }
@@ -212,7 +223,8 @@ impl FileOperations for Engine {
         self.require(target, Feature::FileOperations)?;
         let guest = &self.guest(target)?;
         let start = |run| async move { guest.files(&run, user, operation).await };
-        self.start_in(target, container, start).await
+        let call = self.wake(target).await?;
+        Ok(call.with_file_call(self.start_in(target, container, start).await?))
     }
 }
 
@@ -224,8 +236,9 @@ impl Files for Engine {
         container: &str,
         path: &str,
     ) -> Result<ByteStream> {
+        let call = self.wake(target).await?;
         let run = self.reachable_run(target, container, false).await?;
-        self.guest(target)?.copy_out(&run, path).await
+        Ok(call.with_stream(self.guest(target)?.copy_out(&run, path).await?))
     }
 
     async fn copy_in(
@@ -235,12 +248,17 @@ impl Files for Engine {
         path: &str,
         archive: ByteStream,
     ) -> Result<()> {
+        let _call = self.wake(target).await?;
         let run = self.reachable_run(target, container, false).await?;
         self.guest(target)?.copy_in(&run, path, archive).await
     }
 }
 
 impl Engine {
+    pub(super) async fn wake(&self, target: &SandboxRef) -> Result<OpenCall> {
+        self.owner(target)?.wake().await
+    }
+
     pub(super) fn require(&self, target: &SandboxRef, feature: Feature) -> Result<()> {
         self.owner(target)?.workflows.class()?.require(feature)
     }

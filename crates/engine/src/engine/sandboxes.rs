@@ -25,6 +25,9 @@ use crate::{Operation, View, if_supported, now, stopped, workflow::CreateOptions
 #[async_trait]
 impl Sandboxes for Engine {
     async fn create(&self, request: CreateRequest) -> Result<Created> {
+        if request.warm_start().is_some() {
+            return Box::pin(self.create_warm(request)).await;
+        }
         self.launch(request, false).await.map(|(created, _)| created)
     }
 
@@ -73,7 +76,7 @@ impl Sandboxes for Engine {
     async fn destroy(&self, target: &SandboxRef, grace: Option<Duration>) -> Result<Destroyed> {
         let Ok(owner) = self.owner(target) else { return Ok(Destroyed::default()) };
         let began = Instant::now();
-        owner.send(Input::Delete { grace }).await;
+        owner.end(Input::Delete { grace }, grace).await;
         let gone = owner.until(|view| view.gone).await;
         self.count(Operation::DeleteCall, &owner.sandbox().metadata.namespace, began, gone.is_ok());
         Ok(Destroyed::new(gone?.sandbox, owner.workflows.timer.timings()))
@@ -81,7 +84,7 @@ impl Sandboxes for Engine {
 
     async fn stop(&self, target: &SandboxRef, grace: Option<Duration>) -> Result<Arc<Sandbox>> {
         let owner = self.owner(target)?;
-        owner.send(Input::Stop { grace }).await;
+        owner.end(Input::Stop { grace }, grace).await;
         Ok(owner.until(View::is_over).await?.sandbox)
     }
 
@@ -127,6 +130,7 @@ impl Sandboxes for Engine {
 
     async fn update(&self, target: &SandboxRef, changes: &Changes) -> Result<Arc<Sandbox>> {
         let changes = changes.clone();
+        let _call = if changes.image.is_some() { Some(self.wake(target).await?) } else { None };
         self.edit(target, Box::new(move |metadata, spec| changes.clone().apply(metadata, spec)))
             .await
     }
@@ -165,7 +169,7 @@ impl SandboxEdits for Engine {
 
     async fn restart(&self, target: &SandboxRef) -> Result<Arc<Sandbox>> {
         let owner = self.owner(target)?;
-        let sandbox = owner.sandbox();
+        let (_call, sandbox) = (owner.wake().await?, owner.sandbox());
         if sandbox.state() != State::Running {
             let (name, state) = (&sandbox.metadata.name, sandbox.state());
             let message = format_args!("cannot restart sandbox {name}: it is {state}");
@@ -196,7 +200,7 @@ impl Engine {
         spec.validate().map(|()| (metadata, spec))
     }
 
-    async fn launch(
+    pub(super) async fn launch(
         &self,
         request: CreateRequest,
         attach: bool,

@@ -80,13 +80,17 @@ impl Owner {
                     None => Err(Error::precondition("another request came between")),
                 });
             }
+            let error = self.machine.hibernation_error().cloned();
+            let outcome = error.map_or(Ok(self.machine.is_dormant()), Err);
+            self.callers.idle_hibernator.take().map(|reply| reply.send(outcome));
         }
         if self.machine.is_changing_pause() {
             return;
         }
         for (paused, reply) in std::mem::take(&mut self.callers.pausers) {
             let wanted = if paused { State::Paused } else { State::Running };
-            let reached = self.machine.sandbox().state() == wanted;
+            let reached =
+                self.machine.sandbox().state() == wanted && self.machine.is_frozen() == paused;
             let _ = reply.send(if reached { Ok(()) } else { Err(self.cannot_pause(paused)) });
         }
     }

@@ -18,6 +18,7 @@ use tokio::sync::{mpsc, oneshot, watch};
 use tracing::Span;
 
 use crate::{
+    activity::OpenCall,
     stopped,
     workflow::{Footprint, Workflows},
 };
@@ -33,6 +34,9 @@ pub(super) enum Message {
     Input(Input, Option<Reply<()>>),
     SetPaused(bool, Reply<()>),
     Hibernate(Reply<()>),
+    /// For a sandbox that has been unused this long, with the reason.
+    HibernateIdle(Duration, String, Reply<bool>),
+    Wake(Reply<()>),
     DiscardMemory(Reply<()>),
     Update(SpecEdit, Reply<()>),
     /// The flag asks for the memory too.
@@ -99,6 +103,14 @@ impl Handle {
         let _ = self.inbox.send((Message::Input(input, None), Span::current())).await;
     }
 
+    /// Sends a stop or a delete. An idle sandbox is woken first if it is owed a grace period.
+    pub(crate) async fn end(&self, input: Input, grace: Option<Duration>) {
+        let own = self.sandbox().spec.termination_grace_period_seconds.map(Duration::from_secs);
+        let _call =
+            if grace.or(own) == Some(Duration::ZERO) { None } else { self.wake().await.ok() };
+        self.send(input).await;
+    }
+
     /// Returns once the input is durable and shows in the view.
     pub(crate) async fn submit(&self, input: Input) -> Result<()> {
         self.ask(|reply| Message::Input(input, Some(reply))).await
@@ -110,6 +122,20 @@ impl Handle {
 
     pub(crate) async fn hibernate(&self) -> Result<()> {
         self.ask(Message::Hibernate).await
+    }
+
+    /// Returns whether it is hibernated: not if it is in use after all.
+    pub(crate) async fn hibernate_idle(&self, unused_for: Duration, why: String) -> Result<bool> {
+        self.ask(|reply| Message::HibernateIdle(unused_for, why, reply)).await
+    }
+
+    /// Wakes the sandbox if it is idle. It stays awake until the result is dropped.
+    pub(crate) async fn wake(&self) -> Result<OpenCall> {
+        let (call, is_idle) = self.workflows.activity.open_call();
+        if is_idle {
+            self.ask(Message::Wake).await?;
+        }
+        Ok(call)
     }
 
     /// Returns once that is durable. The container starts later.
@@ -129,6 +155,7 @@ impl Handle {
 
     /// Returns once the rollback is durable and shows in the view. It is finished later.
     pub(crate) async fn rollback(&self, snapshot: Name) -> Result<()> {
+        let _call = self.wake().await?;
         self.ask(|reply| Message::Rollback(snapshot, reply)).await
     }
 
@@ -172,6 +199,7 @@ pub(crate) async fn delete_all(owners: &[Handle], grace: Option<Duration>) {
 pub(super) struct Callers {
     pub(super) pausers: Vec<(bool, Reply<()>)>,
     pub(super) hibernators: Vec<Reply<()>>,
+    pub(super) idle_hibernator: Option<Reply<bool>>,
     pub(super) updates: VecDeque<(SpecEdit, Reply<()>)>,
     pub(super) updating: Option<(Instant, Reply<()>)>,
     pub(super) snapshots: BTreeMap<SandboxId, Reply<Arc<Sandbox>>>,

@@ -160,6 +160,16 @@ impl Owner {
             Message::Input(input, reply) => (Some(input), reply),
             Message::SetPaused(paused, reply) => (self.ask_pause(paused, reply), None),
             Message::Hibernate(reply) => (self.ask_hibernation(reply), None),
+            Message::HibernateIdle(unused_for, why, reply) => {
+                let activity = &self.workflows.activity;
+                if !(self.machine.may_hibernate_idle() && activity.try_set_idle(unused_for)) {
+                    return drop(reply.send(Ok(false)));
+                }
+                self.callers.idle_hibernator = Some(reply);
+                (Some(Input::HibernateIdle(why)), None)
+            }
+            Message::Wake(reply) if self.machine.is_idle() => (self.ask_pause(false, reply), None),
+            Message::Wake(reply) => return drop(reply.send(Ok(()))),
             Message::DiscardMemory(reply) => {
                 match self.machine.check_discard_memory().and_then(|()| self.admit_resume()) {
                     Ok(()) => (Some(Input::DiscardMemory), Some(reply)),
@@ -350,6 +360,7 @@ impl Owner {
 
     fn publish(&mut self) {
         self.update_metrics();
+        self.workflows.activity.set_idle(self.machine.is_idle());
         let record = self.machine.record();
         let gone = record.is_gone();
         let changed = |published: &Record| {

@@ -144,7 +144,7 @@ impl World {
         let has_ended = sandbox.status.phase.is_terminal();
         let is_hibernated = sandbox.status.hibernated;
         let saved = held.checkpoint.as_ref().filter(|_| is_hibernated);
-        let is_frozen = held.frozen || saved.is_some();
+        let is_frozen = held.frozen || (saved.is_some() && sandbox.status.paused);
         let mut broken = vec![
             (is_hibernated && (held.cgroup || held.link), "is hibernated, and keeps its place"),
             (matches!(state, State::Terminating | State::Unknown), "is stuck"),

@@ -95,6 +95,7 @@ pub(super) fn sandbox() -> SandboxSpec {
                 ShutdownPolicy::Retain,
             ]);
         }
+        14..18 => spec.hibernate_after_idle_seconds = Some(pick(&[1, 3])),
         _ => {}
     }
     spec.auto_remove = one_in(6);

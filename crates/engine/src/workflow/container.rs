@@ -14,6 +14,7 @@ use cubelet_sandbox_core::{
     machine::{Outcome, RootFsPlan},
     spec::{Container, TerminationMessagePolicy},
 };
+use cubelet_service::WARM_START;
 
 use super::Workflows;
 use crate::{
@@ -98,12 +99,20 @@ impl Workflows {
         let is_volatile = sandbox.spec.auto_remove && !container.keep_files;
         config.rootfs.overlays.iter_mut().for_each(|overlay| overlay.volatile = is_volatile);
         let runtime = &self.class()?.runtime;
+        let mut outcome = Outcome::Done;
         let start = async {
             // A caller who attaches wants the output from its first byte.
             let memory =
                 (may_restore && !config.attach).then(|| self.memory_for(sandbox, container));
             match memory.transpose()?.flatten() {
-                Some(dirs) => runtime.restore_container(&config, &dirs).await.map(|()| None),
+                Some(dirs) => {
+                    let key = sandbox.spec.snapshot(&sandbox.metadata.namespace);
+                    let snapshot = key.and_then(|key| self.context.objects.get(&key));
+                    if snapshot.is_some_and(|it| it.metadata.labels.contains_key(WARM_START)) {
+                        outcome = Outcome::StartedWarm;
+                    }
+                    runtime.restore_container(&config, &dirs).await.map(|()| None)
+                }
                 None => runtime
                     .start_container(&config)
                     .await
@@ -133,7 +142,7 @@ impl Workflows {
             state.options.attach = false;
             state.attached = attached;
         }
-        Ok(Outcome::Done)
+        Ok(outcome)
     }
 
     /// Makes the first root filesystems while the network is set up, of the images that are there

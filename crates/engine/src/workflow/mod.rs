@@ -36,8 +36,8 @@ pub(crate) use self::{disks::Footprint, timer::step_span};
 use self::{disks::SandboxDisks, timer::StepTimer};
 use crate::{
     Adapters, Capacity, ImageCollector, Metrics, ObjectRegistry, RuntimeClass, Settings, Storage,
-    controllers::volumes::VolumeController, host::address_towards, layout::Layout, logs,
-    throttle::Throttle,
+    activity::Activity, controllers::volumes::VolumeController, host::address_towards,
+    layout::Layout, logs, throttle::Throttle,
 };
 
 type Work = BoxFuture<'static, Result<Outcome>>;
@@ -96,6 +96,7 @@ pub(crate) struct Workflows {
     pub(crate) pod_resources: Mutex<Option<Arc<PodResources>>>,
     /// For the connections of the owner, and for those of visitors.
     pub(crate) port_throttles: [Arc<Throttle>; 2],
+    pub(crate) activity: Arc<Activity>,
     context: Arc<WorkflowContext>,
     state: Mutex<WorkflowState>,
     log_pacer: logs::Pacer,
@@ -124,6 +125,7 @@ impl Workflows {
                 last_start: Instant::now(),
             }),
             port_throttles: Default::default(),
+            activity: Arc::default(),
             log_pacer: logs::Pacer::default(),
             layout,
             context,
@@ -265,6 +267,7 @@ impl Workflows {
         if std::mem::take(&mut state.options).waits_for_ready {
             self.timer.add("probe", state.last_start.elapsed());
         }
-        (self.timer.timings(), state.attached.take())
+        let attached = state.attached.take().map(|it| self.activity.open_call().0.with_process(it));
+        (self.timer.timings(), attached)
     }
 }

@@ -52,13 +52,18 @@ impl SharedMemory {
         self.limit - (self.limit / MARGIN).max(MIN_MARGIN.min(self.limit / 8))
     }
 
+    /// The bytes that sandboxes can hold before memory is [low](MemoryLevel::Low).
+    pub fn ample(self) -> u64 {
+        self.limit - (self.limit - self.threshold()) * 3
+    }
+
     /// The level at which sandboxes hold `held` bytes.
     pub fn level(self, held: u64) -> MemoryLevel {
         let (left, margin) = (self.limit.saturating_sub(held), self.limit - self.threshold());
         match left {
             _ if left < margin / 2 => MemoryLevel::Critical,
             _ if left < margin => MemoryLevel::Short,
-            _ if left < margin * 3 => MemoryLevel::Low,
+            _ if held > self.ample() => MemoryLevel::Low,
             _ => MemoryLevel::Ample,
         }
     }

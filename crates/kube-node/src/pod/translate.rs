@@ -3,11 +3,7 @@
 
 use std::{collections::BTreeSet, mem::take, net::IpAddr};
 
-use cubelet_sandbox_core::{
-    Error, Result,
-    object::Body,
-    spec::{EnvSource, Projection, SandboxSpec, VolumeSource},
-};
+use cubelet_sandbox_core::{Error, Result, launch::DataKind, object::Body, spec::SandboxSpec};
 use cubelet_service::CreateRequest;
 use k8s_openapi::api::core::v1::{
     ConfigMapEnvSource, Container, DownwardAPIVolumeFile, EnvFromSource, KeyToPath, Pod, PodSpec,
@@ -157,40 +153,12 @@ fn resolve_variables(container: &mut Container, pod: &BoundPod, node: &NodeValue
 }
 
 fn collect_references(spec: &SandboxSpec, references: &mut References) {
-    let (mut maps, mut secrets) = (Vec::new(), Vec::new());
-    for container in spec.all_containers() {
-        for source in &container.env_from {
-            maps.extend(source.config_map_ref.as_ref().map(|it| &it.name));
-            secrets.extend(source.secret_ref.as_ref().map(|it| &it.name));
-        }
-        for source in container.env.iter().filter_map(|it| it.value_from.as_ref()) {
-            match source {
-                EnvSource::ConfigMapKeyRef(key) => maps.push(&key.name),
-                EnvSource::SecretKeyRef(key) => secrets.push(&key.name),
-                _ => {}
-            }
-        }
-    }
-    for volume in &spec.volumes {
-        match &volume.source {
-            VolumeSource::ConfigMap(keys) => maps.push(&keys.name),
-            VolumeSource::Secret(keys) => secrets.push(&keys.name),
-            VolumeSource::Projected(projected) => {
-                for source in &projected.sources {
-                    match source {
-                        Projection::ConfigMap(keys) => maps.push(&keys.name),
-                        Projection::Secret(keys) => secrets.push(&keys.name),
-                        _ => {}
-                    }
-                }
-            }
-            _ => {}
-        }
-    }
-    let is_token = |name: &&String| references.tokens.iter().any(|(token, _)| token == *name);
-    references.secrets = secrets.into_iter().filter(|name| !is_token(name)).cloned().collect();
+    let names =
+        |wanted| spec.references().filter(move |it| it.0 == wanted).map(|it| it.1.to_owned());
+    let is_token = |name: &String| references.tokens.iter().any(|(token, _)| token == name);
+    references.secrets = names(DataKind::Secret).filter(|name| !is_token(name)).collect();
     references.config_maps =
-        maps.into_iter().filter(|name| **name != references.services).cloned().collect();
+        names(DataKind::ConfigMap).filter(|name| *name != references.services).collect();
 }
 
 #[cfg(test)]

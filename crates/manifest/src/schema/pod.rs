@@ -35,7 +35,7 @@ schema!(pub(super) SPEC = "PodSpec" {
     extension("shutdownPolicy", SHUTDOWN_POLICY),
     extension("snapshotName", Text),
     extension("commandEnv", TextMap),
-    extension("progressDeadlineSeconds", INT64),
+    extension("progressDeadlineSeconds hibernateAfterIdleSeconds", INT64),
     extension("autoRemove expandVariables", Boolean),
     accepted(
         "affinity nodeName nodeSelector tolerations topologySpreadConstraints",

@@ -39,6 +39,7 @@ schema!(TEMPLATE_SPEC = "SandboxTemplateSpec" {
     optional("start ready runtimeClassName", Text),
     optional("setup", TEXTS),
     optional("setupTimeoutSeconds", INT64),
+    optional("warmStart", Boolean),
 });
 
 schema!(SNAPSHOT_SPEC = "SandboxSnapshotSpec" {

@@ -38,6 +38,7 @@ use crate::{
     cgroup::{Cgroup, SANDBOXES},
     container::checkpoint::Criu,
     criu_version::find_criu,
+    procfs,
     protocol::{MonitorConfig, Reply, Request},
     records::{SandboxDir, Socket},
     runc_version::rejects_mappings_with_path,
@@ -475,6 +476,15 @@ impl Runtime for BuiltinRuntime {
     async fn usage(&self, sandbox: SandboxId) -> Result<ProcessUsage> {
         let dir = self.sandbox_dir(sandbox);
         blocking(move || Ok(dir.cgroup()?.as_ref().map(Cgroup::usage).unwrap_or_default())).await
+    }
+
+    async fn has_outside_connection(&self, container: &Attempt) -> Result<bool> {
+        self.in_cgroup(container, |cgroup| {
+            // A process can end before it is asked.
+            let mut answers = cgroup.processes().into_iter().map(procfs::has_outside_connection);
+            answers.find_map(Result::ok).ok_or_else(|| Error::precondition("it has ended"))
+        })
+        .await
     }
 
     async fn container_usage(&self, container: &Attempt) -> Result<ProcessUsage> {

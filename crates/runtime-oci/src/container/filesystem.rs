@@ -71,9 +71,10 @@ impl Filesystem {
         sandbox: &Sandbox,
         cgroup: &Cgroup,
         working_dir: &str,
+        boot_id: Option<&str>,
     ) -> Result<Root> {
         self.mount_with(sandbox, working_dir, |root, shm| {
-            kernel_files::mount(root, shm, cgroup, sandbox)
+            kernel_files::mount(root, shm, (cgroup, sandbox), boot_id)
         })
     }
 

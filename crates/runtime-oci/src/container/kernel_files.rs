@@ -1,13 +1,14 @@
 //! `/proc`, `/sys` and `/dev`.
 
 use std::{
-    io,
+    fs::File,
+    io::{self, Write},
     os::fd::{AsFd, OwnedFd},
     path::Path,
 };
 
 use cubelet_sandbox_core::{Error, Result};
-use rustix::fs::{self, AtFlags, CWD, FileType, Mode};
+use rustix::fs::{self, AtFlags, CWD, FileType, Mode, OFlags};
 
 use super::Sandbox;
 use super::mounts::{
@@ -46,12 +47,21 @@ const DEVICE_LINKS: &[(&str, &str)] = &[
     ("ptmx", "pts/ptmx"),
 ];
 pub(crate) const TTY_GROUP: u32 = 5;
+/// Below `/proc`. Programs take a new value to mean that every process has ended.
+pub(super) const BOOT_ID: &str = "sys/kernel/random/boot_id";
 
 /// Mounts `/proc`, `/sys` and `/dev`. The caller is in the container's namespaces, but for the user namespace.
-pub(super) fn mount(root: &Root, shm: Detached, cgroup: &Cgroup, sandbox: &Sandbox) -> Result<()> {
-    let dev = mount_dev(root, shm, sandbox).step(|| "cannot mount /dev in the container")?;
+/// A container that is not restored has no `boot_id` yet.
+pub(super) fn mount(
+    root: &Root,
+    shm: Detached,
+    (cgroup, sandbox): (&Cgroup, &Sandbox),
+    boot_id: Option<&str>,
+) -> Result<()> {
+    let (dev, boot_id) =
+        mount_dev(root, shm, sandbox, boot_id).step(|| "cannot mount /dev in the container")?;
     let mut masks = Masks { dev, empty: None };
-    mount_proc(root, &mut masks).step(|| "cannot mount /proc in the container")?;
+    mount_proc(root, &mut masks, boot_id).step(|| "cannot mount /proc in the container")?;
     mount_sys(root, &mut masks, cgroup).step(|| "cannot mount /sys in the container")
 }
 
@@ -72,7 +82,13 @@ pub(super) fn mount_placeholders(root: &Root, shm: Detached) -> Result<()> {
     mount().step(|| "cannot mount /dev in the container")
 }
 
-fn mount_dev(root: &Root, shm: Detached, sandbox: &Sandbox) -> io::Result<OwnedFd> {
+/// Also returns a file with the boot ID, which lies hidden below `/dev/shm`.
+fn mount_dev(
+    root: &Root,
+    shm: Detached,
+    sandbox: &Sandbox,
+    boot_id: Option<&str>,
+) -> io::Result<(OwnedFd, Detached)> {
     let dev = Detached::new("tmpfs", &[("mode", "755"), ("size", "64m")], NO_SET_ID)?
         .attach(root.make_real_dir("dev")?, "")?;
     for (name, major, minor) in DEVICES {
@@ -87,11 +103,17 @@ fn mount_dev(root: &Root, shm: Detached, sandbox: &Sandbox) -> io::Result<OwnedF
     let options = [("ptmxmode", "0666"), ("mode", "0620"), ("gid", &group), ("max", &max)];
     let terminals = Detached::new("devpts", &options, NO_PROGRAMS)?;
     let queues = Detached::new("mqueue", &[], DATA_ONLY)?;
+    ["pts", "mqueue", "shm"].iter().try_for_each(|name| make_dir(&dev, name))?;
+    let new_id = || std::fs::read_to_string("/proc/sys/kernel/random/uuid");
+    let boot_id = boot_id.map_or_else(new_id, |kept| Ok(kept.to_owned()))?;
+    let flags = OFlags::CREATE | OFlags::WRONLY | OFlags::CLOEXEC;
+    File::from(fs::openat(&dev, "shm/boot_id", flags, Mode::from_raw_mode(0o444))?)
+        .write_all(boot_id.as_bytes())?;
+    let boot_id = Detached::bind(&dev, "shm/boot_id")?;
     for (name, mount) in [("pts", terminals), ("mqueue", queues), ("shm", shm)] {
-        make_dir(&dev, name)?;
         mount.attach(&dev, name)?;
     }
-    Ok(dev)
+    Ok((dev, boot_id))
 }
 
 /// Fails if the container with this root has files in `/dev` that a new one would lack.
@@ -120,7 +142,7 @@ pub(super) fn require_unchanged(root: &Path) -> Result<()> {
     Ok(())
 }
 
-fn mount_proc(root: &Root, masks: &mut Masks) -> io::Result<()> {
+fn mount_proc(root: &Root, masks: &mut Masks, boot_id: Detached) -> io::Result<()> {
     let proc = Detached::new("proc", &[], DATA_ONLY)?.attach(root.make_real_dir("proc")?, "")?;
     for name in READ_ONLY_IN_PROC {
         match Detached::bind(&proc, name) {
@@ -128,6 +150,7 @@ fn mount_proc(root: &Root, masks: &mut Masks) -> io::Result<()> {
             other => drop(other?.restricted(READ_ONLY)?.attach(&proc, name)?),
         }
     }
+    boot_id.restricted(DATA_ONLY | READ_ONLY)?.attach(&proc, BOOT_ID)?;
     masks.mask(&proc, MASKED_IN_PROC)
 }
 

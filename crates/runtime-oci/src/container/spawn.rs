@@ -254,7 +254,7 @@ fn run(sandbox: &Sandbox, job: &Job<'_>, monitor: &UnixStream) -> Result<i32> {
 fn build_container(sandbox: &Sandbox, new: NewContainer<'_>, monitor: &UnixStream) -> Result<()> {
     unshare(CloneFlags::CLONE_NEWCGROUP).step(|| "cannot make a cgroup namespace")?;
     let proc = open_dir(CWD, "/proc").step(|| "cannot open /proc")?;
-    pivot(mount_container(sandbox, new, monitor)?.0)?;
+    pivot(mount_container(sandbox, new, None, monitor)?.0)?;
     // CRIU saves only from a mount namespace that belongs to the user namespace. A guard's marks
     // stay on the mounts that such a copy is made from, so then it has to come first, and costs a fork.
     let mut needs_copy = sandbox.criu.is_some();
@@ -289,12 +289,14 @@ fn enter_copy_of_mounts(sandbox: &Sandbox, proc: &OwnedFd) -> Result<()> {
 pub(super) fn mount_container(
     sandbox: &Sandbox,
     new: NewContainer<'_>,
+    boot_id: Option<&str>,
     monitor: &UnixStream,
 ) -> Result<Root> {
     let NewContainer { config, cgroup, .. } = new;
     process::umask(Mode::empty());
     let limit_files = LimitFiles::mount(monitor)?;
-    let root = Filesystem::of(config).mount(sandbox, cgroup, &config.command.working_dir)?;
+    let root =
+        Filesystem::of(config).mount(sandbox, cgroup, &config.command.working_dir, boot_id)?;
     limit_files.cover(&root, &sandbox.stage).map(|()| root)
 }
 

@@ -122,6 +122,11 @@ pub trait Runtime: Send + Sync + 'static {
         unsupported("measure sandboxes")
     }
 
+    /// Whether a container's network has a TCP connection to another host, or is making one.
+    async fn has_outside_connection(&self, _container: &Attempt) -> Result<bool> {
+        unsupported("list connections")
+    }
+
     /// The resource usage of one run of a container. It is zero once the run has ended.
     async fn container_usage(&self, _container: &Attempt) -> Result<ProcessUsage> {
         unsupported("measure containers")

@@ -22,6 +22,7 @@ impl Machine {
         self.enforce_shutdown_time();
         self.end_if_done();
         self.advance_hibernation();
+        self.advance_idleness();
         self.advance_drain();
         self.advance_update();
         self.stop_containers();

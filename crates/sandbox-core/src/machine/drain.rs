@@ -60,7 +60,7 @@ impl Machine {
             self.effects.push(Effect::Commit);
         }
         let is_paused = self.record.paused_since.is_some() || self.wants_paused == Some(true);
-        self.record.pause_after_drain |= is_paused && self.keeps_files();
+        self.record.pause_after_drain |= is_paused && !self.record.idle && self.keeps_files();
         self.stop_all(grace, StopCause::Replaced, MESSAGE);
     }
 

@@ -101,6 +101,7 @@ impl Machine {
         if !is_due || is_awaited || self.is_ending() || self.is_changing_pause() {
             return;
         }
+        self.end_idleness();
         match self.record.paused_since {
             _ if self.spec().shutdown_policy == ShutdownPolicy::Hibernate => {
                 self.wants_hibernation = true

@@ -112,7 +112,15 @@ impl Machine {
         self.is_doing(|task| matches!(task, Task::Save { .. }))
     }
 
+    pub(super) fn ask_hibernation(&mut self) {
+        self.end_idleness();
+        (self.wants_hibernation, self.hibernation_error) = (true, None);
+    }
+
     pub(super) fn ask_paused(&mut self, paused: bool) {
+        if paused {
+            self.end_idleness();
+        }
         (self.wants_paused, self.record.pause_after_drain) = (Some(paused), false);
         self.hibernation_error = None;
         if !paused && self.wants_hibernation {
@@ -164,7 +172,11 @@ impl Machine {
         self.wants_hibernation = false;
         let is_due = self.spec().shutdown_time.is_some_and(|time| time <= self.now());
         let is_paused = self.record.paused_since.is_some();
-        if is_due && is_paused && self.spec().shutdown_policy == ShutdownPolicy::Hibernate {
+        if is_due
+            && is_paused
+            && !self.record.idle
+            && self.spec().shutdown_policy == ShutdownPolicy::Hibernate
+        {
             self.record.sandbox.spec.shutdown_time = None;
         }
     }
@@ -250,6 +262,7 @@ impl Machine {
                 self.request_inspect();
             }
             Err(error) => {
+                self.end_idleness();
                 let advice = "its memory is kept, and 'cubelet resume --discard-memory' starts it \
                               from its files alone";
                 self.fail_resume(Error::new(error.kind(), format_args!("{error}; {advice}")));

@@ -55,6 +55,9 @@ pub enum Input {
     SetPaused(bool),
     /// Freeze the sandbox, save its processes, and release all but its files.
     Hibernate,
+    /// Hibernate the sandbox without pausing it, for the reason given. It is ignored unless
+    /// [`may_hibernate_idle`](super::Machine::may_hibernate_idle) holds.
+    HibernateIdle(String),
     /// Start a hibernated sandbox from its files alone. It is ignored unless
     /// [`check_discard_memory`](super::Machine::check_discard_memory) passes.
     DiscardMemory,
@@ -110,7 +113,7 @@ pub enum Task {
         container: usize,
     },
     /// Start a container on the root filesystem of its [plan](super::Machine::rootfs_plan). Gives
-    /// [`Outcome::Done`] or [`Outcome::PreconditionFailed`].
+    /// [`Outcome::Done`], [`Outcome::StartedWarm`] or [`Outcome::PreconditionFailed`].
     Start {
         /// The container's index.
         container: usize,
@@ -234,6 +237,8 @@ pub enum Outcome {
         /// The image's stop signal.
         stop_signal: Option<Signal>,
     },
+    /// The container goes on from memory that was saved after its startup probe had passed.
+    StartedWarm,
     /// A requirement of the spec is not met. Nothing was started.
     PreconditionFailed(Error),
     /// The sandbox was made without user IDs that an image has turned out to need. Nothing was

@@ -10,6 +10,7 @@ mod container;
 mod drain;
 mod freeze;
 mod hibernation;
+mod idle;
 mod messages;
 mod observe;
 mod outcome;

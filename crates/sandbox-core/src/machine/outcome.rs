@@ -137,7 +137,14 @@ impl Machine {
                 self.roll_back_update(index, attempt, &error);
                 self.fail_create(error);
             }
-            Ok(_) => self.begin_run(index, now),
+            Ok(outcome) => {
+                self.begin_run(index, now);
+                if let (Outcome::StartedWarm, Some(run)) =
+                    (outcome, &mut self.record.slots[index].run)
+                {
+                    run.started = true;
+                }
+            }
             Err(error) => {
                 self.warn("Failed", error.message());
                 if is_inconclusive(&error) {

@@ -84,6 +84,9 @@ pub struct Record {
     /// Why the paused sandbox is not hibernated, or still is.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(super) hibernation_problem: Option<Problem>,
+    /// The sandbox is frozen or hibernated because it was idle, and does not show as paused.
+    #[serde(default, skip_serializing_if = "crate::text::is_default")]
+    pub(super) idle: bool,
 }
 
 impl Record {
@@ -110,6 +113,7 @@ impl Record {
             update: None,
             checkpoint: Checkpoint::None,
             hibernation_problem: None,
+            idle: false,
         }
     }
 

@@ -38,7 +38,7 @@ impl Machine {
             conditions: self.conditions(),
             ip: attachment.map(|attachment| attachment.ip),
             ports: attachment.map(|attachment| attachment.ports.clone()).unwrap_or_default(),
-            paused: self.record.paused_since.is_some(),
+            paused: self.is_paused(),
             hibernated: self.is_hibernated(),
             container_statuses: statuses.split_off(self.spec().init_containers.len()),
             init_container_statuses: statuses,
@@ -78,7 +78,7 @@ impl Machine {
                 Some(Problem::new("RuntimeUnreachable", "the runtime does not answer"))
             }
             _ if self.is_ending() => Some(Problem::new("Terminating", "")),
-            _ if self.is_ready() => None,
+            _ if self.is_ready() || (self.is_idle() && self.is_hibernated()) => None,
             _ if self.is_hibernated() => Some(Problem::new("Hibernated", "")),
             _ => unready("ContainersNotReady"),
         };
@@ -87,9 +87,7 @@ impl Machine {
                 STALLED,
                 format_args!("no progress for {seconds}s: {}", self.not_ready_reason()),
             )),
-            None if containers.is_none() && self.record.paused_since.is_some() => {
-                Some(Problem::new("Paused", ""))
-            }
+            None if containers.is_none() && self.is_paused() => Some(Problem::new("Paused", "")),
             None => containers.clone(),
         };
         let initialized = unready("ContainersNotInitialized").filter(|_| !self.is_initialized());

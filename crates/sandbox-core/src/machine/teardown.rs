@@ -83,7 +83,7 @@ impl Machine {
         if is_saved {
             return;
         }
-        let was_paused = self.record.paused_since.is_some();
+        let was_paused = self.is_paused();
         self.end_pause();
         self.recover_from_loss();
         // A paused sandbox that keeps its files comes back paused.

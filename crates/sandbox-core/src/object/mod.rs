@@ -11,6 +11,7 @@ mod snapshot;
 mod storage;
 mod template;
 mod template_plan;
+mod warm_start;
 
 pub use self::{
     body::{Body, Object},

@@ -6,7 +6,7 @@ use super::PodTemplate;
 use crate::{
     Error, Metadata, Name, Result, SandboxId,
     retry::Retry,
-    spec::{Container, SandboxSpec, TerminationMessagePolicy},
+    spec::{Container, PullPolicy, SandboxSpec, TerminationMessagePolicy},
     status::Condition,
     text::is_default,
     validation::{require, within},
@@ -46,6 +46,10 @@ pub struct TemplateSpec {
     /// How long the set-up commands may take together, the pull included. The default is an hour.
     #[serde(skip_serializing_if = "is_default")]
     pub setup_timeout_seconds: Option<u64>,
+    /// Start the first container's program once for each namespace, and save it when it is ready.
+    /// Sandboxes go on from there. Where it cannot be saved, each starts its own.
+    #[serde(skip_serializing_if = "is_default")]
+    pub warm_start: bool,
 }
 
 /// The status of a [`SandboxTemplate`].
@@ -85,7 +89,19 @@ impl TemplateSpec {
         require(self.setup.iter().all(fits), "spec.setup", rule)?;
         let has_time = self.setup_timeout_seconds != Some(0);
         require(has_time, "spec.setupTimeoutSeconds", "has to be above 0")?;
-        within("spec.podTemplate", self.template.normalize())
+        within("spec.podTemplate", self.template.normalize())?;
+        if self.warm_start { self.check_warm_start() } else { Ok(()) }
+    }
+
+    fn check_warm_start(&self) -> Result<()> {
+        let (spec, field) = (&self.template.spec, "spec.warmStart");
+        let (own, count) = (&spec.containers[0], spec.lasting_containers().count());
+        require(count == 1, field, "the memory of several containers cannot be saved")?;
+        let is_probed = own.startup_probe.is_some() || own.readiness_probe.is_some();
+        require(is_probed, field, "it needs ready, or a probe, to tell when to save the program")?;
+        let has_files = !(self.setup.is_empty() && spec.snapshot_name.is_empty());
+        let rule = "a saved program keeps its image, so imagePullPolicy cannot be Always";
+        require(has_files || own.image_pull_policy != PullPolicy::Always, field, rule)
     }
 
     /// The sandbox that runs the command after the `finished` ones, if there is such a command.

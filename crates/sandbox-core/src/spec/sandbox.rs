@@ -12,6 +12,7 @@ use super::{
 };
 use crate::{
     Name, Quantity, Result, Timestamp,
+    launch::DataKind,
     text::is_default,
     validation::{
         at_most, check_each, check_variables, dns_label, host_name, object_name, require, unique,
@@ -67,6 +68,9 @@ pub struct SandboxSpec {
     pub shutdown_time: Option<Timestamp>,
     /// Whether the sandbox is stopped, deleted or paused at `shutdown_time`.
     pub shutdown_policy: ShutdownPolicy,
+    /// Hibernate the sandbox when it has been idle this long. Any use wakes it. 0 is never, not even
+    /// when memory is short. The default is the machine's.
+    pub hibernate_after_idle_seconds: Option<u64>,
     /// Expand `$(VAR)` and `$$` in commands, arguments and variables, as Kubernetes does.
     pub expand_variables: bool,
     /// Variables for the commands that are started in it from now on.
@@ -106,20 +110,53 @@ impl SandboxSpec {
         self.all_containers().flat_map(|each| &each.ports).filter(|port| port.host_port.is_some())
     }
 
+    /// Why the sandbox cannot hibernate unnoticed, if it cannot.
+    pub fn obstacle_to_idling(&self) -> Option<&'static str> {
+        if self.lasting_containers().count() > 1 {
+            Some("a sandbox with several containers cannot hibernate")
+        } else if self.published_ports().next().is_some() {
+            Some("a connection to a host port cannot wake a sandbox; use port-forward instead")
+        } else {
+            None
+        }
+    }
+
+    /// The ConfigMaps and Secrets that reach any container, as variables or files.
+    pub fn references(&self) -> impl Iterator<Item = (DataKind, &str)> {
+        let mut all = Vec::<(_, &String)>::new();
+        for container in self.all_containers() {
+            for source in &container.env_from {
+                all.extend(
+                    source.config_map_ref.as_ref().map(|it| (DataKind::ConfigMap, &it.name)),
+                );
+                all.extend(source.secret_ref.as_ref().map(|it| (DataKind::Secret, &it.name)));
+            }
+            all.extend(container.env.iter().filter_map(|each| match each.value_from.as_ref()? {
+                EnvSource::ConfigMapKeyRef(key) => Some((DataKind::ConfigMap, &key.name)),
+                EnvSource::SecretKeyRef(key) => Some((DataKind::Secret, &key.name)),
+                _ => None,
+            }));
+        }
+        for volume in &self.volumes {
+            match &volume.source {
+                VolumeSource::ConfigMap(keys) => all.push((DataKind::ConfigMap, &keys.name)),
+                VolumeSource::Secret(keys) => all.push((DataKind::Secret, &keys.name)),
+                VolumeSource::Projected(projected) => {
+                    all.extend(projected.sources.iter().filter_map(|source| match source {
+                        Projection::ConfigMap(keys) => Some((DataKind::ConfigMap, &keys.name)),
+                        Projection::Secret(keys) => Some((DataKind::Secret, &keys.name)),
+                        _ => None,
+                    }));
+                }
+                _ => {}
+            }
+        }
+        all.into_iter().map(|(kind, name)| (kind, name.as_str()))
+    }
+
     /// Whether a Secret reaches any container, as a variable or a file.
     pub fn uses_secrets(&self) -> bool {
-        let in_variables = |container: &Container| {
-            let mut sources = container.env.iter().filter_map(|each| each.value_from.as_ref());
-            sources.any(|source| matches!(source, EnvSource::SecretKeyRef(_)))
-                || container.env_from.iter().any(|source| source.secret_ref.is_some())
-        };
-        let in_files = |volume: &Volume| match &volume.source {
-            VolumeSource::Projected(projected) => {
-                projected.sources.iter().any(|source| matches!(source, Projection::Secret(_)))
-            }
-            source => matches!(source, VolumeSource::Secret(_)),
-        };
-        self.all_containers().any(in_variables) || self.volumes.iter().any(in_files)
+        self.references().any(|(kind, _)| kind == DataKind::Secret)
     }
 
     /// The container at a position of [`SandboxSpec::all_containers`].
@@ -174,6 +211,11 @@ impl SandboxSpec {
         self.disk_io.validate("spec.diskIo")?;
         if let Some(size) = &self.shm_size {
             require(size.units() >= 4096, "spec.shmSize", format_args!("{size} is below 4Ki"))?;
+        }
+        if let (Some(1..), Some(why)) =
+            (self.hibernate_after_idle_seconds, self.obstacle_to_idling())
+        {
+            require(false, "spec.hibernateAfterIdleSeconds", why)?;
         }
         let rule = "has to be above 0";
         require(self.active_deadline_seconds != Some(0), "spec.activeDeadlineSeconds", rule)?;

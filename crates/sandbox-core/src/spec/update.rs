@@ -30,6 +30,7 @@ impl SandboxSpec {
         allowed.progress_deadline_seconds = new.progress_deadline_seconds;
         allowed.shutdown_time = new.shutdown_time;
         allowed.shutdown_policy = new.shutdown_policy;
+        allowed.hibernate_after_idle_seconds = new.hibernate_after_idle_seconds;
 
         let parts = [
             ("spec.initContainers", allowed.init_containers == new.init_containers),

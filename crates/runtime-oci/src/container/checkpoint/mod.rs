@@ -59,6 +59,7 @@ struct Manifest {
     pipes: BTreeMap<u64, (u32, u32)>,
     /// The sandbox's own addresses, other than loopback.
     addresses: Vec<IpAddr>,
+    boot_id: Option<String>,
     machine_files: Vec<machine_files::MachineFile>,
     /// The length of each other file. CRIU does not notice every file that was cut short.
     files: BTreeMap<PathBuf, u64>,

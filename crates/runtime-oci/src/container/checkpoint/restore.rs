@@ -196,7 +196,7 @@ impl Restore<'_> {
         let build = || {
             setns(&ipc, CloneFlags::CLONE_NEWIPC).step(|| "cannot enter the container")?;
             // What its mount namespace has of the host is locked together, so the tree is made in this one.
-            let root = mount_container(sandbox, new, monitor)?;
+            let root = mount_container(sandbox, new, self.manifest.boot_id.as_deref(), monitor)?;
             let tree =
                 Detached::bind_tree(&root.0).step(|| "cannot copy the container's mounts")?;
             setns(&mounts, CloneFlags::CLONE_NEWNS).step(|| "cannot enter the container")?;

@@ -46,6 +46,8 @@ pub(in crate::container) fn save(
     require_only_own_filters(&processes)?;
     kernel_files::require_unchanged(&procfs::path(first, "root"))?;
     let pipes = find_pipes(&processes);
+    let boot_id = fs::read_to_string(procfs::path(first, "root/proc").join(kernel_files::BOOT_ID));
+    let boot_id = Some(boot_id.step(|| "cannot read the container's boot ID")?);
     let (images, addresses) = (dir.join(IMAGES), own_addresses()?);
     for own in [dir, &dirs.links] {
         cubelet_tree::remove(own)?;
@@ -88,8 +90,15 @@ pub(in crate::container) fn save(
     }
     let files = seal(dir).step(|| "cannot write the checkpoint")?;
     let state = saved.state.clone();
-    let manifest =
-        Manifest { format: FORMAT, monitor: state, pipes, addresses, machine_files, files };
+    let manifest = Manifest {
+        format: FORMAT,
+        monitor: state,
+        pipes,
+        addresses,
+        boot_id,
+        machine_files,
+        files,
+    };
     let manifest = serde_json::to_vec(&manifest).map_err(Error::internal)?;
     cubelet_tree::write_atomic(&dir.join(MANIFEST), &manifest, 0o600, Durability::PowerCut)?;
     announce_ready(monitor, Vec::new()).map(|()| 0)
