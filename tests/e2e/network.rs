@@ -14,48 +14,50 @@ use crate::support::{Background, Node, Run, eventually, on_host, on_node, requir
 pub(crate) const PUBLIC: &str = "198.51.100.2";
 const PRIVATE: &str = "10.77.0.2";
 
-/// Makes the test host, with a web server, and a resolver on 127.0.0.53 that knows `site.test`.
-pub(crate) fn outside_world(node: &mut Node) -> [Background; 2] {
+/// Makes the test host, and starts a resolver on 127.0.0.53 that knows `site.test`.
+pub(crate) fn outside_host(node: &mut Node) -> Background {
     sh(&format!(
         "ip netns add outside && ip link add uplink type veth peer name eth0 netns outside &&
          ip addr add 198.51.100.1/24 dev uplink && ip link set uplink mtu 1400 up &&
          ip -n outside addr add {PUBLIC}/24 dev eth0 && ip -n outside addr add {PRIVATE}/32 dev eth0 &&
-         ip -n outside link set eth0 up && ip route add default via {PUBLIC} &&
+         ip -n outside link set eth0 up && ip -n outside link set lo up &&
+         ip route add default via {PUBLIC} &&
          echo nameserver 127.0.0.53 >/etc/resolv.conf && iptables -P FORWARD DROP"
     ));
     node.reset_leak_baseline();
-    node.write("site/index.html", "welcome");
-    let web = [
-        "netns",
-        "exec",
-        "outside",
-        "busybox",
-        "httpd",
-        "-f",
-        "-p",
-        "80",
-        "-h",
-        &node.path("site"),
-    ];
     let dns = format!(
         "--no-daemon --conf-file=/dev/null --no-resolv --no-hosts --bind-interfaces \
-         --listen-address=127.0.0.53 --address=/site.test/{PUBLIC} --address=/other.test/{PUBLIC} \
+         --listen-address=127.0.0.53 --address=/site.test/other.test/unnamed.test/{PUBLIC} \
+         --address=/private.test/{PRIVATE} --address=/host.test/198.51.100.1 \
          --address=/localhost/127.0.0.1"
     );
-    let servers = [
-        Command::new("ip").args(web).background(),
-        Command::new(require("dnsmasq", "dnsmasq-base")).args(dns.split_whitespace()).background(),
-    ];
+    Command::new(require("dnsmasq", "dnsmasq-base")).args(dns.split_whitespace()).background()
+}
+
+pub(crate) fn until_served(url: &str) {
     eventually("the test host serves", || {
-        Command::new("curl").args(["-sf", "--noproxy", "*", "site.test"]).finish().code == Some(0)
+        Command::new("curl").args(["-ksf", "--noproxy", "*", url]).finish().code == Some(0)
     });
+}
+
+/// Makes the test host, with a web server.
+pub(crate) fn outside_world(node: &mut Node) -> [Background; 2] {
+    let resolver = outside_host(node);
+    node.write("site/index.html", "welcome");
+    let mut web = Command::new("ip");
+    web.args("netns exec outside busybox httpd -f -p 80 -h".split(' ')).arg(node.path("site"));
+    let servers = [web.background(), resolver];
+    until_served("site.test");
     servers
 }
 
 fn reaches(node: &Node, words: &str, host: &str) -> bool {
     let fetched = node.attempt(&format!("{words} curl -sS --max-time 60 {host}"));
-    // 6 is a name that does not resolve, and 7 a connection that is refused.
-    assert!(fetched.stdout() == "welcome" || matches!(fetched.code, Some(6 | 7)), "{fetched:?}");
+    // 6 is a name that does not resolve, 7 a connection that is refused, and 52 one that is closed.
+    assert!(
+        fetched.stdout() == "welcome" || matches!(fetched.code, Some(6 | 7 | 52)),
+        "{fetched:?}"
+    );
     fetched.code == Some(0)
 }
 

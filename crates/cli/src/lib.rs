@@ -27,6 +27,7 @@ mod pause;
 mod port_forward;
 mod progress;
 mod run;
+mod secret;
 mod shutdown;
 mod signals;
 mod snapshot;
@@ -134,6 +135,9 @@ enum Command<H: Subcommand, Key: Subcommand> {
     Build(Box<build::Build>),
     /// Pull, push, import, export, tag, list, pin and remove images
     Image(image::ImageCommand),
+    /// Store, list and remove secrets that sandboxes can use and never see
+    #[command(subcommand)]
+    Secret(secret::SecretCommand),
     /// Make, list and revoke keys to the E2B API
     #[command(subcommand)]
     Key(Key),
@@ -200,6 +204,7 @@ fn dispatch<H: Host>(command: Command<H, H::Key>, globals: &Globals) -> Outcome 
         Command::Claim(claim) => block_on(claim.run(globals)),
         Command::Build(build) => block_on(build.run(globals)),
         Command::Image(image) => block_on(image.run(globals)),
+        Command::Secret(secret) => block_on(secret.run(globals)),
         Command::Key(key) => H::run_key(key, globals),
         Command::Events(events) => block_on(events.run(globals)),
         Command::Stats(stats) => block_on(stats.run(globals)),

@@ -2,8 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use cubelet_sandbox_core::{Sandbox, Source, Timestamp};
+use cubelet_sandbox_core::{Sandbox, Source, Timestamp, spec::NetworkSpec};
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 
 const ANNOTATION: &str = "cubelet.dev/e2b";
 
@@ -84,6 +85,21 @@ pub(crate) struct Egress {
     pub(crate) dns_servers: Option<Vec<String>>,
     #[serde(rename = "allow_internet_access", skip_serializing_if = "Option::is_none")]
     pub(crate) allow_internet_access: Option<bool>,
+    /// Header rules by host.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) rules: Option<BTreeMap<String, Value>>,
+    /// Without its password.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) egress_proxy: Option<BTreeMap<String, Value>>,
+}
+
+impl Egress {
+    /// Takes the caller's rules for the egress proxy out of a spec, and leaves the template's.
+    pub(crate) fn remove_proxy_rules(&self, spec: &mut NetworkSpec) {
+        let hosts = || self.rules.iter().flatten().map(|(host, _)| host.trim_end_matches('.'));
+        spec.header_rules.retain(|rule| !hosts().any(|it| it.eq_ignore_ascii_case(&rule.host)));
+        spec.socks_proxy.take_if(|_| self.egress_proxy.is_some());
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

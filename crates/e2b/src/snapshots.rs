@@ -17,6 +17,7 @@ use tokio::sync::OwnedMutexGuard;
 
 use crate::{
     app::App,
+    attributes::Egress,
     clock::now,
     error::{ApiError, ApiResult},
     sandbox_table::SandboxEntry,
@@ -33,6 +34,9 @@ pub(crate) struct SnapshotInfo {
     pub(crate) tag: String,
     pub(crate) sandbox: SandboxId,
     pub(crate) template_denials: usize,
+    /// The rules that the source's caller gave, which a clone does not get.
+    #[serde(default)]
+    pub(crate) egress: Egress,
 }
 
 /// A snapshot that was taken through this API, and can be used.
@@ -124,6 +128,7 @@ impl App {
             tag: tag.to_owned(),
             sandbox: entry.id(),
             template_denials: entry.attributes.template_denials,
+            egress: entry.attributes.egress.clone(),
         };
         let mut request = SnapshotRequest::default();
         let json = serde_json::to_string(&info).expect("the info is plain data");

@@ -90,7 +90,8 @@ impl App {
         name: &str,
     ) -> ApiResult<Option<(ResolvedTemplate, Option<BuiltTemplate>)>> {
         if let Some(snapshot) = self.find_snapshot(namespace, name).await? {
-            let request = self.service.request_from(&snapshot.object.key()).await?;
+            let mut request = self.service.request_from(&snapshot.object.key()).await?;
+            snapshot.info.egress.remove_proxy_rules(&mut request.spec.network);
             let template_denials = snapshot.info.template_denials;
             return Ok(Some((
                 ResolvedTemplate { request, warm_set: None, template_denials },

@@ -54,18 +54,6 @@ impl Host for Linux {
     }
 }
 
-/// Where containers find [`Settings::ca_bundle`].
-pub(crate) const CA_BUNDLE: &str = "/etc/cubelet/ca-bundle.crt";
-/// The variables that point TLS libraries to the CA bundle.
-const CA_VARIABLES: [&str; 6] = [
-    "SSL_CERT_FILE",
-    "CURL_CA_BUNDLE",
-    "GIT_SSL_CAINFO",
-    "NODE_EXTRA_CA_CERTS",
-    "PIP_CERT",
-    "REQUESTS_CA_BUNDLE",
-];
-
 pub(crate) fn describe_node(settings: &Settings) -> Result<Node> {
     let read = || -> std::io::Result<Node> {
         let mut node = Node::default();
@@ -75,9 +63,6 @@ pub(crate) fn describe_node(settings: &Settings) -> Result<Node> {
         Ok(node)
     };
     let mut node = read().context(|| "cannot learn what this machine has")?;
-    if settings.ca_bundle.is_some() {
-        node.environment.extend(CA_VARIABLES.map(|name| (name.to_owned(), CA_BUNDLE.to_owned())));
-    }
     node.environment.extend(settings.environment.iter().cloned());
     Ok(node)
 }

@@ -11,7 +11,7 @@
 //! | --- | --- |
 //! | facade | `engine`: the service traits |
 //! | controllers and collectors | `controllers`, `cleanup` |
-//! | sandboxes | `owner`, `admission`, `validator`, `drain`, `runtime_events`, `sandbox_index` |
+//! | sandboxes | `owner`, `admission`, `validator`, `drain`, `egress`, `runtime_events`, `sandbox_index` |
 //! | workflows | `workflow`, with `controllers::volumes` and `cleanup::images` |
 //! | state | `objects`, `volumes`, `storage`, `store`, `activity`, `event_recorder`, `metrics` |
 //! | the machine | `adapters`, `host`, `node_stats`, `capacity`, `clock`, `tasks` |
@@ -31,6 +31,7 @@ mod clock;
 mod controllers;
 mod crash_point;
 mod drain;
+mod egress;
 mod engine;
 mod event_recorder;
 mod faults;

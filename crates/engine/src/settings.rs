@@ -35,6 +35,12 @@ pub struct Settings {
     pub allowed_host_paths: Vec<PathBuf>,
     /// The runtime class that is written into new specs which name none. The default is the first.
     pub default_runtime_class: String,
+    /// The file with the key that Secrets are encrypted with. It is made if it is missing. The
+    /// default is `secrets.key` in the root.
+    pub secrets_key_file: Option<PathBuf>,
+    /// The issuer of sandboxes' identity tokens: the URL at which verifiers reach the E2B API.
+    #[default("cubelet")]
+    pub identity_issuer: String,
     /// Garbage collection, eviction, disk quotas and reserved resources.
     #[serde(skip)]
     pub node: NodePolicy,

@@ -1,4 +1,4 @@
-//! Paces connections to a sandbox's ports by its CPU limit, by the same rule as its commands' output.
+//! Paces the connections that are relayed for a sandbox by its CPU limit, by the same rule as its commands' output.
 
 use std::{
     io::{self, IoSlice},
@@ -21,6 +21,14 @@ use crate::activity::OpenCall;
 /// Reads the sandbox's CPU limit and use. `None` is no limit.
 pub(crate) type ReadBudget = Arc<dyn Fn() -> BoxFuture<'static, Option<CpuBudget>> + Send + Sync>;
 
+/// The kinds of connection. Each is paced apart, so that none slows another down.
+#[derive(Clone, Copy)]
+pub(crate) enum Purpose {
+    Owner,
+    Visitor,
+    Egress,
+}
+
 /// Charges the data of some connections to one sandbox, and makes them wait while it is in debt.
 pub(crate) struct Throttle {
     pacer: Mutex<Pacer>,
@@ -39,7 +47,7 @@ impl Throttle {
         self: Arc<Self>,
         inner: TcpStream,
         budget: ReadBudget,
-        call: OpenCall,
+        call: Option<OpenCall>,
     ) -> Throttled {
         Throttled { inner, throttle: self, budget, wait: None, _call: call }
     }
@@ -68,7 +76,7 @@ pub(crate) struct Throttled {
     throttle: Arc<Throttle>,
     budget: ReadBudget,
     wait: Option<Shared<BoxFuture<'static, ()>>>,
-    _call: OpenCall,
+    _call: Option<OpenCall>,
 }
 
 type Transferred = Poll<io::Result<usize>>;

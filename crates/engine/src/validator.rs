@@ -18,6 +18,8 @@ pub(crate) struct Validator {
     pub(crate) settings: Arc<Settings>,
     pub(crate) adapters: Arc<Adapters>,
     pub(crate) objects: Arc<ObjectRegistry>,
+    /// Why the network does not divert connections to the egress proxy, if it does not.
+    pub(crate) interception: Result<()>,
 }
 
 impl Validator {
@@ -52,6 +54,9 @@ impl Validator {
         let class =
             self.adapters.class(&spec.runtime_class_name).context(|| "spec.runtimeClassName")?;
         class.check(spec)?;
+        if spec.network.needs_proxy() {
+            self.interception.clone().context(|| "spec.network")?;
+        }
         spec.all_containers().try_for_each(|container| {
             let checked = class.images.check_reference(&container.image);
             checked.context(|| format!("the image of container {}", container.name))

@@ -84,7 +84,7 @@ fn try_firewall() -> Result<String> {
         fallback_dns: None,
         baseline: Some(Default::default()),
     };
-    let started = Firewall::start(&names, ruleset, Vec::new(), Ports { udp: 1, tcp: 1 });
+    let started = Firewall::start(&names, ruleset, Vec::new(), Ports { udp: 1, tcp: 1 }, Some(1));
     let mut firewall = started.map_err(explain_nftables)?;
     firewall.write(Vec::new()).map_err(explain_nftables)?;
     conntrack::delete(firewall.socket(), |_| false).map_err(explain_nftables)?;

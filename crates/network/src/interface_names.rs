@@ -9,6 +9,8 @@ pub(crate) const TABLE_PREFIX: &str = "cubelet-";
 
 /// The bit of the packet mark that says "Cubelet's table has checked this packet".
 pub(crate) const MARK: u32 = 0x1000;
+/// The bit that says "this connection is for the egress proxy", or "is from it".
+pub(crate) const PROXY_MARK: u32 = 0x2000;
 
 #[derive(Clone, Debug)]
 pub(crate) struct Names {

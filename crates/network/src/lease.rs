@@ -12,6 +12,7 @@ use crate::{
     interface_names::Names,
     policy::{self, Clause, DnsEntry},
     ports::{Mapping, Published},
+    proxy::{ProxyRules, WEB_PORTS},
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -27,15 +28,23 @@ pub(crate) struct Egress {
     pub(crate) clauses: Vec<Clause>,
     pub(crate) names: Arc<NameRules>,
     pub(crate) dns_entries: DnsFirewallEntries,
+    /// Empty if there is no proxy.
+    pub(crate) proxy: Arc<ProxyRules>,
 }
 
 impl Egress {
-    pub(crate) fn new(request: &NetworkRequest, subnet: Ipv4Net, names: NameRules) -> Self {
+    pub(crate) fn new(
+        request: &NetworkRequest,
+        subnet: Ipv4Net,
+        names: NameRules,
+        proxy: ProxyRules,
+    ) -> Self {
         let tiers = policy::tiers(request).into_iter();
         let clauses = tiers.flat_map(|(tier, rules)| policy::clauses(tier, rules, subnet));
         Self {
             clauses: clauses.collect(),
             names: names.into(),
+            proxy: proxy.into(),
             dns_entries: DnsFirewallEntries::default(),
         }
     }
@@ -89,9 +98,12 @@ impl Lease {
 
     /// All of the sandbox's members in the firewall's sets.
     pub(crate) fn members(&self) -> Vec<Member> {
-        let (address, Egress { clauses, names, dns_entries }) = (self.address, &self.egress);
+        let (address, Egress { clauses, names, dns_entries, proxy }) = (self.address, &self.egress);
         let mut members = Vec::from_iter(self.gate.clone());
         members.extend(names.restrict_lookups().then(|| sets::filtered_dns(address)));
+        members.extend(proxy.has_socks_proxy().then(|| sets::socks_client(address)));
+        let diverted = |port| Some(sets::diverted(address, port, proxy.diversion(port)?));
+        members.extend(WEB_PORTS.into_iter().filter_map(diverted));
         members.extend(clauses.iter().map(|it| sets::clause(Ipv4Net::from(address).into(), it)));
         members.extend(self.mappings().flat_map(|mapping| sets::mapping(&mapping)));
         members.extend(dns_entries.iter().map(|entry| sets::dns_entry(address, entry)));

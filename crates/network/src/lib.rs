@@ -22,6 +22,7 @@ mod namespace;
 mod netlink;
 mod policy;
 mod ports;
+mod proxy;
 mod raw_sockets;
 mod routed;
 mod settings;

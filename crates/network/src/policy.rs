@@ -184,6 +184,7 @@ impl DnsEntry {
 }
 
 /// Evaluates the egress rules for an open connection, as the firewall does for a new one.
+#[derive(Clone)]
 pub(crate) struct PolicyEvaluator {
     /// The clauses of one sandbox and of the node.
     pub(crate) clauses: Vec<Clause>,
@@ -196,7 +197,15 @@ pub(crate) struct PolicyEvaluator {
 impl PolicyEvaluator {
     /// `port` is `None` for protocols other than TCP and UDP.
     pub(crate) fn permits(&self, address: Ipv4Addr, port: Option<u16>) -> bool {
+        self.decide(address, port).0
+    }
+
+    /// Also returns the tier that decides, unless the defaults do.
+    pub(crate) fn decide(&self, address: Ipv4Addr, port: Option<u16>) -> (bool, Option<Tier>) {
         let within = |ranges: &[Ipv4Net]| ranges.iter().any(|range| range.contains(&address));
+        if within(&UNROUTABLE) {
+            return (false, None);
+        }
         let (allowing, is_open): (&[Scope], _) = if self.host.contains(&address) {
             (&[Scope::Host], false)
         } else if within(&guarded(self.subnet)) {
@@ -216,8 +225,13 @@ impl PolicyEvaluator {
         };
         let [is_denied, is_excepted] =
             [Tier::Deny, Tier::Except].map(|tier| matches(tier, Scope::of(tier)));
-        matches(Tier::Allow, allowing)
-            || ((is_excepted || !is_denied) && (is_open || matches(Tier::NodeAllow, allowing)))
+        match () {
+            () if matches(Tier::Allow, allowing) => (true, Some(Tier::Allow)),
+            () if is_denied && !is_excepted => (false, Some(Tier::Deny)),
+            () if is_open => (true, is_denied.then_some(Tier::Except)),
+            () if matches(Tier::NodeAllow, allowing) => (true, Some(Tier::NodeAllow)),
+            () => (false, None),
+        }
     }
 }
 

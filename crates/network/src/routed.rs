@@ -5,7 +5,9 @@ use std::{path::Path, pin::pin, sync::Arc, time::Duration};
 use async_trait::async_trait;
 use cubelet_sandbox_core::{
     Context, Error, ErrorKind, InstanceId, Result, SandboxId,
-    adapter::{Attachment, HostResource, Network, NetworkNamespace, NetworkRequest, Traffic},
+    adapter::{
+        Attachment, HostResource, Interceptor, Network, NetworkNamespace, NetworkRequest, Traffic,
+    },
 };
 use tokio::{
     sync::{Mutex, Notify},
@@ -69,6 +71,11 @@ impl RoutedNetwork {
 
 #[async_trait]
 impl Network for RoutedNetwork {
+    fn intercept(&self, interceptor: Arc<dyn Interceptor>) -> Result<()> {
+        let set = self.instance.interceptor.set(interceptor);
+        set.map_err(|_| Error::precondition("the network has an interceptor already"))
+    }
+
     async fn restore(&self, attached: &[(SandboxId, NetworkRequest, Attachment)]) -> Result<()> {
         let attached = attached.to_vec();
         self.blocking(move |instance| instance.restore(&attached)).await

@@ -15,6 +15,7 @@ use crate::{
     lease::Lease,
     netlink::conntrack,
     ports::{HostPort, Mapping},
+    proxy::Listener,
     subnet,
     watch::Watcher,
 };
@@ -25,6 +26,7 @@ pub(crate) struct Running {
     pub(crate) mtu: u32,
     pub(crate) watcher: Option<Watcher>,
     pub(crate) _forwarder: Forwarder,
+    pub(crate) proxy: Option<Listener>,
 }
 
 #[derive(Default)]

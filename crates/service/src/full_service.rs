@@ -36,7 +36,7 @@ pub trait FullService:
     fn with_source(&self, source: Source) -> Arc<dyn FullService>;
 }
 
-/// Reaches servers inside sandboxes on behalf of others.
+/// Stands between sandboxes and the world.
 #[async_trait]
 pub trait PortProxy: Send + Sync {
     /// Like [`Ports::connect_port`](crate::Ports::connect_port), with options.
@@ -46,6 +46,9 @@ pub trait PortProxy: Send + Sync {
         port: u16,
         options: PortOptions,
     ) -> Result<Box<dyn Connection>>;
+
+    /// The issuer of sandboxes' identity tokens, and the JSON Web Key Set that verifies them.
+    async fn identity_keys(&self) -> Result<(String, serde_json::Value)>;
 }
 
 /// The options of [`PortProxy::connect_port_with`].

@@ -3,6 +3,7 @@
 mod agents;
 mod builds;
 mod daemon;
+mod egress;
 mod harness;
 mod interpreter;
 mod outside;

@@ -223,8 +223,8 @@ print(json.dumps([own, [had_pandas, hash("a")], random.random(), numpy.random.ra
     seen = [json.loads(printed(it.run_code(code))) for it in (first, second)]
     [fork] = second.fork()
     seen += [json.loads(printed(it.run_code(code))) for it in (second, fork)]
-    sandboxes = [first, second, second, fork]
-    assert [it[0] for it in seen] == [[it.sandbox_id, n, False] for it, n in zip(sandboxes, "abbb")]
+    sandboxes = [(first, "a"), (second, "b"), (second, "b"), (fork, "b")]
+    assert [it[0] for it in seen] == [[it.sandbox_id, name, False] for it, name in sandboxes]
     # Each Python draws the seed of its hashes when it starts.
     assert seen[0][1] == seen[1][1] == [True, seen[0][1][1]]
     assert len({it[2] for it in seen}) == len({it[3] for it in seen}) == 4

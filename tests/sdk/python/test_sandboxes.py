@@ -218,20 +218,6 @@ def test_a_bad_create_names_its_cause_and_leaves_nothing(arguments, words):
     eventually(lambda: cubelet("ls", "-q") == "")
 
 
-@newest
-def test_what_is_not_supported_is_refused_by_name():
-    token = {"audience": "a", "token_type": "JWT-SVID"}
-    for arguments, name in [
-        ({"network": {"egress_proxy": {"address": "192.0.2.1:1080"}}}, "egressProxy"),
-        ({"network": {"rules": {"a.test": [{"transform": {"headers": {"a": "b"}}}]}}}, "rules"),
-        ({"iam": {"tokens": {"aws": token}}}, "iam"),
-    ]:
-        with pytest.raises(SandboxException, match=f"does not support .*{name}"):
-            e2b.Sandbox.create(**arguments)
-    with pytest.raises(Exception, match="does not support the endpoint GET /secrets"):
-        e2b.Secret.list().next_items()
-
-
 def test_odd_paths_and_methods_are_routed_after_the_key_is_checked():
     own = f"/sandboxes/{e2b.Sandbox.create().sandbox_id}"
     for status, requests in {

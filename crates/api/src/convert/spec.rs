@@ -3,8 +3,8 @@
 use cubelet_sandbox_core::{
     Metadata, Origin, Sandbox, Source,
     spec::{
-        DiskIo, HostAlias, NetworkMode, NetworkSpec, Port, Protocol, RestartPolicy,
-        SandboxSecurityContext, SandboxSpec, ShutdownPolicy,
+        DiskIo, HeaderRule, HostAlias, NetworkMode, NetworkSpec, Port, Protocol, RestartPolicy,
+        SandboxSecurityContext, SandboxSpec, SecretRule, ShutdownPolicy, SocksProxy,
     },
 };
 use serde_json::{Value, json};
@@ -22,6 +22,9 @@ enumeration!(ShutdownPolicy, ShutdownPolicy { Retain, Delete, Pause, Hibernate }
 message!(SandboxSecurityContext);
 
 message!(NetworkSpec);
+message!(HeaderRule);
+message!(SecretRule);
+message!(SocksProxy);
 enumeration!(NetworkMode, NetworkMode { Routed, None } default Routed);
 message!(Port);
 enumeration!(Protocol, Protocol { Tcp, Udp } default Tcp);

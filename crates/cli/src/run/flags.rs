@@ -7,7 +7,7 @@ use cubelet_sandbox_core::{
     Context, Error, Quantity, Result,
     spec::{
         Container, Destination, EnvVar, HostPath, NetworkMode, Port, PullPolicy, RestartPolicy,
-        SandboxSpec, Volume, VolumeMount, VolumeSource,
+        SandboxSpec, SecretRule, Volume, VolumeMount, VolumeSource,
     },
 };
 use cubelet_service::CreateRequest;
@@ -15,6 +15,7 @@ use cubelet_service::CreateRequest;
 use crate::{
     attach::Streams,
     environment::Environment,
+    secret,
     values::{self, Bind},
 };
 
@@ -108,6 +109,9 @@ pub(super) struct SandboxFlags {
     /// Deny egress to an address, a range or a name, unless --allow covers it
     #[arg(long, value_name = "DEST", value_delimiter = ',')]
     deny: Vec<Destination>,
+    /// Set the variable NAME to a stand-in, which becomes that secret in HTTPS requests to HOST
+    #[arg(long, value_name = "NAME@HOST", value_parser = secret::binding)]
+    secret: Vec<(String, SecretRule)>,
     /// The limit on incoming traffic, in bits a second, such as 100M [default: the daemon's]
     #[arg(long, value_name = "RATE")]
     ingress_bandwidth: Option<Quantity>,
@@ -177,6 +181,10 @@ impl SandboxFlags {
         (spec.network.allow, spec.network.deny) = (self.allow.clone(), self.deny.clone());
         spec.network.ingress_bandwidth = self.ingress_bandwidth.clone();
         spec.network.egress_bandwidth = self.egress_bandwidth.clone();
+        for (variable, rule) in &self.secret {
+            spec.containers[0].env.insert(0, EnvVar::new(variable, rule.stand_in()));
+            spec.network.secrets.push(rule.clone());
+        }
         spec.shm_size = self.shm_size.clone();
         spec.disk_io.read_bps = self.disk_read_bps.clone();
         spec.disk_io.write_bps = self.disk_write_bps.clone();

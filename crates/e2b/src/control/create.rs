@@ -18,7 +18,7 @@ use serde_json::Value;
 use super::{
     describe::{self, JsonResponse},
     lifecycle::check_retention,
-    network,
+    network, proxy_rules,
     request::ApiRequest,
 };
 use crate::{
@@ -73,9 +73,6 @@ struct AutoResume {
 
 impl NewSandbox {
     fn attributes(&self, timeout: Duration) -> ApiResult<Attributes> {
-        if network::is_set(&self.iam) {
-            return Err(ApiError::unsupported("workload identity (iam)"));
-        }
         let mut attributes = Attributes {
             template: self.template.clone(),
             metadata: self.metadata.clone().unwrap_or_default(),
@@ -176,7 +173,10 @@ pub(super) async fn create(headers: HeaderMap, request: ApiRequest) -> JsonRespo
         app.resolve_template(namespace, &body.template).await?;
     let (declared, spec) = (create.spec.clone(), &mut create.spec);
     app.sizes.apply(spec, body.cpu_count, body.memory_mb)?;
-    network::apply(&attributes.egress, template_denials, &mut spec.network)?;
+    network::apply((&attributes.egress, &body.network), template_denials, &mut spec.network)?;
+    spec.network.identity_tokens.extend(proxy_rules::identity_tokens(&body.iam)?);
+    // A warm set's programs have started without the proxy's CA.
+    let lacks_trust = spec.network.decrypts() && !declared.network.trust_proxy;
     mount_volumes(&request, &attributes.volume_mounts, spec).await?;
     make_durable(spec);
     let is_as_declared = *spec == declared;
@@ -188,7 +188,7 @@ pub(super) async fn create(headers: HeaderMap, request: ApiRequest) -> JsonRespo
     // A disk limit cannot be added to a sandbox that exists.
     let lacks_disk_limit = app.settings.disk.is_some()
         && declared.containers[0].resources.limits.ephemeral_storage.is_none();
-    let can_claim = attributes.volume_mounts.is_empty() && !lacks_disk_limit;
+    let can_claim = attributes.volume_mounts.is_empty() && !lacks_disk_limit && !lacks_trust;
     let entry = match warm_set.filter(|_| can_claim) {
         Some(set) => app.claim_warm(set, create, attributes, is_as_declared).await,
         None => app.create_cold(create, attributes).await,

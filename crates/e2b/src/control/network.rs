@@ -4,7 +4,10 @@ use axum::http::{StatusCode, uri::Authority};
 use cubelet_sandbox_core::spec::{Destination, NetworkSpec, Target};
 use serde_json::Value;
 
-use super::request::{ApiRequest, Found, deserialize};
+use super::{
+    proxy_rules,
+    request::{ApiRequest, Found, deserialize},
+};
 use crate::{
     attributes::{Egress, Ingress},
     envd,
@@ -13,24 +16,12 @@ use crate::{
 
 const EVERYTHING: &str = "0.0.0.0/0";
 
-/// Whether an option has any value other than null.
-pub(super) fn is_set(option: &Value) -> bool {
-    match option {
-        Value::Null => false,
-        Value::Object(fields) => fields.values().any(is_set),
-        _ => true,
-    }
-}
-
-/// Reads the egress options. Those that Cubelet lacks are refused: ignoring them would send traffic
-/// in a way that the caller has ruled out.
+/// Reads the egress options, without what a caller must not be shown again.
 pub(super) fn egress(field: &str, network: &Value) -> ApiResult<Egress> {
-    let unsupported =
-        [("rules", "rules that transform requests"), ("egressProxy", "an egress proxy")];
-    match unsupported.into_iter().find(|(name, _)| is_set(&network[name])) {
-        Some((name, what)) => Err(ApiError::unsupported(format_args!("{what} (network.{name})"))),
-        None => deserialize::<Option<_>>(field, network).map(Option::unwrap_or_default),
-    }
+    let mut egress: Egress = deserialize::<Option<_>>(field, network)?.unwrap_or_default();
+    egress.egress_proxy.iter_mut().for_each(|proxy| _ = proxy.remove("password"));
+    egress.rules.iter_mut().for_each(proxy_rules::hide_randomized);
+    Ok(egress)
 }
 
 pub(super) fn ingress(network: &Value) -> ApiResult<Ingress> {
@@ -61,7 +52,7 @@ fn destinations(field: &str, list: &Option<Vec<String>>) -> ApiResult<Vec<Destin
 /// Replaces the caller's rules, and keeps the first `template_denials`, which are the operator's.
 /// What a caller allows is an exception to denials, and opens nothing that is closed by default.
 pub(super) fn apply(
-    egress: &Egress,
+    (egress, given): (&Egress, &Value),
     template_denials: usize,
     spec: &mut NetworkSpec,
 ) -> ApiResult<()> {
@@ -78,16 +69,24 @@ pub(super) fn apply(
     if egress.allow_internet_access == Some(false) {
         spec.deny.push(EVERYTHING.parse()?);
     }
+    proxy_rules::apply(given, spec)?;
+    // The caller's own denials are not about the server that it has named.
+    let is_callers =
+        egress.egress_proxy.is_some() && template_denials == 0 && !spec.deny.is_empty();
+    allowed
+        .extend(spec.socks_proxy.iter().filter(|_| is_callers).flat_map(|it| it.address.parse()));
     spec.except = allowed;
     Ok(())
 }
 
 pub(super) async fn update(Found(entry): Found, request: ApiRequest) -> ApiResult<StatusCode> {
-    let egress = egress("", &request.json()?)?;
+    let given = request.json()?;
+    let egress = egress("", &given)?;
     let (_guard, entry) = request.app.lock_sandbox(entry.id()).await?;
     let (mut attributes, mut network) =
         (entry.attributes.clone(), entry.sandbox.spec.network.clone());
-    apply(&egress, attributes.template_denials, &mut network)?;
+    attributes.egress.remove_proxy_rules(&mut network);
+    apply((&egress, &given), attributes.template_denials, &mut network)?;
     attributes.egress = egress;
     request.app.edit(&entry, attributes, move |spec| spec.network = network.clone()).await?;
     Ok(StatusCode::NO_CONTENT)
@@ -100,7 +99,7 @@ mod tests {
     use super::*;
 
     fn rules(network: Value, spec: &mut NetworkSpec, denials: usize) -> ApiResult<Value> {
-        apply(&egress("", &network)?, denials, spec).map(|()| json!(spec))
+        apply((&egress("", &network)?, &network), denials, spec).map(|()| json!(spec))
     }
 
     #[test]

@@ -10,8 +10,8 @@ use axum::{
 };
 
 use super::{
-    builds, create, describe, lifecycle, list, logs, metrics, middleware, network,
-    request::ApiRequest, snapshots, templates, uploads, volumes,
+    builds, create, describe, lifecycle, list, logs, metrics, middleware, network, proxy_rules,
+    request::ApiRequest, secrets, snapshots, templates, uploads, volumes,
 };
 use crate::{app::App, error::ApiError, monitoring};
 
@@ -32,6 +32,11 @@ pub(crate) fn router(app: &Arc<App>, public_metrics: bool) -> Router {
         .fallback(unsupported)
         .layer(authenticated)
         .route(uploads::ROUTE, put(uploads::receive).fallback(other.clone()))
+        .route("/.well-known/jwks.json", get(proxy_rules::key_set).fallback(other.clone()))
+        .route(
+            "/.well-known/openid-configuration",
+            get(proxy_rules::discovery).fallback(other.clone()),
+        )
         .route("/health", get(monitoring::health).fallback(other.clone()))
         .route("/healthz", get(monitoring::health).fallback(other.clone()))
         .route("/metrics", metrics.head(other.clone()).fallback(other))
@@ -54,6 +59,11 @@ fn endpoints(list_sandboxes: MethodRouter<Arc<App>>) -> Router<Arc<App>> {
         .route("/sandboxes/{id}/metrics", get(metrics::history))
         .route("/sandboxes/{id}/snapshots", post(snapshots::take))
         .route("/sandboxes/{id}/fork", post(snapshots::fork))
+        .route("/secrets", get(secrets::list).post(secrets::create))
+        .route(
+            "/secrets/{secret}",
+            get(secrets::info).post(secrets::update).delete(secrets::delete),
+        )
         .route("/volumes", get(volumes::list).post(volumes::create))
         .route("/volumes/{id}", get(volumes::info).delete(volumes::delete))
         .route("/teams/{id}/metrics", get(metrics::team))

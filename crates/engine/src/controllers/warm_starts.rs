@@ -84,8 +84,8 @@ impl Recipe {
     }
 
     fn has_size_of(&self, snapshot: &Object) -> bool {
-        let theirs = as_snapshot(snapshot).and_then(|it| it.containers().next());
-        theirs.map(|it| &it.resources.limits) == Some(&self.source.containers[0].resources.limits)
+        let size = |it: &SandboxSpec| (it.containers[0].resources.clone(), it.network.trust_proxy);
+        as_snapshot(snapshot).is_some_and(|it| size(&it.status.source.spec) == size(&self.source))
     }
 }
 

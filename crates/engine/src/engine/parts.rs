@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use cubelet_egress::Proxy;
 use cubelet_sandbox_core::{
     Context, Result, Sandbox, Source, adapter::NetworkRequest, machine::Record,
 };
@@ -31,6 +32,7 @@ use crate::{
         volumes::VolumeController, warm_starts::WarmStartController,
     },
     drain::was_drained,
+    egress::Egress,
     host::{Host, describe_node},
     logs,
     node_stats::find_imagefs,
@@ -59,6 +61,7 @@ pub(super) struct Parts {
     pub(super) metrics: Arc<Metrics>,
     pub(super) stats: Arc<NodeStats>,
     pub(super) storage: Arc<Storage>,
+    pub(super) proxy: Arc<Proxy>,
     pub(super) log_watcher: logs::Watcher,
 
     pub(super) sandboxes: Arc<SandboxIndex>,
@@ -113,7 +116,9 @@ impl Parts {
         let (store, tasks) = (Arc::new(store), Tasks::default());
         let events = Arc::new(EventRecorder::new(&node.name));
         let metrics = Arc::new(Metrics::new());
-        let objects = Arc::new(ObjectRegistry::load(&contents, store.clone(), tasks.clone())?);
+        let key_file = settings.secrets_key_file.clone().unwrap_or(root.join("secrets.key"));
+        let objects =
+            Arc::new(ObjectRegistry::load(&contents, key_file, store.clone(), tasks.clone())?);
         let sandboxes = Arc::new(SandboxIndex::new(contents.epoch));
         let storage = Storage::new(settings.clone(), stats.clone());
         let persistent = PersistentVolumes::new(&root, storage.clone());
@@ -125,6 +130,12 @@ impl Parts {
         let rounds = |failed| {
             part! { Rounds(events, metrics, tasks), failed: failed, problems: Default::default() }
         };
+        let (bundle, issuer) = (settings.ca_bundle.clone(), settings.identity_issuer.clone());
+        let proxy = Arc::new(Proxy::new(root.join("egress"), bundle, issuer));
+        let interception = adapters.network.intercept(part! {
+            Egress(proxy, tasks), sandboxes: Arc::downgrade(&sandboxes),
+                objects: Arc::downgrade(&objects)
+        });
         restore_network(&adapters, &records).await?;
 
         // Sandboxes.
@@ -138,9 +149,9 @@ impl Parts {
         };
         let workflows = part! {
             WorkflowContext(root, settings, adapters, node, capacity, storage, images, volumes,
-                objects, metrics), permits: Semaphore::new(settings.max_concurrent_workflows)
+                objects, metrics, proxy), permits: Semaphore::new(settings.max_concurrent_workflows)
         };
-        let validator = part! { Validator(settings, adapters, objects) };
+        let validator = part! { Validator(settings, adapters, objects, interception) };
         let admission = part! {
             AdmissionControl(settings, node, capacity, stats, storage, store, sandboxes, drain,
                 metrics, tasks), admitting: Mutex::default()
@@ -219,7 +230,7 @@ impl Parts {
         let parts = part! {
             Self(settings, adapters, tasks, events, metrics, stats, storage, sandboxes,
                 runtime_events, drain, validator, admission, supervisor, objects, claims, volumes,
-                warm_starts, applier, deleter, images, cleanup, store),
+                warm_starts, proxy, applier, deleter, images, cleanup, store),
                 log_watcher: logs::Watcher::default(), root: Mutex::new(Some(locked_root))
         };
         let closing = parts.clone();

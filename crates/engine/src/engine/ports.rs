@@ -1,20 +1,14 @@
 //! Connections to the ports of sandboxes.
 
-use std::{
-    net::{Ipv4Addr, Ipv6Addr},
-    sync::Arc,
-    time::Duration,
-};
+use std::net::{Ipv4Addr, Ipv6Addr};
 
 use async_trait::async_trait;
-use cubelet_events::pacing::CpuBudget;
 use cubelet_sandbox_core::{Context, Error, ErrorKind, Result, adapter::Feature};
 use cubelet_service::{Connection, PortOptions, PortProxy, Ports, SandboxRef};
-use futures_util::FutureExt;
 use tokio::net::TcpStream;
 
 use super::{Engine, processes::require_not_paused};
-use crate::Handle;
+use crate::throttle::Purpose;
 
 #[async_trait]
 impl Ports for Engine {
@@ -44,21 +38,15 @@ impl PortProxy for Engine {
             };
             let stream = stream.set_nodelay(true).and_then(|()| TcpStream::from_std(stream));
             let stream = stream.context(|| format!("cannot connect to port {port}"))?;
-            let throttle = owner.workflows.port_throttles[usize::from(options.is_visitor)].clone();
-            let budget = Arc::new(move || cpu_budget(owner.clone()).boxed());
-            return Ok(Box::new(throttle.wrap(stream, budget, call)));
+            let purpose = if options.is_visitor { Purpose::Visitor } else { Purpose::Owner };
+            return Ok(Box::new(owner.throttle(stream, purpose, Some(call))));
         }
         let name = &sandbox.metadata.name;
         let message = format_args!("nothing in sandbox {name} accepts connections on port {port}");
         Err(Error::new(ErrorKind::Unavailable, message))
     }
-}
 
-async fn cpu_budget(owner: Handle) -> Option<CpuBudget> {
-    let limit_millis = owner.workflows.cpu_limit_millis(&owner.sandbox())?.try_into().ok()?;
-    let usage = owner.workflows.class().ok()?.runtime.usage(owner.id()).await;
-    Some(CpuBudget {
-        limit_millis,
-        used: Duration::from_nanos(usage.unwrap_or_default().cpu_nanos),
-    })
+    async fn identity_keys(&self) -> Result<(String, serde_json::Value)> {
+        self.parts.proxy.key_set().await
+    }
 }

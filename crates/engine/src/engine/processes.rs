@@ -10,6 +10,7 @@ use cubelet_sandbox_core::{
         FileCall, FileOperation, Guest, Input, Output, Process, ProcessId, TerminalSize,
     },
     log::Entry,
+    spec::SandboxSpec,
     status::{ContainerState, ContainerStatus},
 };
 use cubelet_service::{
@@ -18,7 +19,7 @@ use cubelet_service::{
 use futures_util::FutureExt;
 
 use super::Engine;
-use crate::{View, activity::OpenCall, if_supported, logs};
+use crate::{View, activity::OpenCall, if_supported, logs, workflow::trust_variables};
 
 /// The container of that name, or the first if the name is empty.
 fn select<'a>(sandbox: &'a Sandbox, name: &str) -> Result<&'a ContainerStatus> {
@@ -57,6 +58,14 @@ fn not_running(sandbox: &Sandbox, status: &ContainerStatus) -> Error {
     Error::precondition(format_args!("container {container} of sandbox {name} {why}"))
 }
 
+/// The variables that a command gets besides its container's, which may have started before the
+/// sandbox came to trust the proxy.
+fn command_env(spec: &SandboxSpec, container: &str) -> Vec<(String, String)> {
+    let own = spec.all_containers().find(|it| it.name == container).unwrap_or(&spec.containers[0]);
+    let trust = trust_variables(own).filter(|_| spec.network.trust_proxy);
+    trust.chain(spec.command_env.clone()).collect()
+}
+
 pub(super) fn require_not_paused(sandbox: &Sandbox) -> Result<()> {
     let name = &sandbox.metadata.name;
     match sandbox.status.paused {
@@ -87,7 +96,7 @@ impl Processes for Engine {
             self.require(target, Feature::Terminals)?;
         }
         let mut command = command.clone();
-        command.env.splice(..0, self.sandbox(target)?.spec.command_env.clone());
+        command.env.splice(..0, command_env(&self.sandbox(target)?.spec, container));
         let (guest, command) = (&self.guest(target)?, &command);
         let start = |run| async move { guest.exec(&run, command).await };
         let call = self.wake(target).await?;
@@ -168,7 +177,7 @@ impl BackgroundProcesses for Engine {
     ) -> Result<(BackgroundProcess, BoxStream<Result<Output>>)> {
         background.validate()?;
         self.require(target, Feature::BackgroundProcesses)?;
-        background.command.env.splice(..0, self.sandbox(target)?.spec.command_env.clone());
+        background.command.env.splice(..0, command_env(&self.sandbox(target)?.spec, container));
         let (guest, background) = (&self.guest(target)?, &background);
         let start = |run| async move { guest.background()?.start(&run, background).await };
         let call = self.wake(target).await?;

@@ -1,16 +1,17 @@
 //! The objects other than sandboxes: sets, templates, claims, snapshots, volumes, ConfigMaps and
 //! Secrets.
 
+mod sealing;
 mod table;
 
-use std::{future::ready, sync::Arc};
+use std::{future::ready, path::PathBuf, sync::Arc};
 
 use cubelet_sandbox_core::{
     Context, Error, ErrorKind, Metadata, Result, SandboxId,
     adapter::{BoxStream, RegistryLogin},
     launch::{Data, DataKind},
     object::{Body, Kind, Object, ObjectKey, PodTemplate, Set, Snapshot, SnapshotPhase},
-    spec::Container,
+    spec::{Container, EGRESS_SECRET, SECRET_KEY},
 };
 use futures_util::{StreamExt, stream};
 use tokio::sync::{Mutex, Notify, RwLock};
@@ -35,9 +36,14 @@ pub(crate) struct ObjectRegistry {
 }
 
 impl ObjectRegistry {
-    pub(crate) fn load(contents: &Contents, store: Arc<Store>, tasks: Tasks) -> Result<Self> {
+    pub(crate) fn load(
+        contents: &Contents,
+        key_file: PathBuf,
+        store: Arc<Store>,
+        tasks: Tasks,
+    ) -> Result<Self> {
         Ok(Self {
-            table: Table::load(contents)?,
+            table: Table::load(contents, key_file, &store)?,
             store,
             tasks,
             editor: Mutex::default(),
@@ -72,10 +78,23 @@ impl ObjectRegistry {
             DataKind::ConfigMap => Kind::ConfigMap,
             DataKind::Secret => Kind::Secret,
         };
-        match &self.get(&ObjectKey::new(kind, namespace, name))?.body {
+        let object = self.get(&ObjectKey::new(kind, namespace, name))?;
+        match &object.body {
+            Body::Secret(_) if object.metadata.labels.contains_key(EGRESS_SECRET) => None,
             Body::ConfigMap(values) | Body::Secret(values) => Some(values.data.clone()),
             _ => None,
         }
+    }
+
+    /// The value of a Secret that only the egress proxy reads.
+    pub(crate) fn egress_secret(&self, namespace: &str, name: &str) -> Option<Vec<u8>> {
+        let object = self.get(&ObjectKey::new(Kind::Secret, namespace, name))?;
+        let Body::Secret(values) = &object.body else { return None };
+        values
+            .data
+            .get(SECRET_KEY)
+            .filter(|_| object.metadata.labels.contains_key(EGRESS_SECRET))
+            .cloned()
     }
 
     /// The registry logins in a namespace's Secrets.

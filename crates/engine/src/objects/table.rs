@@ -2,6 +2,7 @@
 
 use std::{
     collections::{BTreeMap, HashMap},
+    path::PathBuf,
     sync::Arc,
 };
 
@@ -12,12 +13,14 @@ use cubelet_sandbox_core::{
 use parking_lot::Mutex;
 use tokio::sync::{MutexGuard, watch};
 
+use super::sealing::{Sealer, needs_sealing};
 use crate::{
     Store, now,
     store::{Contents, Transaction},
 };
 
 const KEY_PREFIX: &str = "object/";
+const SEALED_PREFIX: &str = "sealed/";
 const MAX_OBJECTS: usize = 10_000;
 /// Each claim leaves a record for a while, so there are far more of those.
 const MAX_CLAIMS: usize = 100_000;
@@ -29,13 +32,46 @@ type Changes = BTreeMap<ObjectKey, Option<Arc<Object>>>;
 pub(super) struct Table {
     kinds: Mutex<HashMap<Kind, BTreeMap<ObjectKey, Arc<Object>>>>,
     pub(super) changed: watch::Sender<()>,
+    sealer: Arc<Sealer>,
 }
 
 impl Table {
-    pub(super) fn load(contents: &Contents) -> Result<Self> {
-        let (table, objects) = (Self::default(), contents.read::<Arc<Object>>(KEY_PREFIX)?);
-        table.publish(objects.into_iter().map(|object| (object.key(), Some(object))).collect());
+    pub(super) fn load(contents: &Contents, key_file: PathBuf, store: &Store) -> Result<Self> {
+        let table = Self { sealer: Sealer::new(key_file).into(), ..Self::default() };
+        let keyed = |object: Arc<Object>| (object.key(), Some(object));
+        for sealed in contents.read::<String>(SEALED_PREFIX)? {
+            table.publish([keyed(table.sealer.open(&sealed)?.into())].into());
+        }
+        let plain = contents.read::<Arc<Object>>(KEY_PREFIX)?;
+        // Root format 1 has Secrets in the clear. On a full disk they stay so until the next start.
+        let bare: Changes =
+            plain.iter().filter(|it| needs_sealing(it)).cloned().map(keyed).collect();
+        if !bare.is_empty() && table.sealer.key(true).is_ok() {
+            drop(store.save(table.transaction(&bare)));
+        }
+        table.publish(plain.into_iter().map(keyed).collect());
         Ok(table)
+    }
+
+    fn transaction(&self, changes: &Changes) -> Transaction {
+        let mut transaction = Transaction::default();
+        for (ObjectKey { kind, namespace, name, .. }, object) in changes {
+            let key = |prefix| format!("{prefix}{kind}/{namespace}/{name}");
+            if *kind == Kind::Secret || object.is_none() {
+                transaction.delete(key(KEY_PREFIX));
+            }
+            if *kind == Kind::Secret {
+                transaction.delete(key(SEALED_PREFIX));
+            }
+            match object {
+                Some(object) if needs_sealing(object) => {
+                    transaction.put(key(SEALED_PREFIX), &self.sealer.seal(object));
+                }
+                Some(object) => transaction.put(key(KEY_PREFIX), object),
+                None => {}
+            }
+        }
+        transaction
     }
 
     pub(super) fn get(&self, key: &ObjectKey) -> Option<Arc<Object>> {
@@ -139,7 +175,10 @@ impl<'a> Edit<'a> {
     /// Like [`Self::commit`], in one transaction with `others`.
     pub(crate) async fn commit_with(&mut self, mut others: Transaction) -> Result<()> {
         let changes = std::mem::take(&mut self.changes);
-        others.extend(transaction(&changes));
+        if changes.values().flatten().any(|object| needs_sealing(object)) {
+            self.table.sealer.make_key().await?;
+        }
+        others.extend(self.table.transaction(&changes));
         if !others.is_empty() {
             self.store.commit(others).await?;
             self.table.publish(changes);
@@ -150,22 +189,10 @@ impl<'a> Edit<'a> {
     /// Publishes changes that follow from what is durable already, and stores them without waiting.
     pub(crate) fn save(&mut self) {
         if !self.changes.is_empty() {
-            drop(self.store.save(transaction(&self.changes)));
+            drop(self.store.save(self.table.transaction(&self.changes)));
             self.table.publish(std::mem::take(&mut self.changes));
         }
     }
-}
-
-fn transaction(changes: &Changes) -> Transaction {
-    let mut transaction = Transaction::default();
-    for (ObjectKey { kind, namespace, name, .. }, object) in changes {
-        let key = format!("{KEY_PREFIX}{kind}/{namespace}/{name}");
-        match object {
-            Some(object) => transaction.put(key, object),
-            None => transaction.delete(key),
-        }
-    }
-    transaction
 }
 
 #[cfg(test)]

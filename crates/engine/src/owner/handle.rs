@@ -6,6 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use cubelet_events::pacing::CpuBudget;
 use cubelet_sandbox_core::{
     Error, ErrorKind, Metadata, Name, Result, Sandbox, SandboxId, Timestamp,
     adapter::{Attempt, Process},
@@ -13,13 +14,17 @@ use cubelet_sandbox_core::{
     spec::SandboxSpec,
 };
 use cubelet_service::Created;
-use futures_util::future::join_all;
-use tokio::sync::{mpsc, oneshot, watch};
+use futures_util::{FutureExt, future::join_all};
+use tokio::{
+    net::TcpStream,
+    sync::{mpsc, oneshot, watch},
+};
 use tracing::Span;
 
 use crate::{
     activity::OpenCall,
     stopped,
+    throttle::{Purpose, Throttled},
     workflow::{Footprint, Workflows},
 };
 
@@ -96,6 +101,17 @@ impl Handle {
 
     pub(crate) fn id(&self) -> SandboxId {
         self.workflows.id
+    }
+
+    /// Paces a connection by the sandbox's CPU limit. `call` stays open with it.
+    pub(crate) fn throttle(
+        &self,
+        stream: TcpStream,
+        purpose: Purpose,
+        call: Option<OpenCall>,
+    ) -> Throttled {
+        let (throttle, owner) = (self.workflows.throttles[purpose as usize].clone(), self.clone());
+        throttle.wrap(stream, Arc::new(move || cpu_budget(owner.clone()).boxed()), call)
     }
 
     /// Sends an input without waiting for its effects. An owner that has ended ignores it.
@@ -187,6 +203,15 @@ impl Handle {
         self.send(Input::Observed { generation, report }).await;
         answered
     }
+}
+
+async fn cpu_budget(owner: Handle) -> Option<CpuBudget> {
+    let limit_millis = owner.workflows.cpu_limit_millis(&owner.sandbox())?.try_into().ok()?;
+    let usage = owner.workflows.class().ok()?.runtime.usage(owner.id()).await;
+    Some(CpuBudget {
+        limit_millis,
+        used: Duration::from_nanos(usage.unwrap_or_default().cpu_nanos),
+    })
 }
 
 /// Starts the deletion of sandboxes, and returns once the view of each shows that.

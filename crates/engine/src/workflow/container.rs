@@ -19,7 +19,6 @@ use cubelet_service::WARM_START;
 use super::Workflows;
 use crate::{
     Step, blocking,
-    host::CA_BUNDLE,
     layout::{make_private_dir, write_file},
     logs, stopped,
     volumes::VolumePath,
@@ -224,8 +223,9 @@ impl Workflows {
         let mut ours: Vec<_> = ["hostname", "hosts", "resolv.conf"]
             .map(|name| host(&files.join(name).mounted(), &format!("/etc/{name}"), read_only))
             .into();
-        let bundle = self.context.settings.ca_bundle.as_ref();
-        ours.extend(bundle.map(|bundle| host(bundle, CA_BUNDLE, true)));
+        for path in self.trust_paths(sandbox) {
+            ours.push(host(&self.trust_file(path).await?, path, true));
+        }
         if !container.termination_message_path.is_empty() {
             let file = files.join(message_file(container)).mounted();
             ours.push(host(&file, &container.termination_message_path, false));

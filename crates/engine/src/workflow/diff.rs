@@ -8,8 +8,7 @@ use cubelet_sandbox_core::{
     spec::Container,
 };
 
-use super::Workflows;
-use crate::host::CA_BUNDLE;
+use super::{Workflows, trust};
 
 /// What every container is given if its image lacks it.
 const PROVIDED: [&str; 7] =
@@ -23,8 +22,8 @@ impl Workflows {
         snapshot: Option<SandboxId>,
     ) -> Result<Vec<DiffEntry>> {
         let volumes = container.volume_mounts.iter().map(|mount| mount.mount_path.as_str());
-        let bundle = self.context.settings.ca_bundle.as_ref().map(|_| CA_BUNDLE);
-        let own = volumes.chain(bundle).chain([container.termination_message_path.as_str()]);
+        let own =
+            volumes.chain(trust::all_paths()).chain([container.termination_message_path.as_str()]);
         let provided = Vec::from_iter(PROVIDED.into_iter().chain(own).map(Path::new));
 
         // Backwards, so that a directory is judged after what is in it.

@@ -9,6 +9,7 @@ mod pull_context;
 mod setup;
 mod snapshot_memory;
 mod timer;
+mod trust;
 mod update;
 mod volumes;
 
@@ -32,7 +33,7 @@ use futures_util::{FutureExt, TryFutureExt, future::BoxFuture};
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 
-pub(crate) use self::{disks::Footprint, timer::step_span};
+pub(crate) use self::{disks::Footprint, timer::step_span, trust::trust_variables};
 use self::{disks::SandboxDisks, timer::StepTimer};
 use crate::{
     Adapters, Capacity, ImageCollector, Metrics, ObjectRegistry, RuntimeClass, Settings, Storage,
@@ -81,6 +82,7 @@ pub(crate) struct WorkflowContext {
     pub(crate) volumes: Arc<VolumeController>,
     pub(crate) objects: Arc<ObjectRegistry>,
     pub(crate) metrics: Arc<Metrics>,
+    pub(crate) proxy: Arc<cubelet_egress::Proxy>,
     pub(crate) root: PathBuf,
     /// One permit for each of `maxConcurrentWorkflows`.
     pub(crate) permits: Semaphore,
@@ -94,8 +96,8 @@ pub(crate) struct Workflows {
     pub(crate) timer: StepTimer,
     /// `None` until the cluster has sent them, and for a sandbox that is no pod of a cluster.
     pub(crate) pod_resources: Mutex<Option<Arc<PodResources>>>,
-    /// For the connections of the owner, and for those of visitors.
-    pub(crate) port_throttles: [Arc<Throttle>; 2],
+    /// One for each [`Purpose`](crate::throttle::Purpose).
+    pub(crate) throttles: [Arc<Throttle>; 3],
     pub(crate) activity: Arc<Activity>,
     context: Arc<WorkflowContext>,
     state: Mutex<WorkflowState>,
@@ -124,7 +126,7 @@ impl Workflows {
                 uses_volumes: !sandbox.status.phase.is_terminal(),
                 last_start: Instant::now(),
             }),
-            port_throttles: Default::default(),
+            throttles: Default::default(),
             activity: Arc::default(),
             log_pacer: logs::Pacer::default(),
             layout,
@@ -151,6 +153,9 @@ impl Workflows {
         };
         let mut node = Node::clone(&self.context.node);
         node.ip = sandbox.status.ip.and_then(address_towards);
+        if self.needs_ca_bundle(&sandbox.spec) {
+            node.environment.extend(trust_variables(&Default::default()));
+        }
         resolve(LaunchContext::new(sandbox, &node, &lookup))
     }
 
@@ -229,7 +234,11 @@ impl Workflows {
                 done(async move { self.acquire_image(&sandbox, container).await.map(drop) })
             }
             Task::ApplyUpdate { limits, rules } => {
-                done(async move { self.apply_update(&sandbox, limits, rules).await })
+                let before = machine.sandbox().clone();
+                done(async move {
+                    self.add_trust(&before, &sandbox).await?;
+                    self.apply_update(&sandbox, limits, rules).await
+                })
             }
             Task::RunAction { container, attempt, purpose } => {
                 done(async move { self.run_action(&sandbox, container, attempt, purpose).await })

@@ -96,4 +96,21 @@ schema!(pub(super) NETWORK = "network" {
     optional("mode", Enum("Routed None", "")),
     optional("allow deny except", List(&Parsed(scalar::model::<Destination>))),
     optional("ingressBandwidth egressBandwidth", Quantity),
+    optional("headerRules", List(&Map(&HEADER_RULE))),
+    optional("secrets", List(&Map(&SECRET_RULE))),
+    optional("identityTokens", TextMap),
+    optional("socksProxy", Map(&SOCKS_PROXY)),
+    optional("trustProxy", Boolean),
+});
+
+schema!(HEADER_RULE = "a header rule" {
+    required("host", Text), required("headers", TextMap), optional("onlyIf", TextMap),
+});
+
+schema!(SECRET_RULE = "a secret of the network" { required("name host", Text), });
+
+schema!(SOCKS_PROXY = "socksProxy" {
+    required("address", Text),
+    optional("username password serverName caCert", Text),
+    optional("tls", Boolean),
 });

@@ -19,8 +19,8 @@ use async_trait::async_trait;
 use cubelet_sandbox_core::{
     Context, Error, Result, SandboxId,
     adapter::{
-        Attachment, ClusterPod, HostResource, HostResourceKind, Network, NetworkNamespace,
-        NetworkRequest, Traffic,
+        Attachment, ClusterPod, HostResource, HostResourceKind, Interceptor, Network,
+        NetworkNamespace, NetworkRequest, Traffic,
     },
 };
 use cubelet_tree::{Durability, write_atomic};
@@ -232,6 +232,10 @@ async fn blocking<T: Send + 'static>(
 
 #[async_trait]
 impl Network for ClusterNetwork {
+    fn intercept(&self, interceptor: Arc<dyn Interceptor>) -> Result<()> {
+        self.routed.intercept(interceptor)
+    }
+
     async fn restore(&self, attached: &[(SandboxId, NetworkRequest, Attachment)]) -> Result<()> {
         let (pods, routed): (Vec<_>, Vec<_>) =
             attached.iter().cloned().partition(|(_, request, _)| request.pod.is_some());

@@ -7,7 +7,7 @@ use ipnet::Ipv4Net;
 use super::shares::Shares;
 use crate::{
     dns,
-    interface_names::{MARK, Names},
+    interface_names::{MARK, Names, PROXY_MARK},
     netlink::{
         expression::{CONFIRMED, Field, Meter, NEW, Rule, Set, octets},
         nftables::{ChainKind, Hook, IPV4, IPV6, Table, Timeouts, Transaction},
@@ -186,6 +186,8 @@ impl Ruleset {
         let mut postrouting = vec![answered];
         postrouting.extend(of_sandbox(source).map(|rule| rule.jump(NEXT_HOPS)));
         postrouting.extend(first_packets().chain(forwarded));
+        // Each of the proxy's connections stands for one that a sandbox was admitted for.
+        postrouting.push(Rule::new().has_any(Field::Mark, PROXY_MARK).goto(ADMIT));
         vec![
             (ADMIT, ChainKind::Regular, admit),
             (ALL_TOGETHER, ChainKind::Regular, all_together),

@@ -1,13 +1,17 @@
 //! Answers sandboxes' lookups by asking the host's name servers, from the host.
 
 use std::{
+    collections::VecDeque,
     io,
     net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
     sync::Arc,
     time::Duration,
 };
 
-use cubelet_sandbox_core::{Result, SandboxId};
+use cubelet_sandbox_core::{
+    Error, ErrorKind, Result, SandboxId,
+    adapter::{Observation, ObservationKind},
+};
 use futures_util::{StreamExt, stream::FuturesUnordered};
 use hickory_proto::op::ResponseCode;
 use nix::sys::socket::{setsockopt, sockopt};
@@ -16,7 +20,7 @@ use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     net::{TcpListener, TcpSocket, TcpStream, UdpSocket},
     runtime::Handle,
-    sync::{OwnedSemaphorePermit, Semaphore},
+    sync::{OwnedSemaphorePermit, Semaphore, watch},
     task::{JoinSet, spawn_blocking},
     time::{Instant, sleep, timeout},
 };
@@ -26,7 +30,11 @@ use super::{
     message::{Answer, MAX_DATAGRAM, Query},
     rate_limit::RateLimiter,
 };
-use crate::{connections::Shares, interface_names::MARK};
+use crate::{
+    connections::Shares,
+    interface_names::MARK,
+    proxy::{ProxyRules, Slots},
+};
 
 /// Lookups and connections at once, for all sandboxes and for one.
 const MAX_IN_FLIGHT: usize = 512;
@@ -43,22 +51,35 @@ const RECEIVE_BUFFER: usize = 4 << 20;
 /// Closes with a reset, which leaves no socket of the host in `TIME_WAIT`.
 const NO_LINGER: libc::linger = libc::linger { l_onoff: 1, l_linger: 0 };
 
-/// A sandbox, as the forwarder knows it.
+/// How many of the proxy's lookups are remembered for a sandbox, and for how long.
+const MAX_CACHED: usize = 32;
+const CACHE_TTL: Duration = Duration::from_secs(5);
+
+/// A name's addresses and aliases.
+type Resolution = (Vec<Ipv4Addr>, Vec<String>);
+
+/// A sandbox, as the forwarder and the proxy know it.
 pub(crate) struct Client {
     pub(crate) sandbox: SandboxId,
     rules: Mutex<Arc<NameRules>>,
     slots: Arc<Semaphore>,
     limiter: RateLimiter,
+    pub(crate) proxy_rules: watch::Sender<Arc<ProxyRules>>,
+    pub(crate) proxy_slots: Slots,
+    resolved: Mutex<VecDeque<(Instant, String, Resolution)>>,
 }
 
 impl Client {
-    pub(crate) fn new(sandbox: SandboxId, rules: Arc<NameRules>) -> Self {
+    pub(crate) fn new(sandbox: SandboxId, rules: Arc<NameRules>, proxy: Arc<ProxyRules>) -> Self {
         let slots = Arc::new(Semaphore::new(MAX_IN_FLIGHT_EACH));
-        Self { sandbox, rules: rules.into(), slots, limiter: RateLimiter::default() }
+        let (limiter, proxy_slots, resolved) = Default::default();
+        let (rules, proxy_rules) = (rules.into(), watch::Sender::new(proxy));
+        Self { sandbox, rules, slots, limiter, proxy_rules, proxy_slots, resolved }
     }
 
-    pub(crate) fn set_rules(&self, rules: Arc<NameRules>) {
+    pub(crate) fn set_rules(&self, rules: Arc<NameRules>, proxy: Arc<ProxyRules>) {
         *self.rules.lock() = rules;
+        self.proxy_rules.send_replace(proxy);
     }
 
     fn rules(&self) -> Arc<NameRules> {
@@ -75,6 +96,9 @@ pub(crate) trait Backend: Send + Sync + 'static {
 
     /// The lookups allowed in a second. Does not block.
     fn lookup_rate(&self) -> Shares;
+
+    /// Does not block.
+    fn observe(&self, sandbox: SandboxId, observation: Observation);
 
     /// Puts a name's addresses in the firewall, under the sandbox's current rules. May block.
     fn apply_answer_to_firewall(
@@ -217,6 +241,7 @@ impl Permit {
     async fn resolve(&self, query: &Query, transport: Transport) -> Result<Vec<u8>, ResponseCode> {
         // "No such name" lets a resolver go on to its next search domain at once.
         if !self.client.rules().resolves(&query.name, &[]) {
+            self.observe(query, &[], false);
             return Err(ResponseCode::NXDomain);
         }
         let conf = match self.backend.upstream().fresh() {
@@ -226,7 +251,9 @@ impl Permit {
         let answer =
             ask_any(&conf.servers, query, transport).await.ok_or(ResponseCode::ServFail)?;
         let rules = self.client.rules();
-        if !rules.resolves(&query.name, &answer.aliases) {
+        let resolves = rules.resolves(&query.name, &answer.aliases);
+        self.observe(query, &answer.aliases, resolves);
+        if !resolves {
             return Err(ResponseCode::NXDomain);
         }
         if !rules.entries_for(&query.name, &answer.addresses).is_empty() {
@@ -245,6 +272,17 @@ impl Permit {
         Ok(answer.message)
     }
 
+    fn observe(&self, query: &Query, aliases: &[String], resolves: bool) {
+        if !query.is_companion() {
+            let names =
+                Vec::from_iter([&query.name].into_iter().chain(aliases).map(String::as_str));
+            let rule = self.client.proxy_rules.borrow().explain_lookup(&names, resolves);
+            let lookup =
+                Observation::new(ObservationKind::Lookup, &query.name, None, resolves, rule);
+            self.backend.observe(self.client.sandbox, lookup);
+        }
+    }
+
     async fn off_thread<T: Send + 'static>(
         &self,
         work: impl FnOnce(&dyn Backend) -> T + Send + 'static,
@@ -252,6 +290,33 @@ impl Permit {
         let backend = self.backend.clone();
         spawn_blocking(move || work(&*backend)).await.map_err(|_| ResponseCode::ServFail)
     }
+}
+
+/// Resolves a name for the proxy. As for the sandbox itself, a denied name is not asked for.
+pub(crate) async fn resolve(
+    backend: &dyn Backend,
+    client: &Client,
+    name: &str,
+) -> Result<Resolution> {
+    if !client.rules().resolves(name, &[]) {
+        return Err(Error::precondition(
+            client.proxy_rules.borrow().explain_lookup(&[name], false),
+        ));
+    }
+    let is_it = |(at, own, _): &&(Instant, String, _)| own == name && at.elapsed() < CACHE_TTL;
+    if let Some((.., known)) = client.resolved.lock().iter().find(is_it) {
+        return Ok(known.clone());
+    }
+    let query = Query::for_addresses(name).ok_or_else(|| Error::invalid("it is no host name"))?;
+    let _slot = client.slots.acquire().await.map_err(Error::internal)?;
+    sleep(client.limiter.delay(Instant::now(), backend.lookup_rate().each)).await;
+    let answer = ask_any(&backend.upstream().current().servers, &query, Transport::Udp).await;
+    let answer =
+        answer.ok_or_else(|| Error::new(ErrorKind::Unavailable, "no name server answers"))?;
+    let (found, mut resolved) = ((answer.addresses, answer.aliases), client.resolved.lock());
+    resolved.truncate(MAX_CACHED - 1);
+    resolved.push_front((Instant::now(), name.to_owned(), found.clone()));
+    Ok(found)
 }
 
 /// Asks the servers in order, going on to the next when one fails or is slow.
@@ -330,6 +395,10 @@ mod tests {
             unreachable!("nothing is looked up")
         }
 
+        fn observe(&self, _: SandboxId, _: Observation) {
+            unreachable!("nothing is looked up")
+        }
+
         fn apply_answer_to_firewall(&self, _: SandboxId, _: &str, _: &[Ipv4Addr]) -> Result<()> {
             unreachable!("nothing is looked up")
         }
@@ -337,7 +406,8 @@ mod tests {
 
     #[test]
     fn lookups_in_flight_are_bounded_for_each_sandbox_and_for_all() {
-        let client = |id| Arc::new(Client::new(SandboxId::from_bits(id), Arc::default()));
+        let client =
+            |id| Arc::new(Client::new(SandboxId::from_bits(id), Arc::default(), Arc::default()));
         let service = Service::new(Arc::new(Sandboxes((0..9).map(client).collect())));
         let flood = |sandbox: u8| -> Vec<Permit> {
             (0..100).filter_map(|_| service.admit(([192, 0, 2, sandbox], 1).into())).collect()

@@ -93,6 +93,21 @@ impl Query {
         Some(Self { name: rule_name(&question.name), metadata, question, received, edns })
     }
 
+    /// A query of our own for a name's addresses.
+    pub(super) fn for_addresses(name: &str) -> Option<Self> {
+        let mut message = Message::new(0, MessageType::Query, OpCode::Query);
+        message.metadata.recursion_desired = true;
+        let name = Name::from_labels(name.split('.').map(str::as_bytes)).ok()?;
+        message.add_query(op::Query::query(name, RecordType::A));
+        message.edns.insert(Edns::new()).set_max_payload(MAX_DATAGRAM);
+        Self::parse(&encode(&message))
+    }
+
+    /// Whether it only goes with a query for the name's IPv4 addresses.
+    pub(super) fn is_companion(&self) -> bool {
+        matches!(self.question.query_type, RecordType::AAAA | RecordType::HTTPS)
+    }
+
     /// The same question in a new message, so that nothing else of the sandbox's is passed on.
     pub(super) fn for_upstream(&self, id: u16) -> Vec<u8> {
         let mut message = Message::new(id, MessageType::Query, OpCode::Query);

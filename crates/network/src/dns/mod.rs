@@ -9,7 +9,7 @@ mod upstream;
 
 pub use self::upstream::host_resolver;
 pub(crate) use self::{
-    forwarder::{Backend, Client, Forwarder, Ports},
+    forwarder::{Backend, Client, Forwarder, Ports, resolve},
     rules::NameRules,
     upstream::Upstream,
 };

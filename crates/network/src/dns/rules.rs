@@ -4,7 +4,7 @@ use std::net::Ipv4Addr;
 
 use cubelet_sandbox_core::{
     adapter::NetworkRequest,
-    spec::{Destination, Target},
+    spec::{Destination, Target, host_matches},
 };
 
 use crate::policy::{self, DnsEntry, Tier};
@@ -18,10 +18,7 @@ struct NameRule {
 
 impl NameRule {
     fn matches(&self, name: &str) -> bool {
-        match self.pattern.strip_prefix('*') {
-            Some(suffix) => name.ends_with(suffix),
-            None => name == self.pattern,
-        }
+        host_matches(&self.pattern, name)
     }
 
     fn hides_name(&self) -> bool {

@@ -9,7 +9,7 @@ use super::sets;
 use crate::{
     dns,
     host::baseline::Baseline,
-    interface_names::MARK,
+    interface_names::{MARK, PROXY_MARK},
     netlink::{
         expression::{
             CONFIRMED, DESTINATION_TRANSLATED, ESTABLISHED_OR_RELATED, Field::*, NEW, RELATED,
@@ -36,6 +36,9 @@ const DOCKER_LINK_PREFIXES: [&str; 2] = ["docker", "br-"];
 
 const REFUSE: &str = "refuse";
 const DENIED: &str = "denied";
+const DIVERT: &str = "divert";
+const DENIED_BY_ADDRESS: &str = "denied_by_address";
+const TO_WEB: &str = "to_web";
 const TO_HOST: &str = "to_host";
 const TO_GUARDED: &str = "to_guarded";
 const TO_WORLD: &str = "to_world";
@@ -90,6 +93,26 @@ fn denied() -> Vec<Rule> {
     exceptions.chain([Rule::new().goto(REFUSE)]).collect()
 }
 
+/// For a port on which a name may open what the rules about addresses do not. The proxy judges that
+/// by the connection itself, so the addresses that lookups have opened do not count.
+fn to_web() -> Vec<Rule> {
+    let by_address = |tier| lookups(tier, &[Scope::Ranges]);
+    (by_address(Tier::Allow).map(Rule::accept))
+        .chain(by_address(Tier::Deny).map(|rule| rule.jump(DENIED_BY_ADDRESS)))
+        .chain(by_address(Tier::NodeAllow).map(Rule::accept))
+        .chain(policy::PRIVATE.map(|range| Rule::new().within(Destination, range).goto(DIVERT)))
+        .collect()
+}
+
+fn denied_by_address() -> Vec<Rule> {
+    let exceptions = lookups(Tier::Except, &[Scope::Ranges]).map(Rule::return_to_caller);
+    exceptions.chain([Rule::new().goto(DIVERT)]).collect()
+}
+
+fn if_diverted(set: Set, chain: &str) -> Rule {
+    member_of(with_port(Rule::new()), set).goto(chain)
+}
+
 fn port_maps() -> [Rule; 2] {
     [sets::BOUND_PORTS, sets::PORTS].map(|map| to_host(Rule::new()).in_map(map.key, map.name))
 }
@@ -107,6 +130,10 @@ impl Ruleset {
         Rule::new().is(OutLink, &self.link_prefix)
     }
 
+    fn diverted(&self) -> Rule {
+        over(Protocol::Tcp).is(InLink, &self.link_prefix).has_any(Mark, PROXY_MARK)
+    }
+
     fn lookup(&self, transport: Rule) -> Rule {
         (transport.is(Port, dns::PORT.to_be_bytes()).is(InLink, &self.link_prefix))
             .is(Destination, self.gateway().octets())
@@ -117,6 +144,10 @@ impl Ruleset {
         let (filter, nat) = (ChainKind::Filter, ChainKind::Nat);
         let refuse = vec![over(Protocol::Tcp).reset(), Rule::new().reject()];
         let closed_except = |scope| [tiers(&[scope]), vec![Rule::new().goto(REFUSE)]].concat();
+        let to_host = [vec![if_diverted(sets::DIVERT_ALL, DIVERT)], closed_except(Scope::Host)];
+        // QUIC is refused, so that its client falls back to TCP.
+        let divert =
+            vec![over(Protocol::Tcp).add_mark(PROXY_MARK).accept(), Rule::new().goto(REFUSE)];
         // With no forwarder and no fallback, a lookup must not reach a server on the host.
         let input = vec![self.lookup(with_port(Rule::new())).goto(REFUSE)];
         let mark_loopback = (Rule::new().within(Source, LOOPBACK))
@@ -131,7 +162,10 @@ impl Ruleset {
         vec![
             (REFUSE, ChainKind::Regular, refuse),
             (DENIED, ChainKind::Regular, denied()),
-            (TO_HOST, ChainKind::Regular, closed_except(Scope::Host)),
+            (DIVERT, ChainKind::Regular, divert),
+            (DENIED_BY_ADDRESS, ChainKind::Regular, denied_by_address()),
+            (TO_WEB, ChainKind::Regular, to_web()),
+            (TO_HOST, ChainKind::Regular, to_host.concat()),
             (TO_GUARDED, ChainKind::Regular, closed_except(Scope::Guarded)),
             (TO_WORLD, ChainKind::Regular, self.world()),
             ("sources", filter(Hook::Prerouting, BEFORE_TRACKING), self.sources()),
@@ -156,15 +190,18 @@ impl Ruleset {
     }
 
     /// The chains that last as long as this process, and that a flush does not remove.
-    pub(super) fn live(&self, forwarder: dns::Ports) -> Vec<Chain> {
+    pub(super) fn live(&self, forwarder: dns::Ports, proxy: Option<u16>) -> Vec<Chain> {
         let redirect = |protocol, port| {
             self.lookup(over(protocol)).dnat_to(SocketAddrV4::new(self.gateway(), port))
         };
-        let redirects =
-            [redirect(Protocol::Udp, forwarder.udp), redirect(Protocol::Tcp, forwarder.tcp)];
+        let mut redirects =
+            vec![redirect(Protocol::Udp, forwarder.udp), redirect(Protocol::Tcp, forwarder.tcp)];
+        redirects.extend(
+            proxy.map(|port| self.diverted().dnat_to(SocketAddrV4::new(self.gateway(), port))),
+        );
         let unchecked = vec![self.inbound().has_none(Mark, MARK).drop_packet()];
         vec![
-            ("dns", ChainKind::Nat(Hook::Prerouting, FORWARDER_TRANSLATION), redirects.into()),
+            ("dns", ChainKind::Nat(Hook::Prerouting, FORWARDER_TRANSLATION), redirects),
             ("unchecked", ChainKind::Filter(Hook::Prerouting, BEFORE_ROUTING + 1), unchecked),
         ]
     }
@@ -208,6 +245,11 @@ impl Ruleset {
         rules.extend(policy::UNROUTABLE.map(refuse));
         let guard = |range| Rule::new().within(Destination, range).goto(TO_GUARDED);
         rules.extend(policy::guarded(self.subnet).map(guard));
+        rules.push(member_of(over(Protocol::Tcp), sets::SOCKS_CLIENTS).add_mark(PROXY_MARK));
+        rules.extend([
+            if_diverted(sets::DIVERT_ALL, DIVERT),
+            if_diverted(sets::DIVERT_REFUSED, TO_WEB),
+        ]);
         rules.extend(tiers(&[Scope::Ranges, Scope::Names]));
         rules.extend(policy::PRIVATE.map(refuse));
         rules
@@ -242,6 +284,9 @@ impl Ruleset {
     fn ingress(&self) -> Vec<Rule> {
         let to_sandbox = || Rule::new().within(Destination, self.subnet);
         vec![
+            // With no proxy to take it, a diverted connection fails.
+            self.diverted().differs(Destination, self.gateway().octets()).goto(REFUSE),
+            self.diverted().has_none(ConnectionStatus, DESTINATION_TRANSLATED).goto(REFUSE),
             self.inbound().accept(),
             Rule::new().is(InLink, sets::padded_name("lo")).accept(),
             to_sandbox().has_any(ConnectionState, ESTABLISHED_OR_RELATED).add_mark(MARK).accept(),

@@ -51,12 +51,13 @@ impl Firewall {
         ruleset: Ruleset,
         node_rules: Vec<Member>,
         forwarder: dns::Ports,
+        proxy: Option<u16>,
     ) -> io::Result<Self> {
         let mut socket = Socket::netfilter()?;
         let live = Table { family: IPV4, name: format!("{}-live", names.table) };
         let mut transaction = Transaction::new();
         transaction.add_owned_table(&live);
-        for (name, entry, rules) in ruleset.live(forwarder) {
+        for (name, entry, rules) in ruleset.live(forwarder, proxy) {
             transaction.add_chain(&live, name, entry, &rules);
         }
         transaction.commit(&mut socket)?;

@@ -15,6 +15,7 @@ use crate::{
     },
     policy::{Clause, DnsEntry, Scope, Span, Tier},
     ports::{HostPort, Mapping},
+    proxy::Diversion,
 };
 
 /// An element, with the name of its set.
@@ -28,6 +29,11 @@ const fn map(name: &'static str, key: &'static [Field]) -> Set {
 pub(super) const SANDBOXES: Set = Set::new("sandboxes", &[InLink, Source]);
 /// The sandboxes whose lookups must not bypass the forwarder.
 pub(super) const FILTERED_DNS: Set = Set::new("filtered_dns", &[Source]);
+/// The sandboxes and ports whose connections go to the proxy: those that would be refused, or all.
+pub(super) const DIVERT_REFUSED: Set = Set::new("divert_refused", &[Source, Port]);
+pub(super) const DIVERT_ALL: Set = Set::new("divert_all", &[Source, Port]);
+/// The sandboxes whose allowed TCP goes to the proxy.
+pub(super) const SOCKS_CLIENTS: Set = Set::new("socks_clients", &[Source]);
 /// The protocols that rules with a port are about.
 pub(super) const TRANSPORTS: Set = Set::new("transports", &[Field::Protocol]);
 /// The links that the host had before Cubelet turned forwarding on.
@@ -62,6 +68,7 @@ pub(super) fn egress(tier: Tier, scope: Scope, with_port: bool) -> Set {
 pub(super) fn all() -> Vec<Set> {
     let mut sets =
         vec![SANDBOXES, FILTERED_DNS, TRANSPORTS, OLDER_LINKS, PORTS, FILTERED_PORTS, BOUND_PORTS];
+    sets.extend([DIVERT_REFUSED, DIVERT_ALL, SOCKS_CLIENTS]);
     for tier in Tier::ALL {
         for &scope in Scope::of(tier) {
             sets.extend([false, true].map(|with_port| egress(tier, scope, with_port)));
@@ -113,6 +120,15 @@ pub(crate) fn sandbox(link: &str, address: Ipv4Addr) -> Member {
 
 pub(crate) fn filtered_dns(address: Ipv4Addr) -> Member {
     member(FILTERED_DNS, address.octets().into())
+}
+
+pub(crate) fn diverted(address: Ipv4Addr, port: u16, diversion: Diversion) -> Member {
+    let set = if diversion == Diversion::All { DIVERT_ALL } else { DIVERT_REFUSED };
+    member(set, [address.octets(), padded_port(port)].concat())
+}
+
+pub(crate) fn socks_client(address: Ipv4Addr) -> Member {
+    member(SOCKS_CLIENTS, address.octets().into())
 }
 
 pub(crate) fn clause(from: Span, clause: &Clause) -> Member {

@@ -6,9 +6,18 @@ mod rules;
 mod sandboxes;
 mod setup;
 
-use std::{collections::HashMap, net::Ipv4Addr, path::PathBuf, sync::Arc};
+use std::{
+    collections::HashMap,
+    net::Ipv4Addr,
+    path::PathBuf,
+    sync::{Arc, OnceLock},
+};
 
-use cubelet_sandbox_core::{InstanceId, Result, SandboxId};
+use cubelet_sandbox_core::{
+    InstanceId, Result, SandboxId,
+    adapter::{Interceptor, NetworkRequest, Observation},
+};
+use ipnet::Ipv4Net;
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
 
@@ -16,10 +25,12 @@ pub(crate) use self::sandboxes::AttachOutcome;
 use crate::{
     Settings,
     connections::{ConnectionLimiter, Shares},
-    dns::{Backend, Client, Upstream},
+    dns::{Backend, Client, NameRules, Upstream},
     interface_names::Names,
-    lease::Phase,
+    lease::{Egress, Phase},
     netlink::Socket,
+    policy::DnsEntry,
+    proxy::ProxyRules,
     state::NetworkState,
 };
 
@@ -28,6 +39,7 @@ pub(crate) struct Instance {
     pub(crate) settings: Settings,
     pub(crate) state: Mutex<NetworkState>,
     pub(crate) connections: Arc<ConnectionLimiter>,
+    pub(crate) interceptor: OnceLock<Arc<dyn Interceptor>>,
     dir: PathBuf,
     runtime: Handle,
     upstream: Upstream,
@@ -45,17 +57,36 @@ impl Instance {
             upstream: Upstream::new(&settings),
             settings,
             state: Mutex::default(),
+            interceptor: OnceLock::new(),
             dir,
             runtime: Handle::current(),
             clients: Mutex::default(),
             conntrack_socket: Mutex::default(),
         }
     }
+
+    fn egress(&self, request: &NetworkRequest, subnet: Ipv4Net) -> Egress {
+        let allow = &self.settings.allow;
+        let proxy = self.interceptor.get().map(|_| ProxyRules::new(request, allow));
+        Egress::new(request, subnet, NameRules::new(request, allow), proxy.unwrap_or_default())
+    }
+
+    /// The addresses that a sandbox's lookups have put under its rules.
+    pub(crate) fn dns_entries(&self, sandbox: SandboxId) -> Vec<DnsEntry> {
+        let mut state = self.state.lock();
+        state.get(sandbox).iter().flat_map(|it| it.egress.dns_entries.iter().copied()).collect()
+    }
 }
 
 impl Backend for Instance {
     fn client(&self, address: Ipv4Addr) -> Option<Arc<Client>> {
         self.clients.lock().get(&address).cloned()
+    }
+
+    fn observe(&self, sandbox: SandboxId, observation: Observation) {
+        if let Some(interceptor) = self.interceptor.get() {
+            interceptor.observe(sandbox, observation);
+        }
     }
 
     fn upstream(&self) -> &Upstream {

@@ -1,24 +1,23 @@
 //! Changing the rules of a sandbox that runs.
 
-use std::collections::HashSet;
+use std::{collections::HashSet, net::SocketAddrV4};
 
 use cubelet_sandbox_core::{Error, Result, SandboxId, adapter::NetworkRequest};
 use ipnet::Ipv4Net;
 
 use super::Instance;
 use crate::{
-    dns::{self, NameRules},
+    dns,
     firewall::sets::{self, Member},
     host::host_addresses,
-    lease::Egress,
     policy::{self, PolicyEvaluator, Tier},
+    proxy::WEB_PORTS,
     state::NetworkState,
     subnet,
 };
 
 impl Instance {
     pub(crate) fn set_rules(&self, sandbox: SandboxId, request: &NetworkRequest) -> Result<()> {
-        let name_rules = NameRules::new(request, &self.settings.allow);
         let mut state = self.state.lock();
         let subnet = state.subnet();
         let lease = state.get(sandbox).filter(|it| it.is_live());
@@ -26,8 +25,8 @@ impl Instance {
             .zip(lease)
             .ok_or_else(|| Error::precondition("the sandbox is not on the network"))?;
         let address = lease.address;
-        let new = lease.egress.replaced(Egress::new(request, subnet, name_rules), subnet);
-        let name_rules = new.names.clone();
+        let new = lease.egress.replaced(self.egress(request, subnet), subnet);
+        let (name_rules, proxy_rules) = (new.names.clone(), new.proxy.clone());
         let before = lease.members();
         let old = std::mem::replace(&mut lease.egress, new);
         let after = lease.members();
@@ -43,7 +42,7 @@ impl Instance {
             return Err(error);
         }
         if let Some(client) = self.clients.lock().get(&address) {
-            client.set_rules(name_rules);
+            client.set_rules(name_rules, proxy_rules);
         }
         self.cut_denied_flows(&mut state, sandbox, subnet)
     }
@@ -64,11 +63,19 @@ impl Instance {
             host: [host_addresses()?, vec![gateway]].concat(),
             subnet,
         };
+        let diverted = WEB_PORTS.map(|port| lease.egress.proxy.diversion(port).map(|_| port));
+        let by_address = PolicyEvaluator { dns_entries: [].into(), ..evaluator.clone() };
+        let proxy = state.running.as_ref().and_then(|it| it.proxy.as_ref());
+        let proxy = proxy.map(|it| SocketAddrV4::new(gateway, it.port));
         state.delete_flows(|flow| {
             let to = *flow.asked.ip();
             let port = (flow.is_tcp || flow.is_udp).then_some(flow.asked.port());
             let is_lookup = (to, port) == (gateway, Some(dns::PORT));
-            *flow.client.ip() == address && !is_lookup && !evaluator.permits(to, port)
+            // The proxy cuts its own.
+            let is_ours = is_lookup || Some(flow.server) == proxy;
+            let evaluator =
+                if port.is_some() && diverted.contains(&port) { &by_address } else { &evaluator };
+            *flow.client.ip() == address && !is_ours && !evaluator.permits(to, port)
         })
     }
 }

@@ -11,11 +11,12 @@ use cubelet_sandbox_core::{
 use super::Instance;
 use crate::{
     bandwidth::Bandwidth,
-    dns::{Client, NameRules},
+    dns::Client,
     firewall::sets,
-    lease::{Egress, Lease, Phase},
+    lease::{Lease, Phase},
     netlink::{Socket, conntrack, link},
     ports::{Mapping, Published},
+    proxy::ProxyRules,
     state::NetworkState,
     subnet,
     veth::Veth,
@@ -68,7 +69,6 @@ impl Instance {
         namespace: &NetworkNamespace,
         request: &NetworkRequest,
     ) -> Result<AttachOutcome> {
-        let rules = NameRules::new(request, &self.settings.allow);
         let mut state = self.state.lock();
         match state.get(sandbox) {
             Some(lease) if lease.is_live() => {
@@ -94,8 +94,8 @@ impl Instance {
         if state.stale_addresses.contains(&address) {
             return Ok(AttachOutcome::NeedsFlowCleanup);
         }
-        let mut lease = Lease::linked(address, &self.names, Egress::new(request, subnet, rules));
-        let rules = lease.egress.names.clone();
+        let mut lease = Lease::linked(address, &self.names, self.egress(request, subnet));
+        let client = Client::new(sandbox, lease.egress.names.clone(), lease.egress.proxy.clone());
         let ports = reserve_ports(&mut state, &mut lease, &request.ports)?;
         let (members, mappings) = (lease.members(), lease.mappings().collect::<Vec<_>>());
         state.insert(sandbox, lease);
@@ -108,7 +108,7 @@ impl Instance {
         let uplink_mtu = state.running.as_ref().map(|running| running.mtu);
         drop(state);
 
-        self.clients.lock().insert(address, Arc::new(Client::new(sandbox, rules)));
+        self.clients.lock().insert(address, Arc::new(client));
         let gateway = subnet::gateway(subnet);
         let mtu = self.settings.mtu.or(uplink_mtu).unwrap_or_default();
         let bandwidth = Bandwidth::new(request, &self.settings);
@@ -183,7 +183,8 @@ impl Instance {
             .and_then(|mut socket| link::delete(&mut socket, &links, self.names.number))
             .context(|| "cannot delete a sandbox's link")?;
         for address in addresses {
-            self.clients.lock().remove(address);
+            let client = self.clients.lock().remove(address);
+            client.iter().for_each(|it| it.set_rules(Arc::default(), ProxyRules::closed().into()));
         }
 
         let mut state = self.state.lock();

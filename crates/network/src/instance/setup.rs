@@ -14,13 +14,14 @@ use ipnet::Ipv4Net;
 
 use super::{Instance, repair};
 use crate::{
-    dns::{self, Client, Forwarder, NameRules},
+    dns::{self, Client, Forwarder},
     firewall::{self, Firewall, Inherited, Ruleset, foreign, legacy, sets},
     host::{self, explain_nftables, forwarding, lock::MachineLock, routing, transit},
-    lease::{Egress, Lease},
+    lease::Lease,
     netlink::{Socket, link, routing_socket},
     policy::{self, Tier},
     ports::{Mapping, Published},
+    proxy::Listener,
     state::{NetworkState, Running},
     subnet, veth,
     watch::Notifications,
@@ -70,6 +71,11 @@ impl Instance {
         routing::install(socket, names, subnet).context(|| format!("cannot route {subnet}"))?;
         let forwarder = Forwarder::start(&self.runtime, gateway, self.clone())
             .context(|| format!("cannot serve DNS on {gateway}"))?;
+        let proxy = self
+            .interceptor
+            .get()
+            .map(|it| Listener::start(&self.runtime, subnet, self.clone(), it.clone()));
+        let proxy = proxy.transpose().context(|| format!("cannot serve the proxy on {gateway}"))?;
         let ruleset = Ruleset {
             link_prefix: names.link_prefix.clone(),
             subnet,
@@ -80,8 +86,14 @@ impl Instance {
             .context(|| "cannot keep the host from forwarding for others")?;
         let clauses = policy::clauses(Tier::NodeAllow, &self.settings.allow, subnet);
         let node_rules = clauses.iter().map(|clause| sets::clause(subnet.into(), clause)).collect();
-        let mut firewall = Firewall::start(names, ruleset, node_rules, forwarder.ports)
-            .map_err(explain_nftables)?;
+        let mut firewall = Firewall::start(
+            names,
+            ruleset,
+            node_rules,
+            forwarder.ports,
+            proxy.as_ref().map(|it| it.port),
+        )
+        .map_err(explain_nftables)?;
         // Listening starts before anything is read, so that no change falls in between.
         let notifications =
             Notifications::open(firewall.socket()).context(|| "cannot watch the firewall")?;
@@ -91,7 +103,8 @@ impl Instance {
             tracing::warn!(%error, "cannot let sandboxes through the legacy iptables rules");
         }
         let mtu = routing::uplink_mtu(socket).context(|| "cannot find the uplink's MTU")?;
-        state.running = Some(Running { firewall, mtu, watcher: None, _forwarder: forwarder });
+        state.running =
+            Some(Running { firewall, mtu, watcher: None, _forwarder: forwarder, proxy });
         self.connections.set_subnet(Some(subnet))?;
         state.rewrite()?;
         if let Some(running) = &mut state.running {
@@ -173,13 +186,12 @@ impl Instance {
             dns_entries.entry(*address).or_default().push(*entry);
         }
         for (address, (sandbox, request, _)) in linked {
-            let mut egress =
-                Egress::new(request, subnet, NameRules::new(request, &self.settings.allow));
+            let mut egress = self.egress(request, subnet);
             let mut entries = dns_entries.remove(address).unwrap_or_default();
             // The node's rules may have changed since.
             entries.retain(|entry| egress.names.could_produce(entry));
             egress.dns_entries.insert(None, &entries);
-            let client = Client::new(*sandbox, egress.names.clone());
+            let client = Client::new(*sandbox, egress.names.clone(), egress.proxy.clone());
             state.insert(*sandbox, Lease::linked(*address, &self.names, egress));
             self.clients.lock().insert(*address, Arc::new(client));
         }

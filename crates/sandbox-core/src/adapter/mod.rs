@@ -9,6 +9,7 @@ mod attempt;
 mod background;
 mod check;
 mod diff;
+mod egress;
 mod feature;
 mod files;
 mod guest;
@@ -31,6 +32,7 @@ pub use self::{
     background::{BackgroundCommand, BackgroundProcess, TOO_MANY_COMMANDS},
     check::{Check, Verdict},
     diff::{DiffEntry, DiffKind},
+    egress::{Intercepted, Interceptor, Observation, ObservationKind, Route, Ruling, Server},
     feature::Feature,
     files::{
         ChangeKind, FileCall, FileChange, FileInfo, FileKind, FileOperation, FileReply, Unpack,

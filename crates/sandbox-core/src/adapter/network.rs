@@ -9,7 +9,7 @@ use std::{
 use async_trait::async_trait;
 use serde::{Deserialize, Serialize};
 
-use super::{HostResource, Traffic, unsupported};
+use super::{HostResource, Interceptor, Traffic, unsupported};
 use crate::{
     Name, Namespace, Result, SandboxId, launch,
     spec::{Destination, Port, SandboxSpec},
@@ -18,6 +18,12 @@ use crate::{
 /// Connects sandboxes to the world. The engine stores each [`Attachment`].
 #[async_trait]
 pub trait Network: Send + Sync + 'static {
+    /// Has the network divert the connections that the egress proxy has to see. It is called before
+    /// [`Network::restore`]. A network that cannot leaves rules about names to DNS.
+    fn intercept(&self, _interceptor: Arc<dyn Interceptor>) -> Result<()> {
+        unsupported("divert connections to the egress proxy")
+    }
+
     /// Called once, first: takes over these attachments as they are, and removes any other that an
     /// earlier process left. One whose namespace is gone only keeps its address and ports reserved.
     async fn restore(&self, attached: &[(SandboxId, NetworkRequest, Attachment)]) -> Result<()>;
@@ -94,6 +100,10 @@ pub struct NetworkRequest {
     pub egress_bandwidth: Option<u64>,
     /// Whether a container has the capability `NET_RAW`, with which it writes its own IP headers.
     pub has_raw_sockets: bool,
+    /// Whether all of its HTTPS has to pass the egress proxy.
+    pub decrypts: bool,
+    /// Whether all of its TCP has to.
+    pub has_socks_proxy: bool,
     /// Set for a cluster's pod, which the cluster's network attaches.
     #[serde(skip)]
     pub pod: Option<ClusterPod>,
@@ -109,6 +119,8 @@ impl NetworkRequest {
             allow: spec.network.allow.clone(),
             deny: spec.network.deny.clone(),
             except: spec.network.except.clone(),
+            decrypts: spec.network.decrypts(),
+            has_socks_proxy: spec.network.socks_proxy.is_some(),
             has_raw_sockets: masks.flat_map(launch::capability_names).any(|it| it == "NET_RAW"),
             ..Self::default()
         }

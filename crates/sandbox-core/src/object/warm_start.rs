@@ -16,6 +16,7 @@ impl SandboxSpec {
             own.resources.limits.memory.clone_from(&asked.resources.limits.memory);
         }
         let mut asked = asked.without_lifetime();
+        source.network.trust_proxy |= asked.network.trust_proxy;
         let mode = std::mem::replace(&mut asked.network, source.network.clone()).mode;
         for (asked, own) in asked.containers.iter_mut().zip(&source.containers) {
             let own = &own.resources.limits.ephemeral_storage;

@@ -1,8 +1,10 @@
 //! The spec of a sandbox: its desired state.
 
 mod container;
+mod destination;
 mod disk_io;
 pub(crate) mod downward;
+mod egress;
 mod env;
 mod network;
 mod probe;
@@ -15,10 +17,14 @@ mod volume;
 
 pub use self::{
     container::{Container, PullPolicy, RestartPolicy, TerminationMessagePolicy},
+    destination::{Destination, Target},
     disk_io::DiskIo,
     downward::{FieldRef, ResourceFieldRef},
+    egress::{
+        EGRESS_SECRET, HeaderRule, SECRET_KEY, SecretRule, SocksProxy, ValuePart, host_matches,
+    },
     env::{EnvFrom, EnvSource, EnvVar, KeyRef, ObjectRef},
-    network::{Destination, NetworkMode, NetworkSpec, Port, Protocol, Target, check_bandwidth},
+    network::{NetworkMode, NetworkSpec, Port, Protocol, check_bandwidth},
     probe::{Action, Exec, Grpc, Header, Hooks, HttpGet, PortRef, Probe, Scheme, Sleep, TcpSocket},
     resources::{MAX_PIDS, ResourceList, Resources},
     sandbox::{HostAlias, SandboxSpec, ShutdownPolicy},

@@ -1,16 +1,19 @@
 //! A sandbox's egress rules and ports.
 
-use std::{fmt, net::Ipv4Addr, ops::RangeInclusive, str::FromStr};
+use std::{collections::BTreeMap, net::Ipv4Addr, ops::RangeInclusive};
 
-use ipnet::Ipv4Net;
 use serde::{Deserialize, Serialize};
 use strum_macros::Display;
 
+use super::{Destination, HeaderRule, SecretRule, SocksProxy, egress::check_host, host_matches};
 use crate::{
-    Error, Quantity, Result,
-    text::{is_default, is_not, serde_as_text},
-    validation::require,
+    Quantity, Result,
+    text::is_default,
+    validation::{at_most, check_each, object_name, require, unique, within},
 };
+
+const MAX_HOSTS: usize = 64;
+const MAX_TOKENS: usize = 16;
 
 /// A sandbox's network mode and egress rules. `allow` beats `deny`, which beats the node's
 /// defaults.
@@ -32,6 +35,67 @@ pub struct NetworkSpec {
     pub ingress_bandwidth: Option<Quantity>,
     /// The most bits a second that the sandbox sends. `None` is the node's default.
     pub egress_bandwidth: Option<Quantity>,
+    /// Headers that the egress proxy sets on HTTPS requests, by host.
+    pub header_rules: Vec<HeaderRule>,
+    /// Secrets that the egress proxy puts in place of their stand-ins, by host.
+    pub secrets: Vec<SecretRule>,
+    /// The audience of each identity token that a header rule can use, by the token's name.
+    pub identity_tokens: BTreeMap<String, String>,
+    /// The server through which the sandbox's TCP goes.
+    pub socks_proxy: Option<SocksProxy>,
+    /// The sandbox's programs trust the egress proxy's CA. A header rule or a secret sets this.
+    pub trust_proxy: bool,
+}
+
+impl NetworkSpec {
+    /// Whether the proxy decrypts the sandbox's HTTPS to some host.
+    pub fn decrypts(&self) -> bool {
+        !(self.header_rules.is_empty() && self.secrets.is_empty())
+    }
+
+    /// Whether the sandbox has a rule that only the egress proxy can apply.
+    pub fn needs_proxy(&self) -> bool {
+        self.decrypts() || self.socks_proxy.is_some()
+    }
+
+    /// The rule for a host: its own, or else that of the longest wildcard.
+    pub fn header_rule(&self, name: &str) -> Option<&HeaderRule> {
+        let matching = self.header_rules.iter().filter(|rule| host_matches(&rule.host, name));
+        matching.max_by_key(|rule| (rule.host == name, rule.host.len()))
+    }
+
+    /// The secrets whose stand-ins are replaced for a host.
+    pub fn secrets_for(&self, name: &str) -> impl Iterator<Item = &SecretRule> {
+        self.secrets.iter().filter(move |rule| host_matches(&rule.host, name))
+    }
+
+    pub(super) fn fill_proxy_defaults(&mut self) {
+        self.trust_proxy |= self.decrypts();
+        let headers = self.header_rules.iter_mut().map(|rule| &mut rule.host);
+        for host in headers.chain(self.secrets.iter_mut().map(|rule| &mut rule.host)) {
+            *host = host.trim_end_matches('.').to_ascii_lowercase();
+        }
+    }
+
+    pub(super) fn check_proxy_rules(&self) -> Result<()> {
+        at_most("headerRules", self.header_rules.len(), MAX_HOSTS)?;
+        unique("headerRules", "host", self.header_rules.iter().map(|rule| rule.host.as_str()))?;
+        check_each("headerRules", &self.header_rules, |rule| rule.validate(&self.identity_tokens))?;
+        at_most("secrets", self.secrets.len(), MAX_HOSTS)?;
+        check_each("secrets", &self.secrets, |rule| {
+            object_name("name", &rule.name).and(check_host(&rule.host))
+        })?;
+        at_most("identityTokens", self.identity_tokens.len(), MAX_TOKENS)?;
+        for (name, audience) in &self.identity_tokens {
+            object_name("identityTokens", name)?;
+            require(
+                (1..=1024).contains(&audience.len()),
+                format_args!("identityTokens.{name}"),
+                "an audience has 1 to 1,024 bytes",
+            )?;
+        }
+        self.socks_proxy.iter().try_for_each(|proxy| within("socksProxy", proxy.validate()))
+    }
 }
 
 /// Whether a sandbox has a network.
@@ -98,71 +162,6 @@ impl Port {
     }
 }
 
-/// The destination of an egress rule: `TARGET` or `TARGET:PORT`, as in `10.1.0.0/16` or
-/// `example.com:443`.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub struct Destination {
-    /// The hosts.
-    pub target: Target,
-    /// One TCP and UDP port. `None` is every port and protocol.
-    pub port: Option<u16>,
-}
-
-/// The hosts of a [`Destination`].
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum Target {
-    /// An address, or a range of them.
-    Range(Ipv4Net),
-    /// A host name, in lower case. `*.example.com` is every name below that one.
-    Name(String),
-}
-
-fn parse_target(text: &str) -> Option<Target> {
-    if let Ok(address) = text.parse::<Ipv4Addr>() {
-        return Some(Target::Range(address.into()));
-    }
-    if let Ok(range) = text.parse::<Ipv4Net>() {
-        return Some(Target::Range(range.trunc()));
-    }
-    let name = text.strip_suffix('.').unwrap_or(text).to_ascii_lowercase();
-    let labels = name.strip_prefix("*.").unwrap_or(&name);
-    let is_label = |label: &str| {
-        (1..=63).contains(&label.len())
-            && label.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte))
-    };
-    // A mistyped address must not pass for a name.
-    let numeric = labels.rsplit('.').next()?.bytes().all(|byte| byte.is_ascii_digit());
-    (name.len() <= 253 && !numeric && labels.split('.').all(is_label)).then_some(Target::Name(name))
-}
-
-impl FromStr for Destination {
-    type Err = Error;
-
-    fn from_str(text: &str) -> Result<Self, Error> {
-        let parsed = match text.split_once(':') {
-            Some((target, port)) => (port.parse().ok().filter(|port| *port != 0))
-                .and_then(|port| Some(Self { target: parse_target(target)?, port: Some(port) })),
-            None => parse_target(text).map(|target| Self { target, port: None }),
-        };
-        let how = "write an IPv4 address, a range or a host name, with :PORT if you like";
-        parsed.ok_or_else(|| is_not(text, format_args!("a destination: {how}")))
-    }
-}
-
-impl fmt::Display for Destination {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match &self.target {
-            Target::Range(range) => write!(f, "{range}")?,
-            Target::Name(name) => f.write_str(name)?,
-        }
-        self.port.map_or(Ok(()), |port| write!(f, ":{port}"))
-    }
-}
-
-serde_as_text!(Destination);
-
 /// In bits a second, as in Kubernetes.
 const BANDWIDTH_RANGE: RangeInclusive<u64> = 1_000..=1_000_000_000_000_000;
 
@@ -171,4 +170,19 @@ pub fn check_bandwidth(field: &str, rate: Option<&Quantity>) -> Result<()> {
     let Some(rate) = rate else { return Ok(()) };
     let problem = format_args!("{rate} is not from 1k to 1P bits a second");
     require(BANDWIDTH_RANGE.contains(&rate.units()), field, problem)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_closest_header_rule_wins() {
+        let rule = |host: &str| HeaderRule { host: host.to_owned(), ..HeaderRule::default() };
+        let header_rules = ["*.test", "a.b.test", "*.b.test"].map(rule).into();
+        let network = NetworkSpec { header_rules, ..NetworkSpec::default() };
+        let chosen = ["a.b.test", "c.b.test", "b.test", "test", "atest"]
+            .map(|name| network.header_rule(name).map(|rule| &*rule.host));
+        assert_eq!(chosen, [Some("a.b.test"), Some("*.b.test"), Some("*.test"), None, None]);
+    }
 }

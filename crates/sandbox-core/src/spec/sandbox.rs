@@ -179,6 +179,7 @@ impl SandboxSpec {
             only.name = "main".to_owned();
         }
         self.all_containers_mut().for_each(Container::fill_defaults);
+        self.network.fill_proxy_defaults();
     }
 
     /// How long containers get between the request to stop and SIGKILL.
@@ -250,9 +251,10 @@ impl SandboxSpec {
         at_most("network", rules, MAX_RULES)?;
         check_bandwidth("network.ingressBandwidth", network.ingress_bandwidth.as_ref())?;
         check_bandwidth("network.egressBandwidth", network.egress_bandwidth.as_ref())?;
+        within("network", network.check_proxy_rules())?;
         let published: Vec<_> = self.published_ports().collect();
         at_most("containers[*].ports", published.len(), MAX_PORTS)?;
-        let needs_none = published.is_empty() && network.allow.is_empty();
+        let needs_none = published.is_empty() && network.allow.is_empty() && !network.needs_proxy();
         let rule =
             "a sandbox with no network can neither publish ports nor be allowed a destination";
         require(network.mode != NetworkMode::None || needs_none, "network.mode", rule)?;

@@ -1,6 +1,6 @@
 //! The fields of a spec that an update may change.
 
-use super::SandboxSpec;
+use super::{NetworkSpec, SandboxSpec};
 use crate::{Error, Result};
 
 impl SandboxSpec {
@@ -21,9 +21,12 @@ impl SandboxSpec {
             own.resources.limits.cpu.clone_from(&new.resources.limits.cpu);
             own.resources.limits.memory.clone_from(&new.resources.limits.memory);
         }
-        allowed.network.allow.clone_from(&new.network.allow);
-        allowed.network.deny.clone_from(&new.network.deny);
-        allowed.network.except.clone_from(&new.network.except);
+        allowed.network = NetworkSpec {
+            mode: self.network.mode,
+            ingress_bandwidth: self.network.ingress_bandwidth.clone(),
+            egress_bandwidth: self.network.egress_bandwidth.clone(),
+            ..new.network.clone()
+        };
         allowed.command_env.clone_from(&new.command_env);
         allowed.termination_grace_period_seconds = new.termination_grace_period_seconds;
         allowed.active_deadline_seconds = new.active_deadline_seconds;

@@ -31,6 +31,8 @@ const ROOT_ENTRIES: &[&str] = &[
     "api-key",
     "token-secret",
     "token-holders",
+    "egress",
+    "secrets.key",
     "ca-bundle.pem",
     "extra-cas.pem",
     "daemon.log",

@@ -1,0 +1,40 @@
+//! A private key, made at its first use.
+
+use std::{
+    fs::{self, DirBuilder},
+    io,
+    os::unix::fs::DirBuilderExt,
+    path::Path,
+};
+
+use cubelet_sandbox_core::{Context, Error, Result};
+use cubelet_tree::{Durability, write_atomic};
+use rcgen::KeyPair;
+
+/// Reads a key, and the PEM text that it is in. `describe` gives the rest of that text for a new key.
+pub(crate) fn open(
+    path: &Path,
+    describe: impl FnOnce(&KeyPair) -> Result<String>,
+) -> Result<(KeyPair, String)> {
+    let text = match fs::read_to_string(path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => {
+            let key = KeyPair::generate().map_err(Error::internal)?;
+            let text = key.serialize_pem() + &describe(&key)?;
+            path.parent().map(make_dir).transpose()?;
+            write_atomic(path, text.as_bytes(), 0o600, Durability::PowerCut)?;
+            text
+        }
+        text => text.context(|| format!("cannot read {}", path.display()))?,
+    };
+    Ok((KeyPair::from_pem(&text).map_err(|error| damaged(path, error))?, text))
+}
+
+pub(crate) fn make_dir(dir: &Path) -> Result<()> {
+    let made = DirBuilder::new().recursive(true).mode(0o700).create(dir);
+    made.context(|| format!("cannot make {}", dir.display()))
+}
+
+pub(crate) fn damaged(path: &Path, why: impl std::fmt::Display) -> Error {
+    let path = path.display();
+    Error::precondition(format_args!("{path} is damaged ({why}); remove it to get a new key"))
+}
