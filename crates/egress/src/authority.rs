@@ -59,7 +59,7 @@ impl Authority {
             params.subject_alt_names = CertificateParams::new([name.to_owned()])?.subject_alt_names;
             params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
             params.use_authority_key_identifier_extension = true;
-            let key = KeyPair::generate()?;
+            let key = KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)?;
             Ok::<_, rcgen::Error>((params.signed_by(&key, &self.issuer)?, key))
         };
         let (certificate, key) = issue().map_err(Error::internal)?;

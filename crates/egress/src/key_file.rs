@@ -18,7 +18,8 @@ pub(crate) fn open(
 ) -> Result<(KeyPair, String)> {
     let text = match fs::read_to_string(path) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => {
-            let key = KeyPair::generate().map_err(Error::internal)?;
+            let key =
+                KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).map_err(Error::internal)?;
             let text = key.serialize_pem() + &describe(&key)?;
             path.parent().map(make_dir).transpose()?;
             write_atomic(path, text.as_bytes(), 0o600, Durability::PowerCut)?;

@@ -16,7 +16,7 @@ use crate::{
     firewall::{Firewall, Ruleset, legacy},
     host::{self, explain_nftables, routing},
     interface_names::Names,
-    netlink::{Socket, conntrack, link, route::PROTOCOL, routing_socket},
+    netlink::{Socket, conntrack, link, packet_log, route::PROTOCOL, routing_socket},
     policy::range,
     subnet,
 };
@@ -83,6 +83,7 @@ fn try_firewall() -> Result<String> {
         subnet: TRIAL_SUBNET,
         fallback_dns: None,
         baseline: Some(Default::default()),
+        log_group: Some(packet_log::bind(0).map_err(explain_nftables)?.1),
     };
     let started = Firewall::start(&names, ruleset, Vec::new(), Ports { udp: 1, tcp: 1 }, Some(1));
     let mut firewall = started.map_err(explain_nftables)?;

@@ -10,6 +10,7 @@
 mod bandwidth;
 mod checks;
 mod cni;
+mod connection_log;
 mod connections;
 mod dns;
 mod dns_firewall_entries;

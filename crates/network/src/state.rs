@@ -9,6 +9,7 @@ use cubelet_sandbox_core::{Context, Result, SandboxId};
 use ipnet::Ipv4Net;
 
 use crate::{
+    connection_log::ConnectionLog,
     dns::Forwarder,
     firewall::{Firewall, sets::Member},
     host::{explain_nftables, host_addresses},
@@ -27,6 +28,7 @@ pub(crate) struct Running {
     pub(crate) watcher: Option<Watcher>,
     pub(crate) _forwarder: Forwarder,
     pub(crate) proxy: Option<Listener>,
+    pub(crate) _log: Option<ConnectionLog>,
 }
 
 #[derive(Default)]

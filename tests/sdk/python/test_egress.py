@@ -7,6 +7,7 @@ other.test, which all share one address. Its CA is among the daemon's machine's,
 import base64
 import json
 import os
+import re
 import subprocess
 from pathlib import Path
 
@@ -73,7 +74,7 @@ def test_a_name_is_enforced_by_what_the_connection_shows():
     assert "issuer: CN=ca" in run(sandbox, "curl -skv https://site.test 2>&1")
     assert run(sandbox, "head -n1 </dev/tcp/site.test/5432") == "hello"
     quic = "exec 3<>/dev/udp/site.test/443; echo >&3; timeout 20 head -c1 <&3 2>&1 || true"
-    assert "refused" in run(sandbox, quic)
+    assert "No route to host" in run(sandbox, quic)
 
 
 def test_a_tenants_name_leads_to_no_private_address_and_not_to_the_host():
@@ -225,7 +226,7 @@ def test_with_the_daemon_down_proxied_traffic_fails_and_the_rest_goes_on():
 @pytest.mark.parametrize("port", [1080, 1443])
 def test_tcp_goes_through_a_socks_server_after_the_rules(port):
     proxy = {"address": f"other.test:{port}", "username": "me", "password": "hunter2"}
-    proxy |= {"tls": {"enabled": True}} if port == 1443 else {}
+    proxy |= {"tls": port == 1443}
     sandbox = with_key(egress_proxy=proxy, **ONLY_SITE)
     assert status(sandbox, "https://site.test") == status(sandbox, "http://site.test") == "200"
     assert run(sandbox, "head -n1 </dev/tcp/site.test/5432") == "hello"
@@ -246,7 +247,8 @@ def test_an_identity_token_names_its_sandbox_and_fits_the_published_key():
     iam = {"tokens": {"aws": Secret.iam_token(audience="sts", token_type="JWT-SVID")}}
     rules = header_rule(Token="${e2b.identity.tokens.aws}")
     sandbox = Sandbox.create(iam=iam, network={"rules": rules})
-    assert set(json.loads(run(sandbox, "curl -s https://site.test"))["token"]) == {"*"}
+    said = run(sandbox, "curl -s https://site.test")
+    assert re.search(r'"token": "\*+"', said), said
     header, claims, signature = seen()[0]["headers"]["token"].split(".")
     assert json.loads(decode(claims))["aud"] == "sts"
     assert json.loads(decode(claims))["sub"].endswith(f"/ns/default/sandbox/{sandbox.sandbox_id}")

@@ -7,13 +7,13 @@ use ipnet::Ipv4Net;
 
 use super::sets;
 use crate::{
-    dns,
+    connection_log, dns,
     host::baseline::Baseline,
     interface_names::{MARK, PROXY_MARK},
     netlink::{
         expression::{
-            CONFIRMED, DESTINATION_TRANSLATED, ESTABLISHED_OR_RELATED, Field::*, NEW, RELATED,
-            Rule, Set, UNTRACKED,
+            CONFIRMED, DESTINATION_TRANSLATED, ESTABLISHED_OR_RELATED, Field::*, Meter, NEW,
+            RELATED, Rule, Set, UNTRACKED,
         },
         nftables::{ChainKind, Hook},
     },
@@ -31,6 +31,9 @@ const SOURCE_TRANSLATION: i32 = 95;
 const BEFORE_ROUTING: i32 = 200;
 /// Only the step that enters a connection in the table comes later.
 const AFTER_FIREWALLS: i32 = i32::MAX - 1;
+
+/// The connections of one sandbox that are logged in a second.
+const LOG_RATE: u32 = 1000;
 
 const DOCKER_LINK_PREFIXES: [&str; 2] = ["docker", "br-"];
 
@@ -54,6 +57,8 @@ pub(crate) struct Ruleset {
     pub(crate) fallback_dns: Option<Ipv4Addr>,
     /// The host's baseline, if it was Cubelet that turned forwarding on.
     pub(crate) baseline: Option<Baseline>,
+    /// The NFLOG group that gets the first packet of each of the sandboxes' connections.
+    pub(crate) log_group: Option<u16>,
 }
 
 fn member_of(rule: Rule, set: Set) -> Rule {
@@ -139,10 +144,28 @@ impl Ruleset {
             .is(Destination, self.gateway().octets())
     }
 
+    fn log(&self, prefix: &str) -> Option<Rule> {
+        let meter = Some(Meter::WithinRate(LOG_RATE));
+        let metered = self.inbound().add_or_update(Source, &sets::LOG_RATES, meter);
+        Some(metered.log(self.log_group?, prefix))
+    }
+
+    /// Follows `egress`. The forwarder and the proxy report what they get themselves.
+    fn allowed(&self) -> Vec<Rule> {
+        let skipped = [
+            Rule::new().has_any(ConnectionStatus, CONFIRMED),
+            Rule::new().has_none(ConnectionState, NEW),
+            self.lookup(with_port(Rule::new())),
+            self.diverted(),
+        ];
+        skipped.map(Rule::accept).into_iter().chain(self.log(connection_log::ALLOWED)).collect()
+    }
+
     /// The main table's chains, each after those that it refers to.
     fn ipv4(&self) -> Vec<Chain> {
         let (filter, nat) = (ChainKind::Filter, ChainKind::Nat);
-        let refuse = vec![over(Protocol::Tcp).reset(), Rule::new().reject()];
+        let mut refuse = Vec::from_iter(self.log(connection_log::REFUSED));
+        refuse.extend([over(Protocol::Tcp).reset(), Rule::new().reject()]);
         let closed_except = |scope| [tiers(&[scope]), vec![Rule::new().goto(REFUSE)]].concat();
         let to_host = [vec![if_diverted(sets::DIVERT_ALL, DIVERT)], closed_except(Scope::Host)];
         // QUIC is refused, so that its client falls back to TCP.
@@ -170,6 +193,7 @@ impl Ruleset {
             (TO_WORLD, ChainKind::Regular, self.world()),
             ("sources", filter(Hook::Prerouting, BEFORE_TRACKING), self.sources()),
             ("egress", filter(Hook::Prerouting, BEFORE_TRANSLATION), self.egress()),
+            ("allowed", filter(Hook::Prerouting, BEFORE_TRANSLATION + 1), self.allowed()),
             ("publish", nat(Hook::Prerouting, DESTINATION_TRANSLATION), self.publish()),
             ("ingress", filter(Hook::Prerouting, BEFORE_ROUTING), self.ingress()),
             ("input", filter(Hook::Input, FILTERING), input),

@@ -65,10 +65,17 @@ pub(super) fn egress(tier: Tier, scope: Scope, with_port: bool) -> Set {
     Set { has_ranges: scope != Scope::Names, ..plain }
 }
 
+/// A meter for each sandbox, so that none fills the log's buffer.
+pub(super) const LOG_RATES: Set = Set {
+    dynamic_size: Some(65_535),
+    timeout: Some(std::time::Duration::from_secs(2)),
+    ..Set::new("log_rates", &[Source])
+};
+
 pub(super) fn all() -> Vec<Set> {
     let mut sets =
         vec![SANDBOXES, FILTERED_DNS, TRANSPORTS, OLDER_LINKS, PORTS, FILTERED_PORTS, BOUND_PORTS];
-    sets.extend([DIVERT_REFUSED, DIVERT_ALL, SOCKS_CLIENTS]);
+    sets.extend([DIVERT_REFUSED, DIVERT_ALL, SOCKS_CLIENTS, LOG_RATES]);
     for tier in Tier::ALL {
         for &scope in Scope::of(tier) {
             sets.extend([false, true].map(|with_port| egress(tier, scope, with_port)));

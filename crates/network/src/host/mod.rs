@@ -51,7 +51,7 @@ pub(crate) fn explain_nftables(error: io::Error) -> Error {
             Error::precondition(
                 "this kernel lacks nftables or a part of it: load the modules nf_tables, nft_ct, \
              nft_chain_nat, nft_nat, nft_masq, nft_fib_ipv4, nft_reject_ipv4, nft_dup_ipv4, \
-             nft_limit, nft_connlimit and nf_conntrack_netlink, in a kernel with \
+             nft_limit, nft_connlimit, nft_log, nfnetlink_log and nf_conntrack_netlink, in a kernel with \
              NF_CONNTRACK_ZONES and NF_CONNTRACK_TIMEOUT, or use --network none",
             )
         }

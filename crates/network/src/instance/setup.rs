@@ -14,6 +14,7 @@ use ipnet::Ipv4Net;
 
 use super::{Instance, repair};
 use crate::{
+    connection_log::ConnectionLog,
     dns::{self, Client, Forwarder},
     firewall::{self, Firewall, Inherited, Ruleset, foreign, legacy, sets},
     host::{self, explain_nftables, forwarding, lock::MachineLock, routing, transit},
@@ -76,7 +77,10 @@ impl Instance {
             .get()
             .map(|it| Listener::start(&self.runtime, subnet, self.clone(), it.clone()));
         let proxy = proxy.transpose().context(|| format!("cannot serve the proxy on {gateway}"))?;
+        let log = proxy.as_ref().map(|_| ConnectionLog::start(&self.runtime, subnet, self.clone()));
+        let log = log.transpose().map_err(explain_nftables)?;
         let ruleset = Ruleset {
+            log_group: log.as_ref().map(|it| it.group),
             link_prefix: names.link_prefix.clone(),
             subnet,
             fallback_dns: self.upstream.fallback(),
@@ -104,7 +108,7 @@ impl Instance {
         }
         let mtu = routing::uplink_mtu(socket).context(|| "cannot find the uplink's MTU")?;
         state.running =
-            Some(Running { firewall, mtu, watcher: None, _forwarder: forwarder, proxy });
+            Some(Running { firewall, mtu, watcher: None, _forwarder: forwarder, proxy, _log: log });
         self.connections.set_subnet(Some(subnet))?;
         state.rewrite()?;
         if let Some(running) = &mut state.running {

@@ -301,6 +301,11 @@ impl Rule {
         self.constant(KEY, &[0; 2]).then("ct", Attrs::new().big(2, CT_ZONE).big(4, KEY))
     }
 
+    /// Passes a copy of the packet to the socket that has an NFLOG group.
+    pub(crate) fn log(self, group: u16, prefix: &str) -> Self {
+        self.then("log", Attrs::new().bytes(1, &group.to_be_bytes()).text(2, prefix))
+    }
+
     pub(crate) fn count(self) -> Self {
         self.then("counter", Attrs::new())
     }

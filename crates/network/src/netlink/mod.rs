@@ -12,6 +12,7 @@ pub(crate) mod conntrack;
 pub(crate) mod expression;
 pub(crate) mod link;
 pub(crate) mod nftables;
+pub(crate) mod packet_log;
 pub(crate) mod qdisc;
 pub(crate) mod route;
 pub(crate) mod routing_rule;

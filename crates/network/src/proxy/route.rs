@@ -93,7 +93,7 @@ impl SandboxRoute {
         ruling.addresses.extend(addresses.iter().filter(|it| evaluator.permits(**it, Some(port))));
         let unknown = || Error::new(ErrorKind::NotFound, "the name has no address");
         let first = *ruling.addresses.first().or(addresses.first()).ok_or_else(unknown)?;
-        ruling.rule = rules.explain(evaluator.decide(first, Some(port)), &names, first, port);
+        ruling.rule = rules.explain(evaluator.decide(first, Some(port)), &names, first, Some(port));
         ruling.is_by_name = name.is_some_and(|name| rules.is_about(name, port));
         ruling.names_matter = rules.name_tiers(port).next().is_some();
         Ok(ruling)

@@ -96,7 +96,7 @@ impl ProxyRules {
         }
     }
 
-    pub(super) fn evaluator(&self, subnet: Ipv4Net, host: Vec<Ipv4Addr>) -> PolicyEvaluator {
+    pub(crate) fn evaluator(&self, subnet: Ipv4Net, host: Vec<Ipv4Addr>) -> PolicyEvaluator {
         let clauses = Tier::ALL.into_iter().flat_map(|tier| {
             let own = self.listed.iter().filter(|it| it.0 == tier).map(|it| it.1.clone());
             policy::clauses(tier, &Vec::from_iter(own), subnet)
@@ -117,18 +117,18 @@ impl ProxyRules {
     }
 
     /// The rule of the tier that has decided, in words.
-    pub(super) fn explain(
+    pub(crate) fn explain(
         &self,
         (is_allowed, tier): (bool, Option<Tier>),
         names: &[&str],
         address: Ipv4Addr,
-        port: u16,
+        port: Option<u16>,
     ) -> String {
         let covers = |rule: &Destination| match &rule.target {
             Target::Range(range) => {
-                range.contains(&address) && rule.port.is_none_or(|it| it == port)
+                range.contains(&address) && (rule.port.is_none() || rule.port == port)
             }
-            _ => names.iter().any(|name| is_about(rule, name, Some(port))),
+            _ => names.iter().any(|name| is_about(rule, name, port)),
         };
         match (self.listed.iter().find(|(own, rule)| Some(*own) == tier && covers(rule)), tier) {
             (Some((tier, rule)), _) => describe(*tier, rule),
@@ -164,7 +164,10 @@ mod tests {
             let mut evaluator = rules.evaluator(subnet, vec!["203.0.113.1".parse().unwrap()]);
             evaluator.dns_entries.extend(rules.entries_for(&[name], &[address]));
             let decision = evaluator.decide(address, Some(443));
-            assert_eq!((decision.0, &*rules.explain(decision, &[name], address, 443)), expected);
+            assert_eq!(
+                (decision.0, &*rules.explain(decision, &[name], address, Some(443))),
+                expected
+            );
         }
     }
 }
