@@ -7,7 +7,7 @@ use cubelet_sandbox_core::{
     adapter::{FileCall, FileOperation, FileReply},
     spec::{Container, NetworkMode, PullPolicy, SandboxSpec},
 };
-use cubelet_service::{BUILD_STEP, CreateRequest, FullService, SandboxRef};
+use cubelet_service::{BUILD_STEP, Caller, CreateRequest, FullService, SandboxRef};
 
 use crate::context::BuildContext;
 
@@ -70,13 +70,13 @@ pub(crate) fn unique_name(prefix: &str) -> Result<Name> {
 pub(crate) async fn uncancellable<T: Send + 'static>(
     work: impl Future<Output = Result<T>> + Send + 'static,
 ) -> Result<T> {
-    tokio::spawn(work).await.map_err(Error::internal)?
+    tokio::spawn(Caller::inherit(work)).await.map_err(Error::internal)?
 }
 
 /// Spawns a clean-up from a `drop`. With no runtime left, the next engine cleans up.
 pub(crate) fn clean_up_later(work: impl Future<Output = ()> + Send + 'static) {
     if let Ok(runtime) = tokio::runtime::Handle::try_current() {
-        runtime.spawn(work);
+        runtime.spawn(Caller::inherit(work));
     }
 }
 

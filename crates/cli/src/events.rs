@@ -9,7 +9,7 @@ use crate::{Format, Globals, Outcome, output};
 
 #[derive(Debug, Args)]
 pub(crate) struct Events {
-    /// Only the events of sandboxes with this name or ID, deleted ones too
+    /// Only the events of sandboxes with this name, or with this ID in any namespace, deleted ones too
     name: Option<String>,
     /// Keep printing new events
     #[arg(short, long)]
@@ -25,11 +25,13 @@ impl Events {
     pub(crate) async fn run(self, globals: &Globals) -> Outcome {
         let mut request = EventsRequest::default();
         request.namespace = globals.scope(self.all_namespaces).into();
-        request.follow = self.follow;
+        (request.name, request.follow) =
+            (self.name.clone().unwrap_or_default().into(), self.follow);
         let service = globals.connect().await?;
         let mut events = service.events(&request).await?;
         while let Some(event) = events.try_next().await? {
             let Event { time, severity, reason, message, namespace, name, uid, .. } = &event;
+            // An older daemon ignores the request's name.
             if self.name.as_ref().is_some_and(|it| it != name && *it != uid.to_string()) {
                 continue;
             }

@@ -6,6 +6,7 @@
 mod apply;
 mod archive;
 mod attach;
+mod audit;
 mod build;
 mod claim;
 mod cleanup;
@@ -34,6 +35,7 @@ mod snapshot;
 mod stats;
 mod target;
 mod update;
+mod usage;
 mod values;
 
 use std::{
@@ -143,6 +145,10 @@ enum Command<H: Subcommand, Key: Subcommand> {
     Key(Key),
     /// Print the events of sandboxes and of the node
     Events(events::Events),
+    /// Print who did what, and what sandboxes reached
+    Audit(audit::Audit),
+    /// Show what each namespace and key has used so far
+    Usage(usage::Usage),
     /// Show the CPU, memory, disk and network usage of sandboxes
     Stats(stats::Stats),
     /// Collect dead containers, images and orphans now
@@ -207,6 +213,8 @@ fn dispatch<H: Host>(command: Command<H, H::Key>, globals: &Globals) -> Outcome 
         Command::Secret(secret) => block_on(secret.run(globals)),
         Command::Key(key) => H::run_key(key, globals),
         Command::Events(events) => block_on(events.run(globals)),
+        Command::Audit(audit) => block_on(audit.run(globals)),
+        Command::Usage(usage) => block_on(usage.run(globals)),
         Command::Stats(stats) => block_on(stats.run(globals)),
         Command::Gc(gc) => block_on(gc.run(globals)),
         Command::Df(df) => block_on(df.run(globals)),

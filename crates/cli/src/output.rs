@@ -8,7 +8,9 @@ use std::{
 };
 
 use clap::{Args, ValueEnum};
-use cubelet_sandbox_core::{Error, ErrorKind, Timestamp, log::Channel, printable, spec::Port};
+use cubelet_sandbox_core::{
+    Error, ErrorKind, Timestamp, log::Channel, printable, printable_json, spec::Port,
+};
 use nix::{
     errno::Errno,
     poll::{PollFd, PollFlags, PollTimeout, poll},
@@ -128,22 +130,7 @@ pub(crate) fn json_line(value: &impl Serialize) -> Outcome {
 }
 
 fn write_json(text: serde_json::Result<String>) -> Outcome {
-    write(Channel::Stdout, (escape_controls(&text.map_err(Error::internal)?) + "\n").as_bytes())
-}
-
-/// Escapes the control characters above ASCII, which JSON allows and terminals obey.
-fn escape_controls(json: &str) -> String {
-    let mut safe = String::with_capacity(json.len());
-    for character in json.chars() {
-        let mut bytes = [0; 4];
-        let text = &*character.encode_utf8(&mut bytes);
-        if character <= '~' || printable(text) == text {
-            safe.push(character);
-        } else {
-            safe += &format!("\\u{:04x}", u32::from(character));
-        }
-    }
-    safe
+    write(Channel::Stdout, (printable_json(&text.map_err(Error::internal)?) + "\n").as_bytes())
 }
 
 /// Prints rows in columns, with control characters escaped.
@@ -226,7 +213,7 @@ mod tests {
     #[test]
     fn json_keeps_its_meaning_without_control_characters() {
         let text = "é\u{9b}2J\u{202e}\x7f\x1b";
-        let json = escape_controls(&serde_json::to_string(text).unwrap());
+        let json = printable_json(&serde_json::to_string(text).unwrap());
         assert_eq!(printable(&json), json);
         assert_eq!(serde_json::from_str::<String>(&json).unwrap(), text);
     }

@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use axum::extract::Request;
 use cubelet_build::Builder;
 use cubelet_sandbox_core::{Error, SandboxId};
-use cubelet_service::FullService;
+use cubelet_service::{Caller, FullService};
 use tokio::sync::{OwnedMutexGuard, OwnedSemaphorePermit};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
@@ -98,11 +98,11 @@ impl App {
         &self,
         work: impl Future<Output = T> + Send + 'static,
     ) -> ApiResult<T> {
-        Ok(self.tasks.spawn(work).await.map_err(Error::internal)?)
+        Ok(self.tasks.spawn(Caller::inherit(work)).await.map_err(Error::internal)?)
     }
 
     /// Runs `work` in the background until it ends or the server shuts down.
     pub(crate) fn spawn(&self, work: impl Future<Output: Send> + Send + 'static) {
-        self.tasks.spawn(self.closing.clone().run_until_cancelled_owned(work));
+        self.tasks.spawn(self.closing.clone().run_until_cancelled_owned(Caller::inherit(work)));
     }
 }

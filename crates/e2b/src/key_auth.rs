@@ -8,7 +8,7 @@ use std::{
 
 use axum::http::{HeaderMap, StatusCode};
 use cubelet_sandbox_core::{DEFAULT_NAMESPACE, Namespace, Result, Selector, Source, object::Kind};
-use cubelet_service::FullService;
+use cubelet_service::{Caller, FullService};
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
@@ -26,6 +26,13 @@ type KeyIds = BTreeMap<Namespace, Vec<String>>;
 pub(crate) struct ValidKey {
     pub(crate) key: Key,
     pub(crate) revoked: CancellationToken,
+}
+
+impl ValidKey {
+    /// The key, as the audit record names it.
+    pub(crate) fn caller(&self) -> Caller {
+        Caller::new(&self.key.id)
+    }
 }
 
 /// The keys that a namespace had when tokens began to belong to keys. Any of them may have been

@@ -4,6 +4,7 @@ use std::{net::IpAddr, path::Path, sync::Arc};
 
 use axum::http::HeaderMap;
 use cubelet_sandbox_core::{Context, Error, Result};
+use cubelet_service::Caller;
 use tokio_util::sync::CancellationToken;
 
 use crate::{
@@ -17,6 +18,8 @@ const MAX_CLIENTS: usize = 64;
 pub(crate) struct Grant {
     /// Cancelled when the key that was given the token is revoked.
     pub(crate) revoked: CancellationToken,
+    /// That key, if it is known.
+    pub(crate) caller: Caller,
 }
 
 /// Whom a token was given to.
@@ -78,14 +81,16 @@ impl App {
 
     /// Asks the service whether a holder is still valid, since the watch of keys may lag behind.
     async fn confirm(&self, entry: &SandboxEntry, holder: Holder) -> Option<Grant> {
-        let revoked = match holder {
-            Holder::Key(valid) => self.keys.confirm(&valid).await.then(|| valid.revoked.clone())?,
+        let (revoked, caller) = match holder {
+            Holder::Key(valid) => {
+                self.keys.confirm(&valid).await.then(|| (valid.revoked.clone(), valid.caller()))?
+            }
             Holder::Shared => {
                 self.keys.refresh().await.ok()?;
-                self.keys.shared_holders(entry.namespace())?.revoked
+                (self.keys.shared_holders(entry.namespace())?.revoked, Caller::default())
             }
         };
-        Some(Grant { revoked })
+        Some(Grant { revoked, caller })
     }
 
     fn key_of(&self, entry: &SandboxEntry, creator: &Creator) -> Option<Arc<ValidKey>> {
@@ -134,7 +139,7 @@ impl App {
             let creator = entry.attributes.creator.as_ref().filter(|it| it.client == client)?;
             Some(self.key_of(entry, creator)?.revoked.clone())
         })?;
-        Some(Grant { revoked })
+        Some(Grant { revoked, caller: Caller::default() })
     }
 }
 

@@ -24,6 +24,7 @@ use crate::{
     connections::Exchange,
     crypto::constant_time_eq,
     error::{ApiError, ApiResult},
+    key_auth::ValidKey,
 };
 
 pub(crate) const PREFIX: &str = "/volumecontent/";
@@ -79,12 +80,13 @@ pub(crate) async fn serve(app: &App, request: Request, exchange: &Arc<Exchange>)
         let path = request.uri().path().strip_prefix(PREFIX).unwrap_or_default().to_owned();
         let (id, resource) = path.split_once('/').unwrap_or((&path, ""));
         let token = request.headers().get(header::AUTHORIZATION).and_then(|it| it.to_str().ok());
-        let (claim, revoked) = authorize(app, id, token.unwrap_or_default()).await?;
+        let (claim, key) = authorize(app, id, token.unwrap_or_default()).await?;
         let account = Account { namespace: claim.namespace.clone(), sandbox: None };
         app.budgets.admit(RequestKind::Owner, &account, &request, exchange)?;
-        let cut = Cut { revoked, destroyed: app.volume_requests.destroyed(&claim) };
+        let cut =
+            Cut { revoked: key.revoked.clone(), destroyed: app.volume_requests.destroyed(&claim) };
         let call = Call { app, claim, cut, exchange };
-        call.cut.run(call.respond(resource, request)).await?
+        call.cut.run(key.caller().scope(call.respond(resource, request))).await?
     };
     served.await.unwrap_or_else(|error: ApiError| {
         // In this API alone, the code is a string.
@@ -94,15 +96,15 @@ pub(crate) async fn serve(app: &App, request: Request, exchange: &Arc<Exchange>)
     })
 }
 
-/// The volume's claim, and the `revoked` of the key that was given the token.
-async fn authorize(app: &App, id: &str, header: &str) -> ApiResult<(ObjectKey, CancellationToken)> {
+/// The volume's claim, and the key that was given the token.
+async fn authorize(app: &App, id: &str, header: &str) -> ApiResult<(ObjectKey, Arc<ValidKey>)> {
     let why = "send the volume's token as a bearer token; a revoked key's tokens are void";
     let refused = || ApiError::new(StatusCode::UNAUTHORIZED, why);
     let token = header.strip_prefix("Bearer ").ok_or_else(refused)?;
     let claim = app.volume(&Namespace::default(), id).await?.claim;
     let mut keys = app.keys.cached(&claim.namespace).into_iter();
     match keys.find(|it| constant_time_eq(&app.signer.volume_token(id, &it.key), token)) {
-        Some(valid) if app.keys.confirm(&valid).await => Ok((claim, valid.revoked.clone())),
+        Some(valid) if app.keys.confirm(&valid).await => Ok((claim, valid)),
         _ => Err(refused()),
     }
 }

@@ -1,35 +1,32 @@
-//! Records events, in memory and in the log.
+//! Records events, in the audit record and in the log.
 
-use std::{
-    collections::{HashMap, VecDeque},
-    future::ready,
-    sync::Arc,
+use std::sync::Arc;
+
+use cubelet_sandbox_core::{
+    Event, Metadata, Result, SandboxId, Severity,
+    adapter::BoxStream,
+    audit::{AuditEntry, AuditKind},
 };
-
-use cubelet_sandbox_core::{Event, Metadata, Result, SandboxId, Severity, adapter::BoxStream};
-use cubelet_service::EventsRequest;
+use cubelet_service::{AuditRequest, EventsRequest};
 use futures_util::{StreamExt, TryStreamExt, stream};
-use parking_lot::Mutex;
 
-use crate::{history::History, now};
+use crate::{audit::AuditLog, now};
 
-const NODE_EVENTS: usize = 2048;
-const EVENTS_PER_SANDBOX: usize = 32;
+/// How many past events a request gets: in all, or of one sandbox that it names by ID.
+const RECENT_EVENTS: usize = 2048;
+const RECENT_EVENTS_OF_SANDBOX: usize = 128;
 
 pub(crate) struct EventRecorder {
     /// The subject of the node's own events, which have no namespace.
     node: Metadata,
-    all: Arc<History<Event>>,
-    /// The last events of each sandbox, so that a busy node does not push out the reason why one
-    /// waits.
-    by_sandbox: Mutex<HashMap<SandboxId, VecDeque<Event>>>,
+    pub(crate) audit: Arc<AuditLog>,
 }
 
 impl EventRecorder {
-    pub(crate) fn new(node_name: &str) -> Self {
+    pub(crate) fn new(node_name: &str, audit: Arc<AuditLog>) -> Self {
         let mut node = Metadata::default();
         node.name = node_name.into();
-        Self { node, all: History::new(0, NODE_EVENTS), by_sandbox: Mutex::default() }
+        Self { node, audit }
     }
 
     pub(crate) fn normal(&self, about: &Metadata, reason: &str, message: &str) {
@@ -54,48 +51,30 @@ impl EventRecorder {
             Severity::Normal => tracing::info!(reason, "{message}"),
             _ => tracing::warn!(reason, "{message}"),
         }
-        let mut by_sandbox = self.by_sandbox.lock();
-        let own = by_sandbox.entry(event.uid).or_default();
-        if own.len() == EVENTS_PER_SANDBOX {
-            own.pop_front();
-        }
-        own.push_back(event.clone());
-        self.all.push(event);
+        self.audit.record(event.into());
     }
 
     pub(crate) fn forget(&self, sandbox: SandboxId) {
-        self.by_sandbox.lock().remove(&sandbox);
+        self.audit.forget(sandbox);
     }
 
-    /// The sandboxes and objects that have events in `by_sandbox`.
-    #[cfg(test)]
-    pub(crate) fn subjects(&self) -> std::collections::BTreeSet<SandboxId> {
-        self.by_sandbox.lock().keys().copied().filter(|id| *id != SandboxId::default()).collect()
-    }
-
-    pub(crate) fn close(&self) {
-        self.all.close();
-    }
-
-    pub(crate) fn read(&self, request: &EventsRequest) -> Result<BoxStream<Result<Event>>> {
-        let EventsRequest { namespace, sandbox, follow, .. } = request.clone();
-        let matches = move |event: &Event| {
-            // The node's own events are in no namespace, and concern all.
-            (namespace.is_empty() || event.namespace.is_empty() || namespace == event.namespace)
-                && sandbox.is_none_or(|id| id == event.uid)
-        };
-        let by_sandbox = self.by_sandbox.lock();
-        let (recent, seen) = match sandbox.and_then(|id| by_sandbox.get(&id)) {
-            Some(own) => {
-                (own.iter().filter(|each| matches(each)).cloned().collect(), self.all.latest())
-            }
-            None => self.all.select(&matches),
-        };
-        let recent = stream::iter(recent).map(Ok);
-        if !follow {
-            return Ok(Box::pin(recent));
-        }
-        let later = self.all.follow(seen)?.try_filter(move |event| ready(matches(event)));
-        Ok(Box::pin(recent.chain(later)))
+    pub(crate) async fn read(&self, wanted: &EventsRequest) -> Result<BoxStream<Result<Event>>> {
+        let mut request = AuditRequest::default();
+        (request.namespace, request.name) = (wanted.namespace.clone(), wanted.name.clone());
+        (request.sandbox, request.since) = (wanted.sandbox, wanted.since);
+        (request.kinds, request.newest_first) = (vec![AuditKind::Event], true);
+        let max = if wanted.sandbox.is_some() { RECENT_EVENTS_OF_SANDBOX } else { RECENT_EVENTS };
+        let latest = self.audit.latest();
+        // The node's own events are in no namespace, and concern all.
+        let recent: Vec<_> = self.audit.read(&request, true).await?.take(max).collect().await;
+        // On a failing disk, the events that are in memory matter most.
+        let recent = Vec::from_iter(recent.into_iter().filter_map(|entry| {
+            entry.inspect_err(|error| tracing::warn!(%error, "older events are left out")).ok()
+        }));
+        request.after = recent.first().map_or(latest, |newest| newest.sequence.max(latest));
+        (request.newest_first, request.follow) = (false, true);
+        let later = if wanted.follow { Some(self.audit.read(&request, true).await?) } else { None };
+        let recent = stream::iter(recent.into_iter().rev()).map(Ok);
+        Ok(Box::pin(recent.chain(stream::iter(later).flatten()).map_ok(AuditEntry::into_event)))
     }
 }

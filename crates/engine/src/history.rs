@@ -45,12 +45,6 @@ impl<T: Clone + Send + 'static> History<T> {
         self.changed.send_modify(|_| {});
     }
 
-    /// The items that are kept and match, and the number of the last of all.
-    pub(crate) fn select(&self, matches: impl Fn(&T) -> bool) -> (Vec<T>, u64) {
-        let ring = self.ring.lock();
-        (ring.items.iter().filter(|item| matches(item)).cloned().collect(), ring.latest)
-    }
-
     pub(crate) fn close(&self) {
         self.changed.send_replace(true);
     }

@@ -4,7 +4,7 @@
 use std::{
     fs, io,
     net::{IpAddr, Ipv4Addr, UdpSocket},
-    path::Path,
+    path::{Path, PathBuf},
 };
 
 use cubelet_gc_policy::{Filesystem, Space};
@@ -19,6 +19,9 @@ use crate::{Settings, Store, store::Contents};
 pub(crate) trait Host: Send + Sync {
     fn open_store(&self, directory: &Path) -> Result<(Store, Contents)>;
 
+    /// The directory of the audit record and the usage. With none, they are only in memory.
+    fn audit_directory(&self, root: &Path) -> Option<PathBuf>;
+
     /// The filesystem of a path, and the space that is used on it. Root's reserve counts as neither
     /// used nor available.
     fn filesystem(&self, path: &Path) -> Result<(Filesystem, Space)>;
@@ -31,6 +34,10 @@ pub(crate) struct Linux;
 impl Host for Linux {
     fn open_store(&self, directory: &Path) -> Result<(Store, Contents)> {
         Store::open(directory)
+    }
+
+    fn audit_directory(&self, root: &Path) -> Option<PathBuf> {
+        Some(root.join("audit"))
     }
 
     fn filesystem(&self, path: &Path) -> Result<(Filesystem, Space)> {

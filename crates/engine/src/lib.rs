@@ -11,9 +11,9 @@
 //! | --- | --- |
 //! | facade | `engine`: the service traits |
 //! | controllers and collectors | `controllers`, `cleanup` |
-//! | sandboxes | `owner`, `admission`, `validator`, `drain`, `egress`, `runtime_events`, `sandbox_index` |
+//! | sandboxes | `owner`, `admission`, `validator`, `drain`, `egress`, `runtime_events`, `sandbox_index`, `usage` |
 //! | workflows | `workflow`, with `controllers::volumes` and `cleanup::images` |
-//! | state | `objects`, `volumes`, `storage`, `store`, `activity`, `event_recorder`, `metrics` |
+//! | state | `objects`, `volumes`, `storage`, `store`, `activity`, `audit`, `event_recorder`, `metrics` |
 //! | the machine | `adapters`, `host`, `node_stats`, `capacity`, `clock`, `tasks` |
 
 #![forbid(unsafe_code)]
@@ -25,6 +25,7 @@ extern crate cubelet_virtual_tokio as tokio;
 mod activity;
 mod adapters;
 mod admission;
+mod audit;
 mod capacity;
 mod cleanup;
 mod clock;
@@ -56,6 +57,7 @@ mod storage;
 mod store;
 mod tasks;
 mod throttle;
+mod usage;
 mod validator;
 mod volumes;
 mod workflow;
@@ -67,6 +69,7 @@ pub use cubelet_service::*;
 pub use self::faults::{FaultInjector, Moment, Step};
 pub use self::{
     adapters::{Adapters, RuntimeClass, RuntimeEvent},
+    audit::AuditSettings,
     engine::Engine,
     root::Root,
     settings::{NodePolicy, Settings},

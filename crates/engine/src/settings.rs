@@ -9,6 +9,8 @@ use cubelet_sandbox_core::{Error, Result, spec::DiskIo};
 use serde::{Deserialize, Serialize};
 use smart_default::SmartDefault;
 
+use crate::audit::AuditSettings;
+
 /// The engine's own settings.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, SmartDefault)]
 #[serde(rename_all = "camelCase", default, deny_unknown_fields)]
@@ -41,6 +43,8 @@ pub struct Settings {
     /// The issuer of sandboxes' identity tokens: the URL at which verifiers reach the E2B API.
     #[default("cubelet")]
     pub identity_issuer: String,
+    /// What the audit record holds, and for how long.
+    pub audit: AuditSettings,
     /// Garbage collection, eviction, disk quotas and reserved resources.
     #[serde(skip)]
     pub node: NodePolicy,
@@ -56,6 +60,7 @@ pub struct Settings {
 impl Settings {
     pub(crate) fn validate(&self) -> Result<()> {
         self.node.validate()?;
+        self.audit.validate()?;
         self.disk_io.validate("diskIo")?;
         if let Some(path) = self.allowed_host_paths.iter().find(|path| !path.is_absolute()) {
             let path = path.display();

@@ -41,6 +41,8 @@ pub(crate) struct NodeContext {
     pub(crate) pods: PodTable,
     pub(crate) sources: Sources,
     pub(crate) credentials: Providers,
+    /// When the daemon started. Older events are an earlier one's to relay.
+    pub(crate) started_at: cubelet_sandbox_core::Timestamp,
     pub(crate) recorder: Recorder,
     pub(crate) tasks: Tasks,
 }

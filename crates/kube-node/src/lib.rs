@@ -39,6 +39,7 @@ pub struct PreparedNode {
     api: ApiServer,
     listener: Listener,
     credentials: Providers,
+    started_at: cubelet_sandbox_core::Timestamp,
 }
 
 impl PreparedNode {
@@ -54,12 +55,13 @@ impl PreparedNode {
             None => api.source_address().await?,
         };
         let listener = Listener::bind(&name, ip, &settings, api.authorities())?;
-        Ok(Self { settings, name, api, listener, credentials })
+        let started_at = std::time::SystemTime::now().into();
+        Ok(Self { settings, name, api, listener, credentials, started_at })
     }
 
     /// Joins the cluster in the background, and retries for as long as that takes.
     pub fn join(self, service: Arc<dyn ClusterNode>, network: impl PodNetwork) -> KubeNode {
-        let Self { settings, name, api, listener, credentials } = self;
+        let Self { settings, name, api, listener, credentials, started_at } = self;
         tracing::info!(node = name, address = %listener.address, "joining the cluster");
         let tasks = Tasks::default();
         let context = Arc::new(NodeContext {
@@ -75,6 +77,7 @@ impl PreparedNode {
             node: Default::default(),
             pods: Default::default(),
             credentials,
+            started_at,
             tasks: tasks.clone(),
         });
         tasks.spawn(listener.serve(context.clone()));

@@ -7,6 +7,7 @@
 #![forbid(unsafe_code)]
 
 pub mod adapter;
+pub mod audit;
 #[doc(hidden)]
 pub mod encoding;
 #[doc(hidden)]
@@ -42,5 +43,5 @@ pub use sandbox::{DEFAULT_NAMESPACE, Metadata, Origin, Sandbox, Source, State};
 pub use selector::Selector;
 pub use signal::Signal;
 #[doc(hidden)]
-pub use text::printable;
+pub use text::{printable, printable_json};
 pub use time::Timestamp;

@@ -14,6 +14,22 @@ pub fn printable(text: &str) -> String {
     line
 }
 
+/// Escapes the characters above ASCII that JSON allows, and that terminals obey or that end a line.
+pub fn printable_json(json: &str) -> String {
+    let mut safe = String::with_capacity(json.len());
+    for character in json.chars() {
+        let mut bytes = [0; 4];
+        let text = &*character.encode_utf8(&mut bytes);
+        let ends_line = matches!(character, '\u{2028}' | '\u{2029}');
+        if character <= '~' || (printable(text) == text && !ends_line) {
+            safe.push(character);
+        } else {
+            safe += &format!("\\u{:04x}", u32::from(character));
+        }
+    }
+    safe
+}
+
 /// Quotes a rejected value for an error message, cut short if it is long.
 pub(crate) fn quoted(text: &str) -> String {
     const MAX_CHARS: usize = 80;

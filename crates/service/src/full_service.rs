@@ -150,6 +150,14 @@ pub trait Objects: Send + Sync {
         selector: &Selector,
     ) -> Result<Vec<Arc<Object>>>;
 
+    /// The SHA-256 of a Secret's value `entry` followed by `message`, which is how E2B signs.
+    async fn sign_with_secret(
+        &self,
+        secret: &ObjectKey,
+        entry: &str,
+        message: &[u8],
+    ) -> Result<Vec<u8>>;
+
     /// Yields at once, and then after each change to objects other than sandboxes, until the
     /// service stops. Changes that come close together can share one item.
     fn watch_objects(&self) -> BoxStream<()>;

@@ -11,7 +11,9 @@
 
 #![forbid(unsafe_code)]
 
+mod audit;
 mod builds;
+mod caller;
 mod changes;
 mod cluster_node;
 mod dockerfiles;
@@ -30,6 +32,6 @@ pub use self::cluster_node::*;
 #[doc(hidden)]
 pub use self::tls::tls_into_sandbox;
 pub use self::{
-    builds::*, changes::*, dockerfiles::*, full_service::*, manifests::*, report::*, request::*,
-    service::*, volume_files::*,
+    audit::*, builds::*, caller::*, changes::*, dockerfiles::*, full_service::*, manifests::*,
+    report::*, request::*, service::*, volume_files::*,
 };

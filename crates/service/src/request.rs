@@ -259,6 +259,10 @@ pub struct EventsRequest {
     pub namespace: Namespace,
     /// Only the events of one sandbox.
     pub sandbox: Option<SandboxId>,
+    /// Only the events of sandboxes and objects of this name. An ID is found in any namespace.
+    pub name: Name,
+    /// Leave out what happened before this.
+    pub since: Option<Timestamp>,
     /// After the recent events, go on with new ones.
     pub follow: bool,
 }

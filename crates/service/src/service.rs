@@ -15,6 +15,7 @@ use cubelet_sandbox_core::{
 use tokio::io::{AsyncRead, AsyncWrite};
 
 use crate::{
+    audit::Audit,
     changes::{Changes, CloneRequest},
     manifests::{ApplyRequest, ApplyResponse, Manifest},
     report::{CleanupReport, SpaceReport},
@@ -27,7 +28,7 @@ use crate::{
 /// Every call that the gRPC API carries. The future of any call can be dropped: what it began is
 /// finished without it.
 pub trait Service:
-    Sandboxes + Processes + Files + Ports + Snapshots + Claims + Manifests + Images + Node
+    Sandboxes + Processes + Files + Ports + Snapshots + Claims + Manifests + Images + Node + Audit
 {
 }
 
@@ -105,7 +106,8 @@ pub trait Sandboxes: Send + Sync {
     /// What a sandbox uses now. The call's time grows with the files that the sandbox has written.
     async fn stats(&self, target: &SandboxRef) -> Result<Stats>;
 
-    /// Recent events, oldest first, and then new ones if asked. Events are kept in memory only.
+    /// The last 2,048 events that match, or 128 of one sandbox, oldest first, and then new ones if
+    /// asked. They are a part of the [`Audit`] record, which has older ones too.
     async fn events(&self, request: &EventsRequest) -> Result<BoxStream<Result<Event>>>;
 }
 

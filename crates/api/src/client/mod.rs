@@ -11,6 +11,7 @@ macro_rules! stub {
     };
 }
 
+mod audit;
 mod builds;
 mod connection;
 mod images;

@@ -167,6 +167,7 @@ macro_rules! one_of_message {
     };
 }
 
+mod audit;
 mod build;
 mod change;
 mod container;

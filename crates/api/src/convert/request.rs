@@ -15,7 +15,7 @@ message!(Filter);
 message!(ListRequest);
 message!(Page, ListResponse);
 enumeration!(WaitFor, WaitFor { Ready, Exited, Deleted });
-message!(EventsRequest, EventsRequest { namespace, sandbox as sandbox_id, follow });
+message!(EventsRequest, EventsRequest { namespace, sandbox as sandbox_id, name, since, follow });
 message!(Command);
 
 /// Protobuf cannot tell 0 from unset, so 0 is the default.

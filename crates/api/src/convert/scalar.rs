@@ -31,7 +31,7 @@ macro_rules! unchanged {
     )*};
 }
 
-unchanged!(bool, i32, u32, u64, String, Vec<u8>, BTreeMap<String, String>);
+unchanged!(bool, f64, i32, u32, u64, String, Vec<u8>, BTreeMap<String, String>);
 
 macro_rules! as_text {
     ($($type:ty),*) => {$(
@@ -48,7 +48,7 @@ macro_rules! as_text {
 }
 
 as_text!(Destination, IpAddr, Ipv4Addr, Kind, Quantity, Selector, Signal);
-as_text!(Digest, ImageRef, Name, Namespace);
+as_text!(Digest, ImageRef, Name, Namespace, cubelet_sandbox_core::audit::AuditKind);
 
 /// An ID that is yet to be given is empty.
 impl Wire<String> for SandboxId {

@@ -3,7 +3,7 @@
 use std::{future::ready, sync::Arc};
 
 use cubelet_sandbox_core::{Error, ErrorKind, Result, adapter::ByteStream};
-use cubelet_service::{BuildContext, BuildEvent, BuildLog, ContextArchive, FileSelection};
+use cubelet_service::{BuildContext, BuildEvent, BuildLog, Caller, ContextArchive, FileSelection};
 use futures_util::{TryStreamExt, stream};
 use tokio::sync::{Mutex, OwnedMutexGuard, mpsc};
 use tokio_util::task::AbortOnDropHandle;
@@ -47,7 +47,7 @@ impl Builds for Handler {
             let image = builds.build(request, context, log).await;
             let _ = outbox.send(image.map(|image| Response::Image(image.to_wire())));
         };
-        let build = AbortOnDropHandle::new(tokio::spawn(build.in_current_span()));
+        let build = AbortOnDropHandle::new(tokio::spawn(Caller::inherit(build).in_current_span()));
         self.reply_stream(stream::try_unfold(Some((responses, build)), |state| async move {
             let Some((mut responses, build)) = state else { return Ok(None) };
             let lost = || Err(Error::internal("the build has ended with no result"));

@@ -1,5 +1,6 @@
 //! Serves the service traits over gRPC.
 
+mod audit;
 mod authority;
 mod builds;
 mod handler;
@@ -16,7 +17,7 @@ mod trace;
 use std::{convert::Infallible, pin::pin, sync::Arc, time::Duration};
 
 use cubelet_sandbox_core::Result;
-use cubelet_service::{Builds, Service};
+use cubelet_service::{Builds, Caller, Service};
 use futures_util::{FutureExt, future::BoxFuture};
 use http::{Request, Response};
 use hyper::{body::Incoming, server::conn::http2};
@@ -124,6 +125,7 @@ impl Drop for OpenConnection {
 struct ConnectionService {
     router: Arc<Router>,
     peer: Option<UCred>,
+    caller: Caller,
 }
 
 impl hyper::service::Service<Request<Incoming>> for ConnectionService {
@@ -133,12 +135,15 @@ impl hyper::service::Service<Request<Incoming>> for ConnectionService {
 
     fn call(&self, request: Request<Incoming>) -> Self::Future {
         let span = trace::span(&request, self.peer);
-        trace::traced(span, self.router.route(request)).map(Ok).boxed()
+        let answer = self.caller.clone().scope(self.router.route(request));
+        trace::traced(span, answer).map(Ok).boxed()
     }
 }
 
 async fn serve(stream: UnixStream, router: Arc<Router>, shutdown: CancellationToken) {
-    let service = ConnectionService { router, peer: stream.peer_cred().ok() };
+    let peer = stream.peer_cred().ok();
+    let caller = peer.map(|peer| Caller::new(&format!("uid={}", peer.uid()))).unwrap_or_default();
+    let service = ConnectionService { router, peer, caller };
     let (reader, writer) = stream.into_split();
     let io = TokioIo::new(tokio::io::join(authority::rewritten(reader), writer));
     let connection = http2::Builder::new(TokioExecutor::new())

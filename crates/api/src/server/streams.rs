@@ -8,6 +8,7 @@ use cubelet_sandbox_core::{
     Error, Result,
     adapter::{ByteStream, Input, Output, Process, Progress, PullProgress},
 };
+use cubelet_service::Caller;
 use futures_util::{Stream, StreamExt, TryStreamExt, stream};
 use tokio::sync::watch;
 use tokio_util::task::AbortOnDropHandle;
@@ -48,7 +49,7 @@ where
             }
         });
     }));
-    let work = AbortOnDropHandle::new(tokio::spawn(work.in_current_span()));
+    let work = AbortOnDropHandle::new(tokio::spawn(Caller::inherit(work).in_current_span()));
     let batches = stream::unfold(Some((work, unsent)), |state| async move {
         let (mut work, unsent) = state?;
         let mut changes = unsent.subscribe();

@@ -69,7 +69,8 @@ pub(super) async fn authenticate(
             return Err(read.unsupported());
         }
         request.extensions_mut().insert(read);
-        let response = app.detach(next.run(request).instrument(span.clone())).await?;
+        let handler = caller.caller().scope(next.run(request));
+        let response = app.detach(handler.instrument(span.clone())).await?;
         charge_response(response, &method, namespace, &exchange).await
     };
     let response = respond.await.into_response();

@@ -94,7 +94,7 @@ impl Envd {
         mut request: Request,
     ) -> Response {
         request.extensions_mut().insert(Context::new(&self.app, entry, grant.revoked));
-        dispatch(&self.router, request).await
+        grant.caller.scope(dispatch(&self.router, request)).await
     }
 
     /// Serves a request for which [`is_signed`] holds.

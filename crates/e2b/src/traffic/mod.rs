@@ -86,7 +86,7 @@ pub(crate) async fn serve(
         };
     }
     let permit = app.admit_stream(RequestKind::Owner, &entry, &request, exchange)?;
-    let entry = app.ensure_running(entry).await?;
+    let entry = owner.caller.clone().scope(app.ensure_running(entry)).await?;
     Ok(with_guard(envd.serve(&entry, owner, request).await, permit))
 }
 

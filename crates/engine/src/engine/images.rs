@@ -27,7 +27,8 @@ impl Images for Engine {
             operator.space = space;
             async move { images.acquire(reference, PullPolicy::Always, None, progress, &operator).await }
         };
-        self.parts.images.with_reservation("", pull).await
+        let pulled = self.parts.images.with_reservation("", pull);
+        self.node_change("pull", "image", reference).watch(pulled).await
     }
 
     async fn import_image(
@@ -37,11 +38,12 @@ impl Images for Engine {
         name: Option<&str>,
     ) -> Result<Vec<Image>> {
         let (images, name) = (self.store_of(class)?.clone(), name.map(ImageRef::from));
+        let mut change = self.node_change("import", "image", name.as_deref().unwrap_or_default());
         let import = move |path: PathBuf, space| {
             let (images, name) = (images.clone(), name.clone());
             async move { images.import(&path, name.as_ref(), space).await }
         };
-        self.import_upload(archive, import).await
+        change.watch(self.import_upload(archive, import)).await
     }
 
     async fn import_rootfs(
@@ -52,24 +54,28 @@ impl Images for Engine {
     ) -> Result<Image> {
         let (images, name) = (self.store_of(class)?.clone(), name.clone());
         images.check_reference(&name)?;
+        let mut change = self.node_change("import", "image", &name);
         let import = move |path: PathBuf, space| {
             let (images, name) = (images.clone(), name.clone());
             async move { images.import_rootfs(&path, &name, space).await }
         };
-        self.import_upload(archive, import).await
+        change.watch(self.import_upload(archive, import)).await
     }
 
     async fn tag_image(&self, class: &str, source: &ImageRef, name: &ImageRef) -> Result<Image> {
         let (images, source, name) = (self.store_of(class)?.clone(), source.clone(), name.clone());
-        self.run_to_completion(async move { images.tag(&source, &name).await }).await
+        let mut change = self.node_change("tag", "image", &name);
+        change.watch(self.run_to_completion(async move { images.tag(&source, &name).await })).await
     }
 
     async fn export_image(&self, class: &str, reference: &ImageRef) -> Result<ByteStream> {
-        self.store_of(class)?.export(reference).await
+        let images = self.store_of(class)?;
+        self.node_change("export", "image", reference).watch(images.export(reference)).await
     }
 
     async fn push_image(&self, class: &str, name: &ImageRef) -> Result<Digest> {
-        self.store_of(class)?.push(name).await
+        let images = self.store_of(class)?;
+        self.node_change("push", "image", name).watch(images.push(name)).await
     }
 
     async fn images(&self, class: &str) -> Result<Vec<Image>> {
@@ -78,8 +84,9 @@ impl Images for Engine {
 
     async fn remove_image(&self, class: &str, reference: &ImageRef) -> Result<()> {
         let (images, reference) = (self.store_of(class)?.clone(), reference.to_owned());
-        let parts = self.parts.clone();
-        self.run_to_completion(async move {
+        let (parts, mut change) =
+            (self.parts.clone(), self.node_change("delete", "image", &reference));
+        let removed = self.run_to_completion(async move {
             match images.remove(&reference).await {
                 Err(error) if error.kind() == ErrorKind::FailedPrecondition => {
                     let (context, quiet) = (PullContext::default(), Arc::new(drop));
@@ -93,13 +100,16 @@ impl Images for Engine {
             }
             parts.images.count_stored().await;
             Ok(())
-        })
-        .await
+        });
+        change.watch(removed).await
     }
 
     async fn pin_image(&self, class: &str, reference: &ImageRef, pinned: bool) -> Result<Image> {
         let (images, reference) = (self.store_of(class)?.clone(), reference.to_owned());
-        self.run_to_completion(async move { images.set_pinned(&reference, pinned).await }).await
+        let mut change =
+            self.node_change(if pinned { "pin" } else { "unpin" }, "image", &reference);
+        let pin = async move { images.set_pinned(&reference, pinned).await };
+        change.watch(self.run_to_completion(pin)).await
     }
 }
 

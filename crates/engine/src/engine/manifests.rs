@@ -72,9 +72,10 @@ impl Manifests for Engine {
     }
 
     async fn scale(&self, key: &ObjectKey, replicas: u32) -> Result<Manifest> {
-        self.run_to_completion(self.parts.applier.clone().scale(key.clone(), replicas))
-            .await
-            .map(manifest)
+        let mut change = self.object_change("scale", key);
+        change.edit(|entry| entry.message = format!("to {replicas}"));
+        let scale = self.parts.applier.clone().scale(key.clone(), replicas);
+        change.watch(self.run_to_completion(scale)).await.map(manifest)
     }
 
     async fn wait_for_object(&self, key: &ObjectKey) -> Result<Manifest> {
@@ -92,7 +93,8 @@ impl Engine {
         dry_run: bool,
         claimed: ClaimedSandboxes,
     ) -> Result<Vec<Applied>> {
+        let first = keys.first().cloned();
         let delete = self.parts.deleter.clone().delete(keys, grace, dry_run, claimed);
-        self.run_to_completion(delete).await
+        self.apply_and_record(("delete", first), dry_run, delete).await
     }
 }

@@ -26,11 +26,13 @@ use crate::{
 #[async_trait]
 impl Node for Engine {
     async fn drain(&self, grace: Option<Duration>) -> Result<usize> {
-        self.run_to_completion(self.parts.drain.clone().drain(grace, true)).await
+        let drain = self.run_to_completion(self.parts.drain.clone().drain(grace, true));
+        self.node_change("drain", "node", "").watch(drain).await
     }
 
     async fn undrain(&self) -> Result<()> {
-        self.run_to_completion(self.parts.drain.clone().undrain()).await
+        let undrain = self.run_to_completion(self.parts.drain.clone().undrain());
+        self.node_change("undrain", "node", "").watch(undrain).await
     }
 
     async fn clean_up(&self, dry_run: bool) -> Result<CleanupReport> {
@@ -59,7 +61,9 @@ impl ClusterNode for Engine {
         let machine = Machine::new(metadata, spec, Admission::Persistent, now());
         let options =
             CreateOptions { pod_resources: Some(Arc::new(resources)), ..Default::default() };
-        Ok(parts.supervisor.create(machine, options, None)?.sandbox())
+        let sandbox = parts.supervisor.create(machine, options, None)?.sandbox();
+        self.record_ownership("create", &sandbox);
+        Ok(sandbox)
     }
 
     async fn set_pod_resources(&self, target: &SandboxRef, resources: PodResources) -> Result<()> {
@@ -107,7 +111,9 @@ impl Monitoring for Engine {
 
     fn metrics(&self) -> String {
         let Parts { sandboxes, objects, runtime_events, metrics, .. } = &*self.parts;
-        metrics.encode(&gauges(sandboxes, objects, runtime_events.depth()))
+        let mut current = gauges(sandboxes, objects, runtime_events.depth());
+        metrics.add_usage(&mut current, &self.parts.usage.totals());
+        metrics.encode(&current)
     }
 
     fn count_route_sync(&self, namespace: &Namespace, began: Instant, succeeded: bool) {

@@ -6,6 +6,7 @@ use async_trait::async_trait;
 use cubelet_sandbox_core::{
     Error, Metadata, Namespace, Result, Selector,
     adapter::BoxStream,
+    launch::DataKind,
     object::{Body, Kind, Object, ObjectKey, PodTemplate},
 };
 use cubelet_service::{Applied, CreateRequest, Objects};
@@ -30,8 +31,9 @@ impl Objects for Engine {
         objects: Vec<(String, Object)>,
         dry_run: bool,
     ) -> Result<Vec<Applied>> {
-        self.run_to_completion(self.parts.applier.clone().apply(objects, dry_run, self.source))
-            .await
+        let first = objects.first().map(|(_, object)| object.key());
+        let apply = self.parts.applier.clone().apply(objects, dry_run, self.source);
+        self.apply_and_record(("apply", first), dry_run, apply).await
     }
 
     async fn object(&self, key: &ObjectKey) -> Result<Arc<Object>> {
@@ -49,6 +51,19 @@ impl Objects for Engine {
             (namespace.is_empty() || own.is_empty() || own == namespace) && selector.matches(labels)
         };
         Ok(self.parts.objects.of_kind(kind).into_iter().filter(matches).map(redacted).collect())
+    }
+
+    async fn sign_with_secret(
+        &self,
+        secret: &ObjectKey,
+        entry: &str,
+        message: &[u8],
+    ) -> Result<Vec<u8>> {
+        let data = self.parts.objects.data(DataKind::Secret, &secret.namespace, &secret.name);
+        let data = data.ok_or_else(|| not_found(secret))?;
+        let missing = || Error::precondition(format_args!("{secret} has no key {entry}"));
+        let signed = [data.get(entry).ok_or_else(missing)?, message].concat();
+        Ok(ring::digest::digest(&ring::digest::SHA256, &signed).as_ref().to_vec())
     }
 
     fn watch_objects(&self) -> BoxStream<()> {

@@ -12,6 +12,7 @@ use tokio::sync::Semaphore;
 use crate::{
     Adapters, AdmissionControl, Capacity, Drain, EventRecorder, ImageCollector, Metrics, NodeStats,
     ObjectRegistry, Root, SandboxIndex, Settings, Storage, Store, Supervisor, Tasks, Validator,
+    audit::{AuditLog, SUMMARY_PERIOD},
     blocking,
     cleanup::{
         Cleanup,
@@ -40,6 +41,7 @@ use crate::{
     owner::{KEY_PREFIX, OwnerContext},
     runtime_events::RuntimeEvents,
     spool,
+    usage::UsageMeter,
     volumes::files::MAX_FILE_CALLS,
     volumes::{PersistentVolumes, host_path},
     workflow::WorkflowContext,
@@ -57,6 +59,8 @@ pub(super) struct Parts {
     pub(super) settings: Arc<Settings>,
     pub(super) adapters: Arc<Adapters>,
     pub(super) tasks: Tasks,
+    pub(super) audit: Arc<AuditLog>,
+    pub(super) usage: Arc<UsageMeter>,
     pub(super) events: Arc<EventRecorder>,
     pub(super) metrics: Arc<Metrics>,
     pub(super) stats: Arc<NodeStats>,
@@ -107,19 +111,23 @@ impl Parts {
         if !settings.node.discard_unrecorded {
             refuse_if_store_is_lost(&root, &adapters).await?;
         }
-        let directory = root.join("store");
+        let (directory, audit_directory) = (root.join("store"), host.audit_directory(&root));
         let (store, contents) = blocking(move || host.open_store(&directory)).await?;
         spool::clear(&root);
         let records: Vec<Record> = contents.read(KEY_PREFIX)?;
 
         // State.
         let (store, tasks) = (Arc::new(store), Tasks::default());
-        let events = Arc::new(EventRecorder::new(&node.name));
+        let (directory, limits) = (audit_directory.clone(), settings.audit.clone());
+        let audit = blocking(move || AuditLog::open(directory.as_deref(), limits)).await?;
+        let events = Arc::new(EventRecorder::new(&node.name, audit.clone()));
         let metrics = Arc::new(Metrics::new());
         let key_file = settings.secrets_key_file.clone().unwrap_or(root.join("secrets.key"));
         let objects =
             Arc::new(ObjectRegistry::load(&contents, key_file, store.clone(), tasks.clone())?);
         let sandboxes = Arc::new(SandboxIndex::new(contents.epoch));
+        let usage =
+            UsageMeter::open(audit_directory.as_deref(), adapters.clone(), sandboxes.clone())?;
         let storage = Storage::new(settings.clone(), stats.clone());
         let persistent = PersistentVolumes::new(&root, storage.clone());
         let runtime_events = Arc::new(RuntimeEvents::new());
@@ -158,7 +166,7 @@ impl Parts {
         };
         let context = part! {
             OwnerContext(store, sandboxes, objects, admission, validator, workflows, runtime_events,
-                events, metrics, tasks)
+                events, usage, metrics, tasks)
         };
         let supervisor = part! { Supervisor(context) };
 
@@ -230,7 +238,7 @@ impl Parts {
         let parts = part! {
             Self(settings, adapters, tasks, events, metrics, stats, storage, sandboxes,
                 runtime_events, drain, validator, admission, supervisor, objects, claims, volumes,
-                warm_starts, proxy, applier, deleter, images, cleanup, store),
+                warm_starts, proxy, applier, deleter, images, cleanup, store, audit, usage),
                 log_watcher: logs::Watcher::default(), root: Mutex::new(Some(locked_root))
         };
         let closing = parts.clone();
@@ -239,7 +247,10 @@ impl Parts {
             let stream = adapters.events();
             tasks.spawn(runtime_events.dispatch(stream, sandboxes, metrics, tasks.clone()));
             volumes.open_all().await?;
+            usage.recover(&Vec::from_iter(records.iter().map(Record::sandbox)), &audit).await;
             supervisor.adopt_sandboxes(records).await;
+            usage.start(&tasks);
+            tasks.every(SUMMARY_PERIOD, &audit, |audit| async move { audit.summarize() });
             build_cache.remove_interrupted_steps();
             claims.resume().await;
             tasks.spawn(snapshots.run());
@@ -264,7 +275,7 @@ impl Parts {
     pub(super) async fn close(&self) {
         self.tasks.join().await;
         self.sandboxes.close();
-        self.events.close();
+        tokio::join!(self.audit.close(), self.usage.save());
         self.cleanup.accountant.close().await;
         self.store.close().await;
     }

@@ -95,12 +95,15 @@ impl Processes for Engine {
         if command.terminal.is_some() {
             self.require(target, Feature::Terminals)?;
         }
-        let mut command = command.clone();
-        command.env.splice(..0, command_env(&self.sandbox(target)?.spec, container));
+        let (sandbox, mut command) = (self.sandbox(target)?, command.clone());
+        let mut entry = self.command_entry(&sandbox, container, &command);
+        command.env.splice(..0, command_env(&sandbox.spec, container));
         let (guest, command) = (&self.guest(target)?, &command);
         let start = |run| async move { guest.exec(&run, command).await };
-        let call = self.wake(target).await?;
-        Ok(call.with_process(self.start_in(target, container, start).await?))
+        let call = entry.watch(self.wake(target)).await?;
+        let Process { id, input, output, .. } =
+            entry.watch(self.start_in(target, container, start)).await?;
+        Ok(call.with_process(Process::new(id, input, entry.with_command(id, output))))
     }
 
     async fn signal(&self, target: &SandboxRef, process: ProcessId, signal: Signal) -> Result<()> {
@@ -177,11 +180,14 @@ impl BackgroundProcesses for Engine {
     ) -> Result<(BackgroundProcess, BoxStream<Result<Output>>)> {
         background.validate()?;
         self.require(target, Feature::BackgroundProcesses)?;
-        background.command.env.splice(..0, command_env(&self.sandbox(target)?.spec, container));
+        let sandbox = self.sandbox(target)?;
+        let mut entry = self.command_entry(&sandbox, container, &background.command);
+        background.command.env.splice(..0, command_env(&sandbox.spec, container));
         let (guest, background) = (&self.guest(target)?, &background);
         let start = |run| async move { guest.background()?.start(&run, background).await };
-        let call = self.wake(target).await?;
-        let (process, output) = self.start_in(target, container, start).await?;
+        let call = entry.watch(self.wake(target)).await?;
+        let (process, output) = entry.watch(self.start_in(target, container, start)).await?;
+        let output = entry.with_command(process.id, output);
         Ok((process, call.with_stream(output)))
     }
 
@@ -202,7 +208,8 @@ impl BackgroundProcesses for Engine {
         process: ProcessId,
     ) -> Result<BoxStream<Result<Output>>> {
         let (call, id) = (self.wake(target).await?, self.owner(target)?.id());
-        Ok(call.with_stream(self.guest(target)?.background()?.read(id, process).await?))
+        let output = self.guest(target)?.background()?.read(id, process).await?;
+        Ok(call.with_stream(self.parts.audit.reattach((id, process), output)))
     }
 
     async fn write_background(
@@ -233,7 +240,9 @@ impl FileOperations for Engine {
         let guest = &self.guest(target)?;
         let start = |run| async move { guest.files(&run, user, operation).await };
         let call = self.wake(target).await?;
-        Ok(call.with_file_call(self.start_in(target, container, start).await?))
+        let mut entry = self.operation_entry(target, operation, user)?;
+        let started = entry.watch(self.start_in(target, container, start)).await?;
+        Ok(call.with_file_call(entry.with_file_call(started)))
     }
 }
 
@@ -247,7 +256,10 @@ impl Files for Engine {
     ) -> Result<ByteStream> {
         let call = self.wake(target).await?;
         let run = self.reachable_run(target, container, false).await?;
-        Ok(call.with_stream(self.guest(target)?.copy_out(&run, path).await?))
+        let (guest, mut entry) =
+            (self.guest(target)?, self.file_entry(target, "download", path, "")?);
+        let archive = entry.watch(guest.copy_out(&run, path)).await?;
+        Ok(call.with_stream(entry.with_download(archive)))
     }
 
     async fn copy_in(
@@ -259,7 +271,8 @@ impl Files for Engine {
     ) -> Result<()> {
         let _call = self.wake(target).await?;
         let run = self.reachable_run(target, container, false).await?;
-        self.guest(target)?.copy_in(&run, path, archive).await
+        let (guest, entry) = (self.guest(target)?, self.file_entry(target, "upload", path, "")?);
+        entry.with_upload(archive, |archive| guest.copy_in(&run, path, archive)).await
     }
 }
 

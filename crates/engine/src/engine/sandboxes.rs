@@ -10,6 +10,7 @@ use cubelet_sandbox_core::{
     Context, Error, Event, Metadata, Result, Sandbox, Source, State,
     adapter::{BoxStream, Feature, Process},
     machine::{Admission, Input, Machine},
+    object::{Kind, ObjectKey},
     spec::SandboxSpec,
     status::{ContainerState, ContainerStatus},
 };
@@ -19,7 +20,10 @@ use cubelet_service::{
 };
 use tokio::sync::oneshot;
 
-use super::Engine;
+use super::{
+    Engine,
+    audit::{changed_fields, main_command},
+};
 use crate::{Operation, View, if_supported, now, stopped, workflow::CreateOptions};
 
 #[async_trait]
@@ -34,7 +38,10 @@ impl Sandboxes for Engine {
     async fn run(&self, request: CreateRequest) -> Result<(Created, Process)> {
         let (created, process) = self.launch(request, true).await?;
         let process = process.ok_or_else(|| Error::internal("the runtime did not attach"))?;
-        Ok((created, process))
+        let Process { id, input, output, .. } = process;
+        let command = main_command(&created.sandbox);
+        let output = self.command_entry(&created.sandbox, "", &command).with_command(id, output);
+        Ok((created, Process::new(id, input, output)))
     }
 
     async fn get(&self, target: &SandboxRef) -> Result<Arc<Sandbox>> {
@@ -76,6 +83,7 @@ impl Sandboxes for Engine {
     async fn destroy(&self, target: &SandboxRef, grace: Option<Duration>) -> Result<Destroyed> {
         let Ok(owner) = self.owner(target) else { return Ok(Destroyed::default()) };
         let began = Instant::now();
+        drop(self.sandbox_change("delete", &owner.sandbox()));
         owner.end(Input::Delete { grace }, grace).await;
         let gone = owner.until(|view| view.gone).await;
         self.count(Operation::DeleteCall, &owner.sandbox().metadata.namespace, began, gone.is_ok());
@@ -84,6 +92,7 @@ impl Sandboxes for Engine {
 
     async fn stop(&self, target: &SandboxRef, grace: Option<Duration>) -> Result<Arc<Sandbox>> {
         let owner = self.owner(target)?;
+        drop(self.sandbox_change("stop", &owner.sandbox()));
         owner.end(Input::Stop { grace }, grace).await;
         Ok(owner.until(View::is_over).await?.sandbox)
     }
@@ -104,7 +113,8 @@ impl Sandboxes for Engine {
                 "a cluster's pod cannot hibernate: it has to keep its address",
             ));
         }
-        let hibernated = owner.hibernate().await;
+        let hibernated =
+            self.sandbox_change("hibernate", &owner.sandbox()).watch(owner.hibernate()).await;
         let sandbox = owner.sandbox();
         let outcome = if sandbox.status.paused { ", which stays paused" } else { "" };
         hibernated
@@ -115,8 +125,8 @@ impl Sandboxes for Engine {
     async fn resume_without_memory(&self, target: &SandboxRef) -> Result<Arc<Sandbox>> {
         let owner = self.owner(target)?;
         let name = &owner.sandbox().metadata.name;
-        owner
-            .discard_memory()
+        self.sandbox_change("discard-memory", &owner.sandbox())
+            .watch(owner.discard_memory())
             .await
             .context(|| format!("cannot discard the memory of sandbox {name}"))?;
         let is_starting = |it: &ContainerStatus| matches!(&it.state, ContainerState::Waiting(why) if why.reason == "ContainerCreating");
@@ -148,7 +158,7 @@ impl Sandboxes for Engine {
     }
 
     async fn events(&self, request: &EventsRequest) -> Result<BoxStream<Result<Event>>> {
-        self.parts.events.read(request)
+        self.parts.events.read(request).await
     }
 }
 
@@ -157,14 +167,19 @@ impl SandboxEdits for Engine {
     async fn edit(&self, target: &SandboxRef, edit: SandboxEdit) -> Result<Arc<Sandbox>> {
         let owner = self.owner(target)?;
         let sandbox = owner.sandbox();
+        let mut change = self.sandbox_change("update", &sandbox);
         let updated = match sandbox.state() {
             state @ (State::Terminating | State::Succeeded | State::Failed) => {
-                Err(Error::precondition(format_args!("it is {state}")))
+                let refusal = Error::precondition(format_args!("it is {state}"));
+                change.fail(&refusal);
+                Err(refusal)
             }
-            _ => owner.update(Box::new(edit)).await,
+            _ => change.watch(owner.update(Box::new(edit))).await,
         };
         updated.context(|| format!("cannot update sandbox {}", sandbox.metadata.name))?;
-        Ok(owner.sandbox())
+        let updated = owner.sandbox();
+        change.edit(|entry| entry.message = changed_fields(&sandbox, &updated));
+        Ok(updated)
     }
 
     async fn restart(&self, target: &SandboxRef) -> Result<Arc<Sandbox>> {
@@ -176,7 +191,7 @@ impl SandboxEdits for Engine {
             return Err(Error::precondition(message));
         }
         // A container that is being stopped is not ready.
-        owner.submit(Input::Restart).await?;
+        self.sandbox_change("restart", &sandbox).watch(owner.submit(Input::Restart)).await?;
         self.wait(&owner.id().into(), WaitFor::Ready).await.map(|_| owner.sandbox())
     }
 }
@@ -207,7 +222,9 @@ impl Engine {
     ) -> Result<(Created, Option<Process>)> {
         let (namespace, is_clone) =
             (request.metadata.namespace.clone(), !request.spec.snapshot_name.is_empty());
-        let answer = self.admit(request, attach).await.inspect_err(|_| {
+        let key = ObjectKey::new(Kind::Sandbox, &namespace, &request.metadata.name);
+        let answer = self.admit(request, attach).await.inspect_err(|error| {
+            self.object_change("create", &key).fail(error);
             // Once the sandbox has an owner, the owner counts the result.
             self.count(Operation::Creation, &namespace, Instant::now(), false);
             if is_clone {
@@ -247,7 +264,8 @@ impl Engine {
             pod_resources: None,
         };
         let (creator, answer) = oneshot::channel();
-        parts.supervisor.create(machine, options, Some(creator))?;
+        let owner = parts.supervisor.create(machine, options, Some(creator))?;
+        self.record_ownership("create", &owner.sandbox());
         Ok(answer)
     }
 
@@ -257,7 +275,9 @@ impl Engine {
             let owner = self.owner(target)?;
             namespace.clone_from(&owner.sandbox().metadata.namespace);
             owner.workflows.class()?.require(Feature::Pause)?;
-            owner.set_paused(paused).await.map(|()| owner.sandbox())
+            let action = if paused { "pause" } else { "resume" };
+            let mut change = self.sandbox_change(action, &owner.sandbox());
+            change.watch(owner.set_paused(paused)).await.map(|()| owner.sandbox())
         };
         let changed = change.await;
         let call = if paused { Operation::PauseCall } else { Operation::ResumeCall };

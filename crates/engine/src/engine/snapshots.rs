@@ -11,7 +11,8 @@ use cubelet_sandbox_core::{
     spec::Container,
 };
 use cubelet_service::{
-    Claimed, Claims, CloneRequest, Created, Manifest, SandboxRef, SnapshotRequest, Snapshots,
+    Caller, Claimed, Claims, CloneRequest, Created, Manifest, SandboxRef, SnapshotRequest,
+    Snapshots,
 };
 
 use super::{Engine, manifests::manifest};
@@ -33,7 +34,10 @@ impl Snapshots for Engine {
         snapshot.spec.memory = memory;
         let mut object = Object::new(metadata, Body::Snapshot(Box::new(snapshot)));
         object.normalize()?;
-        self.run_to_completion(self.parts.applier.clone().snapshot(object)).await.map(manifest)
+        let mut change = self.sandbox_change("snapshot", &sandbox);
+        change.edit(|entry| entry.message = format!("as {}", object.key()));
+        let taken = self.run_to_completion(self.parts.applier.clone().snapshot(object));
+        change.watch(taken).await.map(manifest)
     }
 
     async fn create_clone(&self, request: &CloneRequest) -> Result<Created> {
@@ -44,6 +48,8 @@ impl Snapshots for Engine {
     async fn rollback(&self, target: &SandboxRef, snapshot: &Name) -> Result<Arc<Sandbox>> {
         let (engine, owner, name) = (self.clone(), self.owner(target)?, snapshot.clone());
         let doing = format!("cannot roll back sandbox {}", owner.sandbox().metadata.name);
+        let mut change = self.sandbox_change("rollback", &owner.sandbox());
+        change.edit(|entry| entry.message = format!("to snapshot/{name}"));
         let begun = async move {
             // The snapshot must not be deleted between this check and the change of the spec.
             let _gate = engine.parts.objects.gate.read().await;
@@ -62,7 +68,7 @@ impl Snapshots for Engine {
             let view = owner.until(|view| view.rollback.is_some()).await?;
             view.rollback.transpose().map(|_| view.sandbox)
         };
-        rolled_back.await.context(|| doing)
+        change.watch(rolled_back).await.context(|| doing)
     }
 
     async fn diff(
@@ -94,6 +100,7 @@ impl Snapshots for Engine {
     ) -> Result<ByteStream> {
         let (object, snapshot) = self.parts.objects.usable_snapshot(key)?;
         let chosen = choose(snapshot.containers(), container, key)?;
+        drop(self.object_change("export", key));
         let name = match image {
             "" => format!("localhost/{}:latest", key.name.to_ascii_lowercase()),
             image => image.to_owned(),
@@ -157,7 +164,13 @@ impl Claims for Engine {
             Object::new(metadata, Body::SandboxClaim(Box::new(SandboxClaim::new(spec))));
         let served = async {
             object.normalize()?;
-            self.run_to_completion(self.parts.claims.clone().serve(object, false)).await
+            let (engine, serve) = (self.clone(), self.parts.claims.clone().serve(object, false));
+            self.run_to_completion(Caller::inherit(async move {
+                let (claim, sandboxes) = serve.await?;
+                sandboxes.iter().for_each(|sandbox| engine.record_ownership("claim", sandbox));
+                Ok((claim, sandboxes))
+            }))
+            .await
         };
         let served: Result<(_, Vec<Arc<Sandbox>>)> = served.await;
         self.count(Operation::ClaimCall, namespace, began, served.is_ok());

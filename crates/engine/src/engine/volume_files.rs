@@ -126,7 +126,8 @@ impl VolumeFiles for Engine {
             let file = root.read(path)?;
             Ok((file.metadata()?.len(), Arc::new(file)))
         };
-        let (length, file) = target.run(open).await?;
+        let mut entry = self.volume_file_entry(claim, "download", path);
+        let (length, file) = entry.watch(target.run(open)).await?;
         let chunks = stream::try_unfold(0, move |offset| {
             let (target, file) = (target.clone(), file.clone());
             async move {
@@ -141,7 +142,7 @@ impl VolumeFiles for Engine {
                 target.run(read).await
             }
         });
-        Ok((length, Box::pin(chunks)))
+        Ok((length, entry.with_download(Box::pin(chunks))))
     }
 
     async fn write_volume_file(
@@ -149,15 +150,18 @@ impl VolumeFiles for Engine {
         claim: &ObjectKey,
         path: &str,
         options: NewVolumeEntry,
-        mut content: ByteStream,
+        content: ByteStream,
     ) -> Result<VolumeEntry> {
         check(options.permissions)?;
         let target = self.volume_target(claim, "write", path).await?;
-        let mut new = target.run(move |root, path| root.begin_write(path, options)).await?;
-        while let Some(chunk) = content.try_next().await? {
-            new = target.run(move |_, _| new.file.write_all(&chunk).map(|()| new)).await?;
-        }
-        target.run(move |_, _| new.commit()).await
+        let write = |mut content: ByteStream| async move {
+            let mut new = target.run(move |root, path| root.begin_write(path, options)).await?;
+            while let Some(chunk) = content.try_next().await? {
+                new = target.run(move |_, _| new.file.write_all(&chunk).map(|()| new)).await?;
+            }
+            target.run(move |_, _| new.commit()).await
+        };
+        self.volume_file_entry(claim, "upload", path).with_upload(content, write).await
     }
 
     async fn make_volume_dir(
@@ -168,7 +172,8 @@ impl VolumeFiles for Engine {
     ) -> Result<VolumeEntry> {
         check(options.permissions)?;
         let target = self.volume_target(claim, "make the directory", path).await?;
-        target.run(move |root, path| root.make_dir(path, options)).await
+        let made = target.run(move |root, path| root.make_dir(path, options));
+        self.volume_file_entry(claim, "mkdir", path).watch(made).await
     }
 
     async fn set_volume_permissions(
@@ -179,10 +184,12 @@ impl VolumeFiles for Engine {
     ) -> Result<VolumeEntry> {
         check(permissions)?;
         let target = self.volume_target(claim, "change", path).await?;
-        target.run(move |root, path| root.set_permissions(path, permissions)).await
+        let changed = target.run(move |root, path| root.set_permissions(path, permissions));
+        self.volume_file_entry(claim, "chmod", path).watch(changed).await
     }
 
     async fn remove_from_volume(&self, claim: &ObjectKey, path: &str) -> Result<()> {
-        self.volume_target(claim, "remove", path).await?.run(VolumeRoot::remove).await
+        let target = self.volume_target(claim, "remove", path).await?;
+        self.volume_file_entry(claim, "remove", path).watch(target.run(VolumeRoot::remove)).await
     }
 }

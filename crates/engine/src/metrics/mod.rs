@@ -1,6 +1,7 @@
 //! Prometheus metrics.
 
 pub(crate) mod gauges;
+mod usage;
 
 use std::{
     collections::{BTreeMap, HashSet},
@@ -141,8 +142,7 @@ impl Metrics {
         text
     }
 
-    fn labels(&self, Metadata { namespace, source, .. }: &Metadata) -> Labels {
-        let namespace = namespace.as_str();
+    fn namespace_label<'a>(&self, namespace: &'a str) -> &'a str {
         let is_valid = || {
             let mut checked = Metadata::default();
             (checked.name, checked.namespace) = ("any".into(), namespace.into());
@@ -152,8 +152,14 @@ impl Metrics {
         if !known.contains(namespace) && known.len() < MAX_NAMESPACES && is_valid() {
             known.insert(namespace.to_owned());
         }
-        let namespace = if known.contains(namespace) { namespace } else { OTHER_NAMESPACE };
-        vec![("namespace", namespace.to_owned()), ("source", source.to_string())]
+        if known.contains(namespace) { namespace } else { OTHER_NAMESPACE }
+    }
+
+    fn labels(&self, Metadata { namespace, source, .. }: &Metadata) -> Labels {
+        vec![
+            ("namespace", self.namespace_label(namespace).to_owned()),
+            ("source", source.to_string()),
+        ]
     }
 
     fn labels_of_set(&self, set: &Metadata) -> Labels {

@@ -32,9 +32,12 @@ pub(crate) use self::{
 };
 use crate::{
     AdmissionControl, EventRecorder, Metrics, ObjectRegistry, Operation, SandboxIndex, Store,
-    Tasks, Validator, now,
+    Tasks, Validator,
+    audit::lifecycle,
+    now,
     runtime_events::RuntimeEvents,
     store::Transaction,
+    usage::UsageMeter,
     wait_for_deadline,
     workflow::{CreateOptions, WorkflowContext, Workflows},
 };
@@ -51,6 +54,7 @@ pub(crate) struct OwnerContext {
     pub(crate) validator: Arc<Validator>,
     pub(crate) runtime_events: Arc<RuntimeEvents>,
     pub(crate) events: Arc<EventRecorder>,
+    pub(crate) usage: Arc<UsageMeter>,
     pub(crate) metrics: Arc<Metrics>,
     pub(crate) tasks: Tasks,
     pub(crate) workflows: Arc<WorkflowContext>,
@@ -80,6 +84,8 @@ struct Owner {
     /// When the creation began, until it has been counted, and when the deletion began.
     creation: Option<Instant>,
     deletion: Option<Instant>,
+    /// Whether the audit record has the sandbox's start, and not yet its end.
+    has_started: bool,
     forgotten: bool,
 }
 
@@ -106,6 +112,7 @@ impl Owner {
             cause: Span::current(),
             creation: Some(Instant::now()),
             deletion: None,
+            has_started: false,
             forgotten: false,
         };
         (owner, handle)
@@ -298,6 +305,9 @@ impl Owner {
             }
             (Effect::SnapshotTaken(snapshot, result), _) => {
                 let sandbox = self.view.borrow().sandbox.clone();
+                if result.is_ok() {
+                    self.context.events.audit.record(lifecycle::entry("snapshotted", &sandbox));
+                }
                 let reply = self.callers.snapshots.remove(&snapshot);
                 reply.map(|reply| reply.send(result.map(|()| sandbox)));
             }
@@ -325,7 +335,8 @@ impl Owner {
     fn perform(&mut self, task: Task) {
         let published = self.view.borrow().sandbox.clone();
         let span = if self.cause.is_none() { Span::current() } else { self.cause.clone() };
-        let work = self.workflows.clone().perform(task, &self.machine, published);
+        let work = self.workflows.clone().perform(task, &self.machine, published.clone());
+        let work = self.context.usage.around(task, published, work);
         let abort = self.tasks.spawn(work.instrument(span));
         self.running.insert(abort.id(), (task, abort, Instant::now()));
     }
@@ -339,6 +350,10 @@ impl Owner {
         let Some(began) = self.creation.take() else { return };
         self.count(Operation::Creation, began, succeeded);
         let sandbox = self.machine.sandbox();
+        if succeeded {
+            self.context.events.audit.record(lifecycle::entry("started", sandbox));
+            self.has_started = true;
+        }
         if sandbox.metadata.origin == Origin::Create && !sandbox.spec.snapshot_name.is_empty() {
             self.count(Operation::Clone, began, succeeded);
         }
@@ -358,8 +373,25 @@ impl Owner {
         }
     }
 
+    /// Records how the sandbox differs from its published state.
+    fn record_lifecycle(&mut self) {
+        let (record, audit) = (self.machine.record(), &self.context.events.audit);
+        let sandbox = record.sandbox();
+        self.context.usage.observe(sandbox);
+        if !self.has_started {
+            return;
+        }
+        if record.is_gone() || sandbox.status.phase.is_terminal() {
+            self.has_started = false;
+            audit.record(lifecycle::ended(sandbox));
+        } else if let Some(entry) = lifecycle::changed(&self.view.borrow().sandbox, sandbox) {
+            audit.record(entry);
+        }
+    }
+
     fn publish(&mut self) {
         self.update_metrics();
+        self.record_lifecycle();
         self.workflows.activity.set_idle(self.machine.is_idle());
         let record = self.machine.record();
         let gone = record.is_gone();
@@ -429,6 +461,7 @@ impl Owner {
         self.context.sandboxes.forget(&sandbox.metadata);
         self.context.runtime_events.forget(self.workflows.id);
         self.context.events.forget(self.workflows.id);
+        self.context.usage.forget(self.workflows.id);
         self.view.send_modify(|view| (view.gone, view.settling) = (true, false));
     }
 

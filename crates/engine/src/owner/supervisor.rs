@@ -68,10 +68,12 @@ impl Supervisor {
     pub(crate) async fn adopt_sandboxes(&self, records: Vec<Record>) {
         let mut owners = Vec::new();
         for record in records {
+            let has_ended = record.is_gone() || record.sandbox().status.phase.is_terminal();
+            let has_started = !has_ended && !record.is_provisional();
             let (holds_name, machine) = (!record.is_gone(), Machine::recover(record, now()));
             let (mut owner, handle) =
                 Owner::new(self.context.clone(), machine, CreateOptions::default());
-            (owner.creation, owner.cause) = (None, Span::none());
+            (owner.creation, owner.cause, owner.has_started) = (None, Span::none(), has_started);
             self.context.sandboxes.adopt(&owner.machine.sandbox().metadata, handle, holds_name);
             owners.push(owner);
         }

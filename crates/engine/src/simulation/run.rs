@@ -255,7 +255,9 @@ impl Run {
             left.extend(world.disk.records.keys().map(|key| format!("the record {key}")));
             let owners = internals.sandboxes.owners();
             left.extend(owners.iter().map(|it| format!("the owner of {}", it.id())));
-            left.extend(internals.events.subjects().iter().map(|id| format!("the events of {id}")));
+            left.extend(
+                internals.events.audit.subjects().iter().map(|id| format!("the events of {id}")),
+            );
             left.extend((internals.runtime_events.depth() > 0).then(|| "hints".to_owned()));
             require!(world, left.is_empty(), "leaked: {}", left.join(", "));
         });

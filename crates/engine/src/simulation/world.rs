@@ -92,6 +92,10 @@ impl Host for Fake {
         Ok(world(|world| world.disk.open()))
     }
 
+    fn audit_directory(&self, _: &Path) -> Option<std::path::PathBuf> {
+        None
+    }
+
     fn filesystem(&self, _: &Path) -> Result<(Filesystem, Space)> {
         Ok(world(|world| world.machine.filesystem()))
     }

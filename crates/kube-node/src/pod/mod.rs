@@ -90,7 +90,7 @@ async fn watch_sandboxes(context: &NodeContext) {
 /// Records the engine's events about the machine and the cluster's pods, until the engine stops.
 async fn relay_events(context: &NodeContext) {
     let mut request = EventsRequest::default();
-    request.follow = true;
+    (request.follow, request.since) = (true, Some(context.started_at));
     let mut relayed = Timestamp::default();
     while let Ok(mut events) = context.service.events(&request).await {
         let after = relayed;

@@ -23,6 +23,8 @@ const ROOT_ENTRIES: &[&str] = &[
     "containerd",
     "volumes",
     "logs",
+    "audit",
+    "webhooks",
     "network",
     "cni",
     "kubernetes",
