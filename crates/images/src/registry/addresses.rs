@@ -1,7 +1,8 @@
 //! Keeps a tenant's pull away from this machine, from private networks and from metadata services.
 
-use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::net::{IpAddr, SocketAddr};
 
+use cubelet_addresses::Scope;
 use cubelet_sandbox_core::{Error, ErrorKind};
 use reqwest::{
     Url,
@@ -10,32 +11,6 @@ use reqwest::{
 
 use super::endpoint::host_of;
 use crate::{Settings, reference::canonical_registry};
-
-fn is_public(address: IpAddr) -> bool {
-    match address.to_canonical() {
-        IpAddr::V4(address) => !matches!(
-            address.octets(),
-            [0 | 10 | 127 | 224.., ..]
-                | [100, 64..128, ..]
-                | [169, 254, ..]
-                | [172, 16..32, ..]
-                | [192, 168, ..]
-                | [198, 18 | 19, ..]
-                // Azure's metadata, and Oracle's old one. Alibaba's is in 100.64/10.
-                | [168, 63, 129, 16]
-                | [192, 0, 0, _]
-        ),
-        IpAddr::V6(address) => match address.segments() {
-            // NAT64.
-            [0x64, 0xff9b, 0, 0, 0, 0, ..] => {
-                is_public(Ipv4Addr::from_bits(address.to_bits() as u32).into())
-            }
-            // Teredo and 6to4, which lead to any IPv4 address.
-            [0x2001, 0, ..] | [0x2002, ..] => false,
-            [first, ..] => (0x2000..0x4000).contains(&first),
-        },
-    }
-}
 
 /// A host has an address that a tenant's pull may not go to.
 #[derive(Debug, thiserror::Error)]
@@ -67,26 +42,15 @@ type Failure = Box<dyn std::error::Error + Send + Sync>;
 /// The addresses of a name or of a literal. Fails with [`PrivateAddress`] if any is not public, or
 /// is the machine's own.
 pub(super) async fn look_up_public(host: &str) -> Result<Vec<SocketAddr>, Failure> {
-    let found = look_up(host).await?;
-    let own = tokio::task::spawn_blocking(own_addresses).await??;
-    let is_open = |address: IpAddr| is_public(address) && !own.contains(&address.to_canonical());
-    match found.iter().all(|address| is_open(address.ip())) {
-        true => Ok(found),
+    let found = cubelet_addresses::look_up(host).await?;
+    match found.iter().all(|(_, scope)| *scope == Scope::Public) {
+        true => Ok(found.into_iter().map(|(address, _)| (address, 0).into()).collect()),
         false => Err(PrivateAddress.into()),
     }
 }
 
 async fn look_up(host: &str) -> Result<Vec<SocketAddr>, Failure> {
     Ok(tokio::net::lookup_host((host.trim_matches(['[', ']']), 0)).await?.collect())
-}
-
-fn own_addresses() -> nix::Result<Vec<IpAddr>> {
-    let all = nix::ifaddrs::getifaddrs()?.filter_map(|interface| {
-        let address = interface.address?;
-        let v4 = address.as_sockaddr_in().map(|it| it.ip().into());
-        v4.or_else(|| Some(address.as_sockaddr_in6()?.ip().into()))
-    });
-    Ok(all.collect())
 }
 
 /// Checks the very addresses that a connection is made to, so a name gains nothing by changing.
@@ -113,7 +77,8 @@ mod tests {
     #[test]
     fn no_spelling_of_a_private_or_metadata_address_is_public() {
         let is_open = |host: &str| {
-            is_public(literal(&Url::parse(&format!("https://{host}/")).unwrap()).unwrap())
+            let address = literal(&Url::parse(&format!("https://{host}/")).unwrap()).unwrap();
+            Scope::of(address, &[]) == Scope::Public
         };
         let closed = "127.0.0.1 0x7f.1 2130706433 0.0.0.0 10.1.2.3 172.31.0.1 192.168.0.1 \
             169.254.169.254 100.100.100.200 168.63.129.16 192.0.0.192 255.255.255.255 [::] [::1] \
