@@ -214,6 +214,7 @@ impl AuditEntry {
         }
         let mut names = vec![&mut name, &mut self.object, &mut self.actor, &mut self.action];
         let mut texts = vec![&mut self.message];
+        texts.extend(self.details.iter_mut().filter(|it| it.0 != "note").map(|(_, text)| text));
         if let Some(command) = &mut self.command {
             names.extend([&mut command.container, &mut command.user]);
             texts.extend([&mut command.line, &mut command.working_dir]);

@@ -56,6 +56,20 @@ fn a_full_store_refuses_what_it_cannot_keep_and_loses_nothing_across_a_crash() {
 }
 
 #[test]
+fn with_the_audit_record_full_sandboxes_work_and_its_entries_are_stored_later() {
+    with_full("audit", |node, free| {
+        assert_eq!(node.ok("exec old -- echo while-full"), "while-full");
+        eventually("it says so", || node.read("daemon.log").contains("cannot write the audit"));
+        assert!(node.ok("audit old").contains("echo while-full"));
+        assert!(node.ok("events old").contains("Started"));
+        free();
+        node.stop();
+        node.start_with("--eviction-hard=");
+        assert!(node.ok("audit old").contains("echo while-full"));
+    });
+}
+
+#[test]
 fn with_the_logs_full_a_container_goes_on_and_its_log_tells_of_the_gap() {
     with_full("logs", |node, free| {
         node.attempt("run --rm host true").refused(&["logs", "space"]);

@@ -1,6 +1,10 @@
 //! The newest entries, in memory: all that the database lacks, and a few more for followers.
 
-use std::{collections::VecDeque, sync::Arc, time::Duration};
+use std::{
+    collections::{VecDeque, vec_deque},
+    sync::Arc,
+    time::Duration,
+};
 
 use cubelet_sandbox_core::{Timestamp, audit::AuditEntry};
 use parking_lot::{Condvar, Mutex};
@@ -44,7 +48,7 @@ impl State {
         self.entries.back().map_or(self.floor, |last| last.sequence)
     }
 
-    fn after(&self, sequence: u64) -> impl DoubleEndedIterator<Item = &Arc<AuditEntry>> {
+    fn after(&self, sequence: u64) -> vec_deque::Iter<'_, Arc<AuditEntry>> {
         self.entries.range(self.entries.partition_point(|entry| entry.sequence <= sequence)..)
     }
 
@@ -86,6 +90,12 @@ impl Backlog {
 
     pub(super) fn latest(&self) -> u64 {
         self.state.lock().latest()
+    }
+
+    /// How many more entries can wait for the writer, with half the space left for those of callers.
+    pub(super) fn room(&self) -> usize {
+        let state = self.state.lock();
+        (MAX_ENTRIES / 2).saturating_sub(state.after(state.taken).len())
     }
 
     /// Up to `max` entries from one end of a range of numbers, and the number up to which entries

@@ -37,13 +37,20 @@ struct Bucket {
 }
 
 impl Limiter {
-    /// Returns the entry, unless it is counted for a summary.
-    pub(super) fn admit(&mut self, entry: AuditEntry, now: Timestamp) -> Option<AuditEntry> {
+    /// Returns the entry, unless it is counted for a summary. While the record `is_behind`, as when
+    /// many sandboxes flood it together, every entry about the network is.
+    pub(super) fn admit(
+        &mut self,
+        entry: AuditEntry,
+        now: Timestamp,
+        is_behind: bool,
+    ) -> Option<AuditEntry> {
         let key = (entry.uid, entry.namespace.clone(), entry.kind, entry.action.clone());
         let (bucket, (burst, interval)) = (self.0.entry(key).or_default(), allowance(entry.kind));
         // The upper bound is for a clock that was set back.
         let owed = bucket.full_at.since(now).min(interval * burst);
-        let is_admitted = owed + interval <= interval * burst;
+        let is_admitted =
+            owed + interval <= interval * burst && !(is_behind && entry.network.is_some());
         bucket.full_at = now + if is_admitted { owed + interval } else { owed };
         if is_admitted {
             return Some(entry);
@@ -52,11 +59,17 @@ impl Limiter {
         None
     }
 
-    /// Takes every summary, and frees the buckets that are full.
-    pub(super) fn take_summaries(&mut self, now: Timestamp) -> Vec<AuditEntry> {
-        let held = self.0.values_mut().flat_map(|bucket| std::mem::take(&mut bucket.held));
-        let summaries = held.collect();
-        self.0.retain(|_, bucket| bucket.full_at > now);
+    /// Takes about `max` summaries, those of the quietest first, and frees the buckets that are full.
+    pub(super) fn take_summaries(&mut self, now: Timestamp, max: usize) -> Vec<AuditEntry> {
+        let mut waiting = Vec::from_iter(self.0.values_mut().filter(|it| !it.held.is_empty()));
+        waiting.sort_by_key(|bucket| bucket.held.len());
+        let mut summaries = Vec::new();
+        for bucket in waiting {
+            if summaries.len() < max {
+                summaries.append(&mut bucket.held);
+            }
+        }
+        self.0.retain(|_, bucket| bucket.full_at > now || !bucket.held.is_empty());
         summaries
     }
 

@@ -70,14 +70,24 @@ impl AuditLog {
             return;
         }
         entry.sanitize();
-        let admitted = self.limiter.lock().admit(entry, now());
+        let is_behind = self.room() == 0;
+        let admitted = self.limiter.lock().admit(entry, now(), is_behind);
         admitted.into_iter().for_each(|entry| self.backlog.push(entry));
     }
 
     /// Records the summaries of what the limiter has held back.
     pub(crate) fn summarize(&self) {
-        let summaries = self.limiter.lock().take_summaries(now());
+        self.summarize_up_to(self.room());
+    }
+
+    fn summarize_up_to(&self, max: usize) {
+        let summaries = self.limiter.lock().take_summaries(now(), max);
         summaries.into_iter().for_each(|entry| self.backlog.push(entry));
+    }
+
+    /// How many entries a flood can add before the writer has to catch up.
+    fn room(&self) -> usize {
+        if self.database.is_some() { self.backlog.room() } else { usize::MAX }
     }
 
     /// Frees the memory that is held for a sandbox or an object. Its entries stay.
@@ -95,7 +105,7 @@ impl AuditLog {
 
     /// Returns once every entry is durable, or cannot be, and the files are closed.
     pub(crate) async fn close(&self) {
-        self.summarize();
+        self.summarize_up_to(usize::MAX);
         self.backlog.close();
         self.writer_ended.cancelled().await;
     }

@@ -93,12 +93,30 @@ async fn a_flood_is_counted_and_hides_neither_a_denial_nor_a_neighbour() {
     assert_eq!(Vec::from_iter(log.subjects()), [quiet.uid]);
 }
 
+#[tokio::test]
+async fn many_sandboxes_that_flood_together_lose_nobody_an_entry() {
+    let directory = tempfile::tempdir().unwrap();
+    let log = open(directory.path());
+    for id in 1..=60 {
+        log.record_about(&sandbox("quiet", 1000), change(id as usize));
+        (0..500).for_each(|_| log.record_about(&sandbox("loud", id), connection("a.test", true)));
+    }
+    log.close().await;
+    let log = open(directory.path());
+    assert_eq!(
+        numbers(&read(&log, |it| it.namespace = "quiet".into()).await),
+        Vec::from_iter(1..=60)
+    );
+    let loud = read(&log, |it| it.namespace = "loud".into()).await;
+    assert_eq!(loud.iter().map(|entry| entry.count.max(1)).sum::<u64>(), 30_000);
+}
+
 #[test]
 fn a_flooder_is_heard_again_as_time_passes_even_if_the_clock_was_set_back() {
     let (mut limiter, start) = (Limiter::default(), Timestamp::from_unix_nanos(0));
     let mut admitted = |seconds| {
         let now = start + Duration::from_secs(seconds);
-        (0..1000).filter_map(|_| limiter.admit(connection("a.test", true), now)).count()
+        (0..1000).filter_map(|_| limiter.admit(connection("a.test", true), now, false)).count()
     };
     assert_eq!([5000, 5002, 10, 11, 500].map(&mut admitted), [500, 10, 0, 5, 500]);
 }

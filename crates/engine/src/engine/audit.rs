@@ -1,10 +1,10 @@
 //! The [`Audit`] trait, and the entries that the other traits' calls leave.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use async_trait::async_trait;
 use cubelet_sandbox_core::{
-    Namespace, Result, Sandbox,
+    Namespace, Result, Sandbox, SandboxId,
     adapter::{BoxStream, Command, FileOperation},
     audit::{AuditEntry, AuditFile, AuditKind},
     object::{Kind, ObjectKey},
@@ -89,25 +89,31 @@ impl Engine {
     /// Runs an apply or a delete to its end, and records what it did to each object, or its failure.
     pub(super) async fn apply_and_record(
         &self,
-        (verb, first): (&'static str, Option<ObjectKey>),
+        (verb, keys): (&'static str, Vec<ObjectKey>),
         dry_run: bool,
         work: impl Future<Output = Result<Vec<Applied>>> + Send + 'static,
     ) -> Result<Vec<Applied>> {
         if dry_run {
             return self.run_to_completion(work).await;
         }
-        let engine = self.clone();
+        // A deleted sandbox's ID cannot be looked up afterwards.
+        let id_of = |key: &ObjectKey| Some((key.clone(), self.parts.sandboxes.named(key)?.id()));
+        let sandboxes = keys.iter().filter(|key| key.kind == Kind::Sandbox);
+        let ids: BTreeMap<_, _> = sandboxes.filter_map(id_of).collect();
+        let (engine, first) = (self.clone(), keys.into_iter().next());
         self.run_to_completion(Caller::inherit(async move {
             let fail =
                 |error: &_| first.iter().for_each(|it| engine.object_change(verb, it).fail(error));
             let results = work.await.inspect_err(fail)?;
-            results.iter().for_each(|applied| engine.record_applied(applied));
+            results
+                .iter()
+                .for_each(|applied| engine.record_applied(applied, ids.get(&applied.key)));
             Ok(results)
         }))
         .await
     }
 
-    fn record_applied(&self, Applied { key, action, .. }: &Applied) {
+    fn record_applied(&self, Applied { key, action, .. }: &Applied, id: Option<&SandboxId>) {
         let action = match action {
             Action::Created => "create",
             Action::Configured => "update",
@@ -117,7 +123,7 @@ impl Engine {
         let named = (key.kind == Kind::Sandbox).then(|| self.parts.sandboxes.named(key));
         match named.flatten() {
             Some(owner) if action == "create" => self.record_ownership(action, &owner.sandbox()),
-            _ => drop(self.object_change(action, key)),
+            _ => self.object_change(action, key).edit(|it| it.uid = id.copied().unwrap_or(it.uid)),
         }
     }
 

@@ -93,8 +93,7 @@ impl Engine {
         dry_run: bool,
         claimed: ClaimedSandboxes,
     ) -> Result<Vec<Applied>> {
-        let first = keys.first().cloned();
-        let delete = self.parts.deleter.clone().delete(keys, grace, dry_run, claimed);
-        self.apply_and_record(("delete", first), dry_run, delete).await
+        let delete = self.parts.deleter.clone().delete(keys.clone(), grace, dry_run, claimed);
+        self.apply_and_record(("delete", keys), dry_run, delete).await
     }
 }

@@ -31,9 +31,9 @@ impl Objects for Engine {
         objects: Vec<(String, Object)>,
         dry_run: bool,
     ) -> Result<Vec<Applied>> {
-        let first = objects.first().map(|(_, object)| object.key());
+        let keys = objects.iter().map(|(_, object)| object.key()).collect();
         let apply = self.parts.applier.clone().apply(objects, dry_run, self.source);
-        self.apply_and_record(("apply", first), dry_run, apply).await
+        self.apply_and_record(("apply", keys), dry_run, apply).await
     }
 
     async fn object(&self, key: &ObjectKey) -> Result<Arc<Object>> {

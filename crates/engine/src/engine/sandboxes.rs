@@ -40,7 +40,14 @@ impl Sandboxes for Engine {
         let process = process.ok_or_else(|| Error::internal("the runtime did not attach"))?;
         let Process { id, input, output, .. } = process;
         let command = main_command(&created.sandbox);
-        let output = self.command_entry(&created.sandbox, "", &command).with_command(id, output);
+        let mut entry = self.command_entry(&created.sandbox, "", &command);
+        // A short program can be over before the create is.
+        match created.sandbox.status.container_statuses.first().map(|first| &first.state) {
+            Some(ContainerState::Running(run)) => entry.edit(|it| it.time = run.started_at),
+            Some(ContainerState::Terminated(run)) => entry.edit(|it| it.time = run.started_at),
+            _ => {}
+        }
+        let output = entry.with_command(id, output);
         Ok((created, Process::new(id, input, output)))
     }
 
