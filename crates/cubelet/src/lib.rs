@@ -14,7 +14,9 @@ mod wiring;
 #[cfg(feature = "cli")]
 #[doc(hidden)]
 pub use commands::main;
-pub use config::{ClassConfig, Config, ListenAddress, Log, LogFormat, LogLevel, Proxy};
+pub use config::{
+    AuditExport, ClassConfig, Config, ListenAddress, Log, LogFormat, LogLevel, Proxy,
+};
 #[cfg(feature = "e2b")]
 pub use cubelet_e2b as e2b;
 pub use cubelet_engine::{self as engine, Engine};

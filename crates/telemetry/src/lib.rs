@@ -1,9 +1,10 @@
-//! The daemon's own log on standard error, and the export of its traces by OTLP.
+//! The daemon's own log on standard error, and the export of its traces and its audit record.
 //!
 //! This crate is plumbing between Cubelet's own crates. Any release may change it.
 
 #![forbid(unsafe_code)]
 
+mod audit;
 #[cfg(debug_assertions)]
 mod crash_points;
 #[cfg(feature = "otlp")]
@@ -25,6 +26,8 @@ use tracing_subscriber::{
     fmt::{self, writer::BoxMakeWriter},
     prelude::*,
 };
+
+pub use self::audit::AuditExport;
 
 /// The log file is rotated at this size.
 const MAX_FILE_BYTES: u64 = 8 << 20;
@@ -79,7 +82,11 @@ mod traces {
     use super::{Error, Result};
 
     pub(super) fn start(_: &str) -> Result<(tracing_subscriber::layer::Identity, ())> {
-        Err(Error::invalid("otlpEndpoint: this Cubelet was built without the feature otlp"))
+        Err(not_built("otlpEndpoint"))
+    }
+
+    pub(super) fn not_built(setting: &str) -> Error {
+        Error::invalid("this Cubelet was built without the feature otlp").context(setting)
     }
 }
 

@@ -34,23 +34,29 @@ impl Drop for Exporter {
     }
 }
 
-/// Starts the exporter. `collector` is a base URL, as in `OTEL_EXPORTER_OTLP_ENDPOINT`.
-pub(super) fn start(collector: &str) -> Result<(impl Layer<Registry> + use<>, Exporter)> {
+/// Where a collector takes traces or logs. It also readies TLS. An error starts with `setting`.
+pub(super) fn signal_url(setting: &str, collector: &str, signal: &str) -> Result<String> {
     let url =
         url::Url::parse(collector).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
-    let url = url.ok_or_else(|| {
-        Error::invalid(
-            "otlpEndpoint: write a collector's HTTP address, such as http://localhost:4318",
-        )
-    })?;
+    let how = "write a collector's HTTP address, such as http://localhost:4318";
+    let url = url.ok_or_else(|| Error::invalid(how).context(setting))?;
     #[allow(deprecated, reason = "ring lacks post-quantum key exchange, but needs no cmake")]
     let _ = rustls::crypto::ring::default_provider().install_default();
-    let endpoint = format!("{}/v1/traces", url.as_str().trim_end_matches('/'));
+    Ok(format!("{}/v1/{signal}", url.as_str().trim_end_matches('/')))
+}
+
+pub(super) fn resource() -> Resource {
+    let name = std::env::var("OTEL_SERVICE_NAME").unwrap_or_else(|_| "cubelet".to_owned());
+    Resource::builder().with_service_name(name).build()
+}
+
+/// Starts the exporter. `collector` is a base URL, as in `OTEL_EXPORTER_OTLP_ENDPOINT`.
+pub(super) fn start(collector: &str) -> Result<(impl Layer<Registry> + use<>, Exporter)> {
+    let endpoint = signal_url("otlpEndpoint", collector, "traces")?;
     let exporter = SpanExporter::builder().with_http().with_endpoint(endpoint).build();
     let exporter = exporter.map_err(|error| Error::invalid(error).context("otlpEndpoint"))?;
-    let name = std::env::var("OTEL_SERVICE_NAME").unwrap_or_else(|_| "cubelet".to_owned());
     let provider = SdkTracerProvider::builder()
-        .with_resource(Resource::builder().with_service_name(name).build())
+        .with_resource(resource())
         .with_span_processor(NameByMethod)
         .with_batch_exporter(exporter)
         .build();

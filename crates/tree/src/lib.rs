@@ -8,6 +8,7 @@
 
 #[cfg(feature = "compression")]
 pub mod compression;
+mod cursor;
 mod dir;
 mod file;
 mod lock;
@@ -34,6 +35,7 @@ use rustix::{
 
 use self::walk::walk;
 pub use self::{
+    cursor::Cursor,
     dir::{list_dir, names, open, open_below, open_no_symlinks},
     file::{Durability, if_exists, write_atomic},
     lock::try_lock,

@@ -1,42 +1,22 @@
 //! Traces, as a collector receives them.
 
-use std::{
-    collections::BTreeSet,
-    io::{BufRead, BufReader, Read, Write},
-    net::TcpListener,
-    process::Command,
-    sync::mpsc,
-    thread,
-};
+use std::{collections::BTreeSet, process::Command, sync::mpsc};
 
 use opentelemetry_proto::tonic::{
     collector::trace::v1::ExportTraceServiceRequest, trace::v1::Span,
 };
 use prost::Message;
 
-use crate::support::{Node, Run, on_host, require};
+use crate::support::{Node, Run, collector, on_host, require};
 
 /// Starts a collector for OTLP over HTTP, and returns its address.
 fn collect(spans: mpsc::Sender<Span>) -> String {
-    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-    let url = format!("http://{}", listener.local_addr().unwrap());
-    thread::spawn(move || {
-        for stream in listener.incoming() {
-            let mut stream = BufReader::new(stream.unwrap());
-            let lines = stream.by_ref().lines().map(Result::unwrap);
-            let head: Vec<_> = lines.take_while(|line| !line.is_empty()).collect();
-            assert_eq!(head[0], "POST /v1/traces HTTP/1.1");
-            let length = head.iter().find_map(|line| line.strip_prefix("content-length: "));
-            let mut body = vec![0; length.unwrap().parse().unwrap()];
-            stream.read_exact(&mut body).unwrap();
-            let sent = ExportTraceServiceRequest::decode(&*body).unwrap().resource_spans;
-            let scopes = sent.into_iter().flat_map(|each| each.scope_spans);
-            scopes.flat_map(|scope| scope.spans).for_each(|span| spans.send(span).unwrap());
-            let answer = b"HTTP/1.1 200 OK\r\ncontent-length: 0\r\nconnection: close\r\n\r\n";
-            stream.get_mut().write_all(answer).unwrap();
-        }
-    });
-    url
+    collector("traces", move |body| {
+        let sent = ExportTraceServiceRequest::decode(body).unwrap().resource_spans;
+        let scopes = sent.into_iter().flat_map(|each| each.scope_spans);
+        scopes.flat_map(|scope| scope.spans).for_each(|span| spans.send(span).unwrap());
+        "200 OK"
+    })
 }
 
 fn call(node: &Node, traceparent: &str, method: &str, request: &str) {

@@ -1,5 +1,6 @@
 //! Helpers that the tests share.
 
+mod collector;
 mod disk;
 mod images;
 pub(crate) mod manifests;
@@ -11,6 +12,7 @@ mod registry;
 pub(crate) use cubelet_test_host::{eventually, require, sh};
 
 pub(crate) use self::{
+    collector::collector,
     disk::mount_disk,
     images::{busybox_layout, debian_layout, layout_of},
     node::{Node, on_disk, on_host, on_node, on_small_disk, program},

@@ -47,6 +47,7 @@ pub(super) fn read(path: &Path) -> Result<Config> {
     #[cfg(feature = "e2b")]
     let paths =
         paths.chain(config.e2b.tls.iter_mut().flat_map(|it| [&mut it.certificate, &mut it.key]));
+    let paths = paths.chain(&mut config.audit_export.file);
     let cni = &mut config.network.cni;
     let paths = paths.chain([&mut cni.config_dir]).chain(&mut cni.bin_dirs);
     #[cfg(feature = "kubernetes")]

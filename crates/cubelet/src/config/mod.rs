@@ -14,7 +14,7 @@ pub use self::{
     address::ListenAddress,
     classes::ClassConfig,
     proxy::Proxy,
-    settings::{Config, Log, LogFormat, LogLevel},
+    settings::{AuditExport, Config, Log, LogFormat, LogLevel},
 };
 #[cfg(feature = "cli")]
 pub(crate) use self::{flags::ConfigFlags, node::KEYS as NODE_KEYS, settings::NodeKeys};

@@ -44,6 +44,8 @@ pub struct Config {
     pub log: Log,
     /// The HTTP address of an OTLP collector for the daemon's traces.
     pub otlp_endpoint: Option<String>,
+    /// Where the daemon sends its audit record.
+    pub audit_export: AuditExport,
     /// The proxy that pulls and sandboxes go through.
     pub proxy: Proxy,
     /// PEM files of CAs that pulls and sandboxes trust, besides the system's.
@@ -69,6 +71,17 @@ pub struct Config {
     pub images: cubelet_images::Settings,
     /// The network's settings.
     pub network: cubelet_network::Settings,
+}
+
+/// Where the daemon sends its audit record.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "camelCase", default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct AuditExport {
+    /// A file or a named pipe, which gets JSON lines.
+    pub file: Option<PathBuf>,
+    /// The HTTP address of an OTLP collector, which gets logs.
+    pub otlp_endpoint: Option<String>,
 }
 
 /// The daemon's own log.

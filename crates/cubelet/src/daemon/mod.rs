@@ -17,6 +17,7 @@ use cubelet_cli::{Globals, Outcome, Signals};
 use cubelet_dockerfile::DockerfileBuilder;
 use cubelet_engine::{Engine, Root};
 use cubelet_sandbox_core::{Context, Error, ErrorKind, Result, Source};
+use cubelet_telemetry::AuditExport;
 use nix::{
     sys::{
         resource::{Resource, getrlimit, setrlimit},
@@ -124,6 +125,10 @@ impl Serve {
             collector: config.otlp_endpoint.as_deref(),
         })?;
 
+        let receivers = &config.audit_export;
+        let mut export =
+            AuditExport::new(receivers.file.as_deref(), receivers.otlp_endpoint.as_deref())?;
+
         let mut runtime = tokio::runtime::Builder::new_multi_thread();
         let runtime = runtime.enable_all().thread_keep_alive(THREAD_KEEP_ALIVE).build();
         let runtime = runtime.context(|| "cannot start threads")?;
@@ -137,7 +142,10 @@ impl Serve {
             if let Some(start_report) = start_report.take() {
                 start_report.send(&Ok(()));
             }
-            daemon.run(&config, &mut exit_lock).await
+            export.start(&(Arc::new(daemon.engine.clone()) as _), &config.root.join("audit"));
+            let served = daemon.run(&config, &mut exit_lock).await;
+            export.finish().await;
+            served
         });
         runtime.shutdown_timeout(Duration::from_secs(1));
         served
