@@ -13,6 +13,7 @@ use crate::{
     activity::Activity,
     admission::{Budgets, RequestKind},
     connections::Exchange,
+    dialer::Dialer,
     error::{ApiError, ApiResult},
     key_auth::KeyAuth,
     live_builds::LiveBuilds,
@@ -49,6 +50,7 @@ pub(crate) struct App {
     pub(crate) uploads: UploadStore,
     pub(crate) builder: Builder,
     pub(crate) live_builds: LiveBuilds,
+    pub(crate) dialer: Dialer,
     pub(crate) locks: Locks<String>,
     pub(crate) tasks: TaskTracker,
     /// Cancelled when the server shuts down.

@@ -2,7 +2,11 @@
 
 use std::collections::BTreeMap;
 
-use cubelet_sandbox_core::{Sandbox, Source, Timestamp, spec::NetworkSpec};
+use cubelet_sandbox_core::{
+    Sandbox, Source, Timestamp,
+    audit::{MAX_NOTE_BYTES, NOTE_ANNOTATION},
+    spec::NetworkSpec,
+};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -127,10 +131,36 @@ impl Attributes {
     pub(crate) fn write(&self, annotations: &mut BTreeMap<String, String>) {
         let json = serde_json::to_string(self).expect("attributes are plain data");
         annotations.insert(ANNOTATION.to_owned(), json);
+        annotations.insert(NOTE_ANNOTATION.to_owned(), Note::of(self));
     }
 
     /// Whether a paused sandbox has to restart its processes when it resumes.
     pub(crate) fn has_dropped_memory(&self) -> bool {
         self.pause_drops_memory.unwrap_or(self.auto_pause_drops_memory)
+    }
+}
+
+/// What a lifecycle event needs of a sandbox's attributes. The engine copies it into each lifecycle entry,
+/// so it outlasts the sandbox.
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(crate) struct Note {
+    pub(crate) template: String,
+    pub(crate) metadata: BTreeMap<String, String>,
+    pub(crate) started_at: Timestamp,
+    /// Changes when a pause or a resume moves the deadline, which is then no `updated` event.
+    is_pausing: bool,
+}
+
+impl Note {
+    /// The note's text. Metadata that does not fit is left out.
+    fn of(attributes: &Attributes) -> String {
+        let Attributes { template, metadata, started_at, .. } = attributes.clone();
+        let is_pausing = attributes.pause_drops_memory.is_some();
+        let mut note = Self { template, metadata, started_at, is_pausing };
+        if serde_json::json!(note).to_string().len() > MAX_NOTE_BYTES {
+            note.metadata.clear();
+        }
+        serde_json::json!(note).to_string()
     }
 }

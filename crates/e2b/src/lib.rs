@@ -19,10 +19,12 @@ mod connections;
 mod control;
 mod cors;
 mod crypto;
+mod dialer;
 mod discard_body;
 mod endings;
 mod envd;
 mod error;
+mod events;
 mod http2;
 mod key_auth;
 mod lifecycle;
@@ -49,6 +51,7 @@ mod usage;
 mod volume_content;
 mod volumes;
 mod warm_starts;
+mod webhooks;
 
 #[doc(hidden)]
 pub use self::{

@@ -8,7 +8,9 @@ use axum::{
     response::{IntoResponse, Response},
 };
 use cubelet_build::Builder;
-use cubelet_sandbox_core::{ErrorKind, Result, SandboxId, Source, adapter::BoxStream};
+use cubelet_sandbox_core::{
+    ErrorKind, Result, SandboxId, Source, adapter::BoxStream, spec::Destination,
+};
 use cubelet_service::{Change, Filter, FullService};
 use futures_util::StreamExt;
 use tokio::time::{MissedTickBehavior, interval, timeout};
@@ -20,6 +22,7 @@ use crate::{
     clock::now,
     connections::{Exchange, LIMITS},
     control, cors,
+    dialer::Dialer,
     envd::{self, Envd},
     error::ApiResult,
     key_auth::KeyAuth,
@@ -36,7 +39,7 @@ use crate::{
     },
     upload_store::UploadStore,
     usage::SAMPLE_INTERVAL,
-    volume_content,
+    volume_content, webhooks,
 };
 
 /// How long a shutdown waits for the changes that requests have begun.
@@ -47,7 +50,7 @@ const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(5);
 #[non_exhaustive]
 pub struct Options {
     /// A private directory. It gets the files `api-key`, `token-secret` and `token-holders`, and
-    /// the directory `uploads`.
+    /// the directories `uploads` and `webhooks`.
     pub directory: PathBuf,
     /// The `e2b` section of the config.
     pub settings: Settings,
@@ -56,12 +59,17 @@ pub struct Options {
     /// Serve `/metrics`, which covers every namespace, to anyone. Otherwise it takes `api_key`, or
     /// the key that was made.
     pub metrics: bool,
+    /// The destinations besides public ones that webhooks can reach: the node's `network.allow`.
+    pub webhook_allow: Vec<Destination>,
+    /// PEM files of CAs that webhooks trust, besides the system's.
+    pub extra_cas: Vec<PathBuf>,
 }
 
 impl Options {
     /// Options with no `api_key`, and with metrics that need a key.
     pub fn new(directory: impl Into<PathBuf>, settings: Settings) -> Self {
-        Self { directory: directory.into(), settings, api_key: None, metrics: false }
+        let (directory, webhook_allow, extra_cas) = (directory.into(), Vec::new(), Vec::new());
+        Self { directory, settings, api_key: None, metrics: false, webhook_allow, extra_cas }
     }
 }
 
@@ -91,7 +99,7 @@ impl Server {
         listener: Listener,
         options: Options,
     ) -> Result<Self> {
-        let Options { directory, settings, api_key, metrics } = options;
+        let Options { directory, settings, api_key, metrics, webhook_allow, extra_cas } = options;
         settings.validate(listener.address())?;
         let (service, key_file) = (service.with_source(Source::E2b), directory.join("api-key"));
         let app = Arc::new(App {
@@ -113,6 +121,7 @@ impl Server {
             ),
             builder: Builder::new(service.clone()),
             live_builds: Default::default(),
+            dialer: Dialer::new(webhook_allow, extra_cas),
             locks: Default::default(),
             tasks: Default::default(),
             closing: CancellationToken::new(),
@@ -135,6 +144,7 @@ impl Server {
         app.spawn(app.clone().warm_up_declared());
         app.spawn(watch_keys(app.clone()));
         app.spawn(sample_usage(app.clone()));
+        app.spawn(webhooks::deliver(app.clone(), directory.join("webhooks")));
 
         let (envd, control) = (Envd::new(app.clone()), control::router(&app, metrics));
         let frontend = Arc::new(Frontend { app: app.clone(), envd, control });

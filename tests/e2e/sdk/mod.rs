@@ -4,6 +4,7 @@ mod agents;
 mod builds;
 mod daemon;
 mod egress;
+mod events;
 mod harness;
 mod interpreter;
 mod outside;

@@ -70,6 +70,8 @@ impl HttpListeners {
             let mut options = Options::new(&config.root, config.e2b.clone());
             options.api_key = given_key()?;
             options.metrics = config.metrics_listen == config.listen;
+            options.webhook_allow.clone_from(&config.network.allow);
+            options.extra_cas.clone_from(&config.extra_cas);
             api = Some(Server::start(engine, listener, options).await?);
             let scheme = if config.e2b.tls.is_some() { "https" } else { "http" };
             tracing::info!(url = %format_args!("{scheme}://{address}"), "serving the E2B API");

@@ -3,6 +3,7 @@
 mod builds;
 mod create;
 mod describe;
+mod events;
 mod lifecycle;
 mod list;
 mod logs;
@@ -17,5 +18,6 @@ mod snapshots;
 mod templates;
 mod uploads;
 mod volumes;
+mod webhooks;
 
 pub(crate) use self::{middleware::normalize_path, router::router};

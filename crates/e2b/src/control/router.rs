@@ -27,6 +27,7 @@ pub(crate) fn router(app: &Arc<App>, public_metrics: bool) -> Router {
     endpoints(get(list::sandboxes_v1))
         .nest("/v2", endpoints(get(list::sandboxes_v2)))
         .merge(template_endpoints())
+        .merge(event_endpoints())
         .route("/sandboxes/{id}/logs", get(logs::v1).fallback(unsupported))
         .route("/v2/sandboxes/{id}/logs", get(logs::v2).fallback(unsupported))
         .fallback(unsupported)
@@ -88,6 +89,18 @@ fn template_endpoints() -> Router<Arc<App>> {
         .route("/v2/templates/{name}/builds/{id}", post(builds::start))
         .route("/templates/{name}/builds/{id}/status", get(builds::status))
         .route("/templates/{name}/builds/{id}/logs", get(builds::logs))
+        .method_not_allowed_fallback(unsupported)
+}
+
+fn event_endpoints() -> Router<Arc<App>> {
+    use super::{events, webhooks};
+
+    let webhook = get(webhooks::info).patch(webhooks::update).delete(webhooks::delete);
+    Router::new()
+        .route("/events/sandboxes", get(events::of_namespace))
+        .route("/events/sandboxes/{id}", get(events::of_sandbox))
+        .route("/events/webhooks", get(webhooks::list).post(webhooks::create))
+        .route("/events/webhooks/{id}", webhook)
         .method_not_allowed_fallback(unsupported)
 }
 
