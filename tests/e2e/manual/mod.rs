@@ -142,6 +142,7 @@ macro_rules! pages {
 pages! {
     readme: "README.md" without_setup,
     api: "docs/api.md" without_setup,
+    audit: "docs/audit.md" without_setup,
     cleanup: "docs/cleanup.md" without_setup,
     cli: "docs/cli.md" with_a_registry,
     configuration: "docs/configuration.md" without_setup,
