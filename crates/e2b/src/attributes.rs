@@ -155,12 +155,13 @@ pub(crate) struct Note {
 impl Note {
     /// The note's text. Metadata that does not fit is left out.
     fn of(attributes: &Attributes) -> String {
-        let Attributes { template, metadata, started_at, .. } = attributes.clone();
-        let is_pausing = attributes.pause_drops_memory.is_some();
-        let mut note = Self { template, metadata, started_at, is_pausing };
-        if serde_json::json!(note).to_string().len() > MAX_NOTE_BYTES {
-            note.metadata.clear();
-        }
-        serde_json::json!(note).to_string()
+        let text = |metadata| {
+            let (template, started_at) = (attributes.template.clone(), attributes.started_at);
+            let is_pausing = attributes.pause_drops_memory.is_some();
+            let note = Self { template, metadata, started_at, is_pausing };
+            serde_json::to_string(&note).expect("a note is plain data")
+        };
+        let whole = text(attributes.metadata.clone());
+        if whole.len() <= MAX_NOTE_BYTES { whole } else { text(BTreeMap::new()) }
     }
 }

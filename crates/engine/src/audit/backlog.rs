@@ -85,7 +85,9 @@ impl Backlog {
         state.entries.push_back(Arc::new(entry));
         drop(state);
         self.pushed.notify_one();
-        self.changed.send_modify(|_| {});
+        if self.changed.receiver_count() > 0 {
+            self.changed.send_modify(|_| {});
+        }
     }
 
     pub(super) fn latest(&self) -> u64 {

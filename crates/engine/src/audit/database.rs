@@ -1,6 +1,7 @@
 //! The record's redb file: entries by number, and indexes by namespace and by subject.
 
 use std::{
+    collections::BTreeMap,
     fs::{self, File},
     io,
     os::unix::fs::OpenOptionsExt,
@@ -155,15 +156,21 @@ pub(super) struct Tables<'a> {
 }
 
 impl Tables<'_> {
-    /// Adds an entry, unless it is there.
-    pub(super) fn insert(&mut self, entry: &AuditEntry, json: &[u8]) -> Outcome<()> {
-        let (namespace, subject, kind) = holder_of(entry);
-        if self.entries.insert(entry.sequence, json)?.is_some() {
-            return Ok(());
+    /// Adds entries with their JSON, except those that are there.
+    pub(super) fn insert<'a>(
+        &mut self,
+        entries: impl Iterator<Item = (&'a AuditEntry, &'a [u8])>,
+    ) -> Outcome<()> {
+        let mut added = BTreeMap::<Holder<'a>, u64>::new();
+        for (entry, json) in entries {
+            let (namespace, subject, kind) = holder_of(entry);
+            if self.entries.insert(entry.sequence, json)?.is_none() {
+                self.by_namespace.insert((namespace, kind, entry.sequence), ())?;
+                self.by_subject.insert((subject, namespace, kind, entry.sequence), ())?;
+                *added.entry(holder_of(entry)).or_default() += json.len() as u64 + INDEX_BYTES;
+            }
         }
-        self.by_namespace.insert((namespace, kind, entry.sequence), ())?;
-        self.by_subject.insert((subject, namespace, kind, entry.sequence), ())?;
-        self.count(holder_of(entry), |held| held + json.len() as u64 + INDEX_BYTES)
+        added.into_iter().try_for_each(|(holder, bytes)| self.count(holder, |held| held + bytes))
     }
 
     /// Removes an entry that exists, and returns the bytes that it was counted for.

@@ -37,20 +37,18 @@ struct Bucket {
 }
 
 impl Limiter {
-    /// Returns the entry, unless it is counted for a summary. While the record `is_behind`, as when
-    /// many sandboxes flood it together, every entry about the network is.
+    /// Returns the entry, unless it is counted for a summary, as one that `must_wait` is.
     pub(super) fn admit(
         &mut self,
         entry: AuditEntry,
         now: Timestamp,
-        is_behind: bool,
+        must_wait: bool,
     ) -> Option<AuditEntry> {
         let key = (entry.uid, entry.namespace.clone(), entry.kind, entry.action.clone());
         let (bucket, (burst, interval)) = (self.0.entry(key).or_default(), allowance(entry.kind));
         // The upper bound is for a clock that was set back.
         let owed = bucket.full_at.since(now).min(interval * burst);
-        let is_admitted =
-            owed + interval <= interval * burst && !(is_behind && entry.network.is_some());
+        let is_admitted = owed + interval <= interval * burst && !must_wait;
         bucket.full_at = now + if is_admitted { owed + interval } else { owed };
         if is_admitted {
             return Some(entry);

@@ -70,8 +70,9 @@ impl AuditLog {
             return;
         }
         entry.sanitize();
-        let is_behind = self.room() == 0;
-        let admitted = self.limiter.lock().admit(entry, now(), is_behind);
+        // Many sandboxes can flood the writer together, each within its own allowance.
+        let must_wait = entry.network.is_some() && self.room() == 0;
+        let admitted = self.limiter.lock().admit(entry, now(), must_wait);
         admitted.into_iter().for_each(|entry| self.backlog.push(entry));
     }
 

@@ -131,7 +131,8 @@ async fn kept(entries: Vec<(Metadata, AuditEntry)>, limits: Limits) -> impl Fn(u
     entries.iter_mut().zip(first..).for_each(|(entry, sequence)| entry.sequence = sequence);
     for batch in entries.chunks(100) {
         let written = database.write(|tables| {
-            batch.iter().try_for_each(|it| tables.insert(it, &serde_json::to_vec(it).unwrap()))?;
+            let json = Vec::from_iter(batch.iter().map(|it| serde_json::to_vec(it).unwrap()));
+            tables.insert(batch.iter().zip(json.iter().map(Vec::as_slice)))?;
             retention::enforce(tables, limits).map(drop)
         });
         written.unwrap();

@@ -28,6 +28,7 @@ use crate::{
     now,
 };
 
+const NICENESS: i32 = 10;
 const COMMIT_DELAY: Duration = Duration::from_secs(1);
 const RETRY_DELAY: Duration = Duration::from_secs(2);
 const EXPIRY_PERIOD: Duration = Duration::from_secs(3600);
@@ -86,6 +87,8 @@ impl Writer {
     }
 
     pub(super) fn run(mut self) {
+        // On Linux this concerns only the thread, which then does not preempt the call that woke it.
+        let _ = rustix::process::nice(NICENESS);
         let mut due = Instant::now() + COMMIT_DELAY;
         while let Some(new) = self.backlog.take(due.saturating_duration_since(Instant::now())) {
             if !new.is_empty() && !self.is_failing {
@@ -177,7 +180,7 @@ impl Writer {
         };
         let mut has_expired = false;
         self.database.write(|tables| {
-            self.pending.iter().try_for_each(|(entry, json)| tables.insert(entry, json))?;
+            tables.insert(self.pending.iter().map(|(entry, json)| (&**entry, &json[..])))?;
             retention::enforce(tables, limits).map(|left| has_expired = left)
         })?;
         Ok(has_expired)
