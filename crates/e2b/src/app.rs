@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use axum::extract::Request;
 use cubelet_build::Builder;
 use cubelet_sandbox_core::{Error, SandboxId};
-use cubelet_service::FullService;
+use cubelet_service::{Caller, FullService};
 use tokio::sync::{OwnedMutexGuard, OwnedSemaphorePermit};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
@@ -13,6 +13,7 @@ use crate::{
     activity::Activity,
     admission::{Budgets, RequestKind},
     connections::Exchange,
+    dialer::Dialer,
     error::{ApiError, ApiResult},
     key_auth::KeyAuth,
     live_builds::LiveBuilds,
@@ -49,6 +50,7 @@ pub(crate) struct App {
     pub(crate) uploads: UploadStore,
     pub(crate) builder: Builder,
     pub(crate) live_builds: LiveBuilds,
+    pub(crate) dialer: Dialer,
     pub(crate) locks: Locks<String>,
     pub(crate) tasks: TaskTracker,
     /// Cancelled when the server shuts down.
@@ -98,11 +100,11 @@ impl App {
         &self,
         work: impl Future<Output = T> + Send + 'static,
     ) -> ApiResult<T> {
-        Ok(self.tasks.spawn(work).await.map_err(Error::internal)?)
+        Ok(self.tasks.spawn(Caller::inherit(work)).await.map_err(Error::internal)?)
     }
 
     /// Runs `work` in the background until it ends or the server shuts down.
     pub(crate) fn spawn(&self, work: impl Future<Output: Send> + Send + 'static) {
-        self.tasks.spawn(self.closing.clone().run_until_cancelled_owned(work));
+        self.tasks.spawn(self.closing.clone().run_until_cancelled_owned(Caller::inherit(work)));
     }
 }
