@@ -6,23 +6,26 @@ use std::sync::{Arc, Weak};
 use cubelet_egress::{Caller, Proxy};
 use cubelet_sandbox_core::{
     Sandbox, SandboxId,
-    adapter::{Intercepted, Interceptor, Observation},
+    adapter::{Intercepted, Interceptor, Observation, ObservationKind},
+    audit::{AuditEntry, AuditNetwork},
 };
 use tokio::net::TcpStream;
 
-use crate::{Handle, ObjectRegistry, SandboxIndex, Tasks, throttle::Purpose};
+use crate::{Handle, ObjectRegistry, SandboxIndex, Tasks, audit::AuditLog, throttle::Purpose};
 
 pub(crate) struct Egress {
     pub(crate) proxy: Arc<Proxy>,
     /// Weak, since the sandboxes' workflows hold the network, which holds this.
     pub(crate) sandboxes: Weak<SandboxIndex>,
     pub(crate) objects: Weak<ObjectRegistry>,
+    pub(crate) audit: Weak<AuditLog>,
     pub(crate) tasks: Tasks,
 }
 
 struct SandboxCaller {
     owner: Handle,
     objects: Arc<ObjectRegistry>,
+    audit: Arc<AuditLog>,
 }
 
 impl Egress {
@@ -30,6 +33,7 @@ impl Egress {
         Some(SandboxCaller {
             owner: self.sandboxes.upgrade()?.owner(id)?,
             objects: self.objects.upgrade()?,
+            audit: self.audit.upgrade()?,
         })
     }
 }
@@ -48,7 +52,9 @@ impl Interceptor for Egress {
     }
 
     fn observe(&self, sandbox: SandboxId, observation: Observation) {
-        self.caller(sandbox).into_iter().for_each(|caller| caller.observe(observation.clone()));
+        if let Some(caller) = self.caller(sandbox) {
+            caller.observe(observation);
+        }
     }
 }
 
@@ -61,7 +67,13 @@ impl Caller for SandboxCaller {
         self.objects.egress_secret(&self.owner.sandbox().metadata.namespace, name)
     }
 
-    fn observe(&self, observation: Observation) {
-        tracing::debug!(sandbox = %self.owner.id(), ?observation, "egress");
+    fn observe(&self, Observation { kind, host, port, is_allowed, rule, .. }: Observation) {
+        let network = AuditNetwork::new(host, port.unwrap_or_default(), is_allowed, rule);
+        let entry = match kind {
+            ObservationKind::Lookup => AuditEntry::lookup(network),
+            ObservationKind::Connection => AuditEntry::connection(network),
+            ObservationKind::Secret(name) => AuditEntry::secret(&name, network),
+        };
+        self.audit.record_about(&self.owner.sandbox().metadata, entry);
     }
 }

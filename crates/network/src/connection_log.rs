@@ -4,17 +4,14 @@ use std::{
     collections::HashMap,
     io,
     net::Ipv4Addr,
-    os::fd::{AsFd, OwnedFd},
+    os::{fd::AsFd, unix::net::UnixStream},
     sync::Arc,
+    thread,
 };
 
 use cubelet_sandbox_core::adapter::{Observation, ObservationKind};
 use ipnet::Ipv4Net;
-use tokio::{
-    io::{Interest, unix::AsyncFd},
-    runtime::Handle,
-    task::{JoinSet, spawn_blocking},
-};
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
 use crate::{
     dns::Backend,
@@ -34,51 +31,40 @@ pub(crate) const REFUSED: &str = "refused";
 /// Reads the firewall's log until it is dropped.
 pub(crate) struct ConnectionLog {
     pub(crate) group: u16,
-    _task: JoinSet<()>,
+    _stop: UnixStream,
 }
 
 impl ConnectionLog {
-    pub(crate) fn start(
-        runtime: &Handle,
-        subnet: Ipv4Net,
-        instance: Arc<Instance>,
-    ) -> io::Result<Self> {
-        let (_entered, mut task) = (runtime.enter(), JoinSet::new());
-        let (socket, group) = packet_log::bind(instance.names.number as u16)?;
-        let ready = socket.as_fd().try_clone_to_owned()?;
-        let ready = AsyncFd::with_interest(ready, Interest::READABLE)?;
-        task.spawn(read(socket, ready, subnet, instance));
-        Ok(Self { group, _task: task })
+    pub(crate) fn start(subnet: Ipv4Net, instance: Arc<Instance>) -> io::Result<Self> {
+        let (mut socket, group) = packet_log::bind(instance.names.number as u16)?;
+        let (_stop, stopped) = UnixStream::pair()?;
+        thread::Builder::new().name("cubelet-flows".to_owned()).spawn(move || {
+            loop {
+                let mut both =
+                    [stopped.as_fd(), socket.as_fd()].map(|fd| PollFd::new(fd, PollFlags::POLLIN));
+                if poll(&mut both, PollTimeout::NONE).is_ok() && both[0].any() == Some(true) {
+                    return;
+                }
+                report_queued(&mut socket, subnet, &instance);
+            }
+        })?;
+        Ok(Self { group, _stop })
     }
 }
 
-async fn read(
-    mut socket: Socket,
-    ready: AsyncFd<OwnedFd>,
-    subnet: Ipv4Net,
-    instance: Arc<Instance>,
-) {
-    while let Ok(mut guard) = ready.ready(Interest::READABLE | Interest::ERROR).await {
-        guard.clear_ready();
-        let mut by_sandbox = HashMap::<_, Vec<_>>::new();
-        let drained = socket.drain(|message| {
-            if let Some((prefix, packet)) = packet_log::parse(&message) {
-                by_sandbox.entry(packet.source).or_default().push((packet, prefix == ALLOWED));
-            }
-        });
-        if let Err(error) = drained {
-            tracing::warn!(%error, "some connections are missing from the audit record");
+fn report_queued(socket: &mut Socket, subnet: Ipv4Net, instance: &Instance) {
+    let mut by_sandbox = HashMap::<_, Vec<_>>::new();
+    let drained = socket.drain(|message| {
+        if let Some((prefix, packet)) = packet_log::parse(&message) {
+            by_sandbox.entry(packet.source).or_default().push((packet, prefix == ALLOWED));
         }
-        let instance = instance.clone();
-        let report_all = move || {
-            let host = [host_addresses().unwrap_or_default(), vec![subnet::gateway(subnet)]];
-            for (source, packets) in by_sandbox {
-                report(&instance, source, &packets, subnet, host.concat());
-            }
-        };
-        if spawn_blocking(report_all).await.is_err() {
-            return;
-        }
+    });
+    if let Err(error) = drained {
+        tracing::warn!(%error, "some connections are missing from the audit record");
+    }
+    let host = [host_addresses().unwrap_or_default(), vec![subnet::gateway(subnet)]];
+    for (source, packets) in by_sandbox {
+        report(instance, source, &packets, subnet, host.concat());
     }
 }
 

@@ -5,6 +5,7 @@ use std::process::Command;
 use cubelet_test_host::prepared;
 
 use super::{
+    builds::remove_cached_steps,
     daemon::certificate,
     harness::{NEWEST, on_sdk_host, pytest, repository, serve},
 };
@@ -33,7 +34,10 @@ fn beside_servers(test: impl FnOnce(&mut Node)) {
 
 #[test]
 fn names_headers_secrets_and_socks() {
-    beside_servers(|node| pytest(node, NEWEST, "test_egress.py"));
+    beside_servers(|node| {
+        pytest(node, NEWEST, "test_egress.py");
+        remove_cached_steps(node);
+    });
 }
 
 #[test]

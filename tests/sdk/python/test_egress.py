@@ -13,8 +13,8 @@ from pathlib import Path
 
 import httpx
 import pytest
-from e2b import ALL_TRAFFIC, Sandbox, SandboxException, Secret
-from support import URL, cubelet, daemon, eventually, run
+from e2b import ALL_TRAFFIC, Sandbox, SandboxException, Secret, Template, wait_for_port
+from support import URL, api, cubelet, daemon, eventually, run
 
 PUBLIC = "198.51.100.2"
 VALUE = "sk-the/real+key"
@@ -206,6 +206,29 @@ def test_rules_come_and_go_while_it_runs_and_last_through_a_pause_and_a_fork():
     assert Sandbox.delete_snapshot("egress")
 
 
+def test_a_process_from_a_templates_memory_trusts_the_proxy():
+    server = """python3 -c '
+import os, socket, ssl, urllib.request
+context, mark = ssl.create_default_context(), os.urandom(8).hex().encode()
+listener = socket.create_server(("", 8000))
+while True:
+    with listener.accept()[0] as peer:
+        if os.path.exists("/tmp/go"):
+            peer.send(mark + urllib.request.urlopen("https://site.test", context=context).read())'"""
+    Template.build(Template().from_base_image().set_start_cmd(server, wait_for_port(8000)), "warm")
+    answers = []
+
+    def two_are_alike():
+        with Sandbox.create("warm", network={"rules": header_rule(Key="set")}) as sandbox:
+            answers.append(run(sandbox, "touch /tmp/go; cat </dev/tcp/127.0.0.1/8000"))
+        assert '"key": "set"' in answers[-1]
+        return answers[-1] in answers[:-1]
+
+    eventually(two_are_alike)
+    assert api("DELETE", "/templates/warm").is_success
+    eventually(lambda: not cubelet("ls", "snapshots", "-q", "-l", "cubelet.dev/warm-start"))
+
+
 def test_with_the_daemon_down_proxied_traffic_fails_and_the_rest_goes_on():
     os.makedirs("gate", exist_ok=True)
     fetch = f"curl -sk --resolve site.test:443:{PUBLIC} -o /dev/null"
@@ -262,6 +285,35 @@ def test_an_identity_token_names_its_sandbox_and_fits_the_published_key():
     Path("signature").write_bytes(bytes([0x30, len(body)]) + body)
     verify = "openssl dgst -sha256 -keyform der -verify key.der -signature signature"
     subprocess.run(verify.split(), input=f"{header}.{claims}".encode(), check=True)
+
+
+def test_the_record_has_lookups_connections_and_secrets_with_their_rules():
+    flags = ["--deny", "0.0.0.0/0", "--allow", "site.test", "--secret", "KEY@site.test"]
+    script = f"""curl -s other.test; curl -s -H "Key: $KEY" https://site.test
+                 curl -s --resolve other.test:80:{PUBLIC} other.test
+                 head -n1 </dev/tcp/site.test/5432; curl -s 10.77.0.2:81; true"""
+    cubelet("run", "--rm", "--name", "noted", *flags, "host", "bash", "-c", script)
+    lines = cubelet("audit", "noted", "--kind", "lookup,connection,secret", "-o", "json")
+    entries = [json.loads(line) for line in lines.splitlines()]
+    found = {(it["kind"], it["action"], *it["network"].values()) for it in entries}
+    assert found >= {
+        ("lookup", "deny", "other.test", False, "deny 0.0.0.0/0"),
+        ("lookup", "allow", "site.test", True, "allow site.test"),
+        ("connection", "allow", "site.test", 443, True, "allow site.test"),
+        ("connection", "deny", "other.test", 80, False, "deny 0.0.0.0/0"),
+        (
+            "connection",
+            "allow",
+            PUBLIC,
+            5432,
+            True,
+            f"a rule about a name that resolved to {PUBLIC}",
+        ),
+        ("connection", "deny", "10.77.0.2", 81, False, "deny 0.0.0.0/0"),
+    }, found
+    assert [it["kind"] for it in entries].count("connection") == 4
+    [used] = [it["network"] for it in entries if it["kind"] == "secret"]
+    assert (used["secret"], used["host"], VALUE in lines) == ("key", "site.test", False)
 
 
 def test_a_thousand_streams_are_open_at_once():

@@ -142,7 +142,7 @@ impl Parts {
         let proxy = Arc::new(Proxy::new(root.join("egress"), bundle, issuer));
         let interception = adapters.network.intercept(part! {
             Egress(proxy, tasks), sandboxes: Arc::downgrade(&sandboxes),
-                objects: Arc::downgrade(&objects)
+                objects: Arc::downgrade(&objects), audit: Arc::downgrade(&audit)
         });
         restore_network(&adapters, &records).await?;
 

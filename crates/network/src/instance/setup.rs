@@ -77,7 +77,7 @@ impl Instance {
             .get()
             .map(|it| Listener::start(&self.runtime, subnet, self.clone(), it.clone()));
         let proxy = proxy.transpose().context(|| format!("cannot serve the proxy on {gateway}"))?;
-        let log = proxy.as_ref().map(|_| ConnectionLog::start(&self.runtime, subnet, self.clone()));
+        let log = proxy.as_ref().map(|_| ConnectionLog::start(subnet, self.clone()));
         let log = log.transpose().map_err(explain_nftables)?;
         let ruleset = Ruleset {
             log_group: log.as_ref().map(|it| it.group),
