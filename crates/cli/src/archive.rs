@@ -3,7 +3,8 @@
 use std::{
     fs::{self, File},
     io::{self, Cursor, IsTerminal, Read, Write},
-    path::Path,
+    os::unix::fs::OpenOptionsExt,
+    path::{Path, PathBuf},
 };
 
 pub(crate) use cubelet_build_context::from_writer;
@@ -13,6 +14,9 @@ use tokio::task;
 use tokio_util::io::{StreamReader, SyncIoBridge};
 
 use crate::{Outcome, attach, output};
+
+/// The mode of an exported image, before the umask.
+pub(crate) const IMAGE_MODE: u32 = 0o666;
 
 /// Runs `read` over a stream on another thread. The stream's own error takes precedence.
 pub(crate) async fn to_reader(
@@ -41,6 +45,17 @@ pub(crate) fn from_stdin() -> Result<ByteStream> {
     Ok(attach::stdin())
 }
 
+/// Reads what is to be imported from a file or, for `-`, from standard input.
+pub(crate) fn read_from(file: PathBuf) -> Result<ByteStream> {
+    if file == Path::new("-") {
+        return from_stdin();
+    }
+    Ok(from_writer(move |to| {
+        let sent = File::open(&file).and_then(|mut file| io::copy(&mut file, to));
+        sent.map(drop).context(|| format!("cannot import {}", file.display()))
+    }))
+}
+
 pub(crate) async fn to_stdout(mut bytes: ByteStream) -> Outcome {
     while let Some(data) = bytes.try_next().await? {
         output::write(Channel::Stdout, &data)?;
@@ -54,13 +69,14 @@ pub(crate) async fn fail_early(mut bytes: ByteStream) -> Result<ByteStream> {
     Ok(stream::iter([Ok(first)]).chain(bytes).boxed())
 }
 
-/// Writes an export to a file or, for `-`, to standard output.
+/// Writes an export to a file or, for `-`, to standard output. A new file gets `mode`.
 pub(crate) async fn write_to(
     file: &Path,
+    mode: u32,
     start: impl Future<Output = Result<ByteStream>>,
 ) -> Outcome {
     if file != Path::new("-") {
-        return Ok(save(start, file).await?);
+        return Ok(save(start, file, mode).await?);
     } else if io::stdout().is_terminal() {
         return Err(Error::invalid("standard output is a terminal; name a file").into());
     }
@@ -69,11 +85,15 @@ pub(crate) async fn write_to(
 
 /// Writes an export to a file. A bad path fails before the packing begins, and a refused export
 /// leaves the file as it was.
-async fn save(start: impl Future<Output = Result<ByteStream>>, path: &Path) -> Result<()> {
+async fn save(
+    start: impl Future<Output = Result<ByteStream>>,
+    path: &Path,
+    mode: u32,
+) -> Result<()> {
     let writing = || format!("cannot write {}", path.display());
     let is_new = path.symlink_metadata().is_err();
-    let mut file =
-        File::options().write(true).create(true).truncate(false).open(path).context(writing)?;
+    let file = File::options().write(true).create(true).truncate(false).mode(mode).open(path);
+    let mut file = file.context(writing)?;
     let copy = async {
         let mut archive = start.await?;
         if file.metadata().is_ok_and(|file| file.is_file()) {

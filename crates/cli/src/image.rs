@@ -1,8 +1,7 @@
 //! `cubelet image`.
 
 use std::{
-    fs::File,
-    io::{self, Write},
+    io::Write,
     path::{Path, PathBuf},
     sync::Arc,
 };
@@ -122,7 +121,7 @@ impl ImageCommand {
             Verb::Export { reference, file } => {
                 let start =
                     async { globals.connect().await?.export_image(class, &reference).await };
-                return archive::write_to(&file, start).await;
+                return archive::write_to(&file, archive::IMAGE_MODE, start).await;
             }
             Verb::Import { source, name: Some(name), rootfs: true, format } => {
                 if source.is_dir() {
@@ -175,19 +174,11 @@ async fn pin(globals: &Globals, class: &str, references: Vec<ImageRef>, pinned: 
 }
 
 fn open(source: PathBuf) -> Result<ByteStream> {
-    if source == Path::new("-") {
-        return archive::from_stdin();
+    if source == Path::new("-") || !source.is_dir() {
+        return archive::read_from(source);
     }
     Ok(archive::from_writer(move |to| {
-        let sent = if source.is_dir() {
-            pack_layout(&source, to)
-        } else {
-            File::open(&source)
-                .and_then(|mut file| io::copy(&mut file, to))
-                .map(drop)
-                .map_err(Error::from)
-        };
-        sent.context(|| format!("cannot import {}", source.display()))
+        pack_layout(&source, to).context(|| format!("cannot import {}", source.display()))
     }))
 }
 

@@ -5,6 +5,7 @@
 
 mod apply;
 mod archive;
+mod artifact;
 mod attach;
 mod audit;
 mod build;
@@ -129,8 +130,12 @@ enum Command<H: Subcommand, Key: Subcommand> {
     Rollback(snapshot::Rollback),
     /// List the files that a sandbox has added, changed or deleted
     Diff(snapshot::Diff),
-    /// Write a snapshot as an OCI image
-    Export(snapshot::Export),
+    /// Write a snapshot or a hibernated sandbox for another machine, or a snapshot as an OCI image
+    Export(artifact::Export),
+    /// Take in a snapshot or a hibernated sandbox that was exported
+    Import(artifact::Import),
+    /// Print the public key of this machine's exports
+    SigningKey(artifact::SigningKey),
     /// Take ready sandboxes out of a SandboxSet
     Claim(claim::Claim),
     /// Build an image from a Dockerfile
@@ -207,6 +212,8 @@ fn dispatch<H: Host>(command: Command<H, H::Key>, globals: &Globals) -> Outcome 
         Command::Rollback(rollback) => block_on(rollback.run(globals)),
         Command::Diff(diff) => block_on(diff.run(globals)),
         Command::Export(export) => block_on(export.run(globals)),
+        Command::Import(import) => block_on(import.run(globals)),
+        Command::SigningKey(key) => block_on(key.run(globals)),
         Command::Claim(claim) => block_on(claim.run(globals)),
         Command::Build(build) => block_on(build.run(globals)),
         Command::Image(image) => block_on(image.run(globals)),

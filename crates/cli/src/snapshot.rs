@@ -1,6 +1,6 @@
-//! `cubelet snapshot`, `clone`, `fork`, `rollback`, `diff` and `export`.
+//! `cubelet snapshot`, `clone`, `fork`, `rollback` and `diff`.
 
-use std::{path::PathBuf, time::Duration};
+use std::time::Duration;
 
 use clap::Args;
 use cubelet_manifest::sandbox_to_json;
@@ -11,7 +11,7 @@ use cubelet_service::{CloneRequest, Service, SnapshotRequest};
 use futures_util::{TryStreamExt, future::join_all};
 
 use crate::{
-    Format, Globals, Outcome, archive, list::snapshots::e2b_name, output, run::print_created,
+    Format, Globals, Outcome, list::snapshots::e2b_name, output, run::print_created,
     target::Target, values,
 };
 
@@ -104,7 +104,7 @@ impl Fork {
 }
 
 /// The name of the snapshot that `text` means. Text with a colon is an ID from E2B's API.
-async fn find(service: &dyn Service, globals: &Globals, text: &str) -> Result<Name> {
+pub(crate) async fn find(service: &dyn Service, globals: &Globals, text: &str) -> Result<Name> {
     let Some((name, tag)) = text.split_once(':') else {
         return Ok(text.strip_prefix("snapshot/").unwrap_or(text).into());
     };
@@ -171,29 +171,5 @@ impl Diff {
             vec![format!("{letter} {}", entry.path)]
         });
         self.format.print(&entries, || output::table(lines))
-    }
-}
-
-#[derive(Debug, Args)]
-pub(crate) struct Export {
-    /// The snapshot
-    snapshot: Target,
-    /// Where the archive goes, or - for standard output
-    file: PathBuf,
-    /// The image's name [default: localhost/SNAPSHOT:latest]
-    #[arg(long, value_name = "REFERENCE")]
-    name: Option<String>,
-    /// The container [default: the first]
-    #[arg(short, long)]
-    container: Option<String>,
-}
-
-impl Export {
-    pub(crate) async fn run(self, globals: &Globals) -> Outcome {
-        let key = self.snapshot.key(Kind::Snapshot, globals);
-        let (container, name) = (self.container.unwrap_or_default(), self.name.unwrap_or_default());
-        let start =
-            async { globals.connect().await?.export_snapshot(&key, &container, &name).await };
-        archive::write_to(&self.file, start).await
     }
 }

@@ -109,6 +109,14 @@ impl AdmissionControl {
         self.sandboxes.admit(metadata, owner, self.settings.max_sandboxes)
     }
 
+    /// Registers a sandbox that arrives hibernated, and so needs no place on the node.
+    pub(crate) fn admit_hibernated(&self, owner: Handle) -> Result<()> {
+        let metadata = &owner.sandbox().metadata;
+        self.admit_hibernation(metadata)?;
+        self.storage.admit_sandbox(&metadata.namespace)?;
+        self.sandboxes.admit(metadata, owner, usize::MAX)
+    }
+
     /// Takes a hibernated sandbox back, if the node has the resources for it.
     pub(crate) fn admit_resume(&self, sandbox: &Sandbox) -> Result<()> {
         let _turn = self.admitting.lock();

@@ -13,7 +13,7 @@
 //! | controllers and collectors | `controllers`, `cleanup` |
 //! | sandboxes | `owner`, `admission`, `validator`, `drain`, `egress`, `runtime_events`, `sandbox_index`, `usage` |
 //! | workflows | `workflow`, with `controllers::volumes` and `cleanup::images` |
-//! | state | `objects`, `volumes`, `storage`, `store`, `activity`, `audit`, `event_recorder`, `metrics` |
+//! | state | `objects`, `volumes`, `storage`, `store`, `activity`, `audit`, `event_recorder`, `metrics`, `keyring`, `checkpoint_files` |
 //! | the machine | `adapters`, `host`, `node_stats`, `capacity`, `clock`, `tasks` |
 
 #![forbid(unsafe_code)]
@@ -27,6 +27,7 @@ mod adapters;
 mod admission;
 mod audit;
 mod capacity;
+mod checkpoint_files;
 mod cleanup;
 mod clock;
 mod controllers;
@@ -39,6 +40,7 @@ mod faults;
 mod history;
 mod host;
 mod ids;
+mod keyring;
 mod layout;
 mod logs;
 mod metrics;

@@ -44,7 +44,8 @@ impl Root {
     }
 
     /// The directory's absolute path. The engine uses the names `lock`, `instance`, `store`,
-    /// `sandboxes`, `checkpoints`, `volumes`, `logs`, `audit` and `drained` in it, and leaves others to adapters.
+    /// `sandboxes`, `checkpoints`, `volumes`, `logs`, `audit`, `spool`, `signing-key` and `drained` in
+    /// it, and leaves others to adapters.
     pub fn path(&self) -> &Path {
         &self.path
     }

@@ -101,6 +101,10 @@ impl SandboxIndex {
             );
             return Err(Error::new(ErrorKind::AlreadyExists, message));
         }
+        if index.owners.contains_key(&metadata.uid) {
+            let message = format_args!("another sandbox has just taken the ID {}", metadata.uid);
+            return Err(Error::new(ErrorKind::AlreadyExists, message));
+        }
         index.require_place(max)?;
         index.names.insert(name_key(metadata), metadata.uid);
         index.owners.insert(metadata.uid, owner);
@@ -144,6 +148,7 @@ impl SandboxIndex {
         let mut index = self.index.lock();
         index.free_name(metadata);
         index.owners.remove(&metadata.uid);
+        index.dormant.remove(&metadata.uid);
     }
 
     pub(crate) fn owner(&self, id: SandboxId) -> Option<Handle> {

@@ -35,6 +35,8 @@ pub struct Settings {
     pub disk_io: DiskIo,
     /// The directories in which manifests can mount host paths. There are none by default.
     pub allowed_host_paths: Vec<PathBuf>,
+    /// The public keys of the other roots whose artifacts may bring memory and host paths.
+    pub trusted_keys: Vec<String>,
     /// The runtime class that is written into new specs which name none. The default is the first.
     pub default_runtime_class: String,
     /// The file with the key that Secrets are encrypted with. It is made if it is missing. The

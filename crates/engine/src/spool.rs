@@ -1,4 +1,4 @@
-//! Holds an uploaded image archive on disk until it has been imported.
+//! Holds an uploaded image archive or artifact on disk until it has been imported.
 
 use std::{
     fs::{self, DirBuilder},
@@ -44,11 +44,12 @@ impl Drop for SpooledArchive {
 pub(crate) async fn receive<Collected: Future<Output = bool>>(
     root: &Path,
     storage: &Arc<Storage>,
+    namespace: &str,
     archive: ByteStream,
     collect_images: impl Fn() -> Collected,
 ) -> Result<SpooledArchive> {
     let (directory, space) =
-        (root.join(DIRECTORY), Arc::new(storage.reservation("", FsKind::Node)));
+        (root.join(DIRECTORY), Arc::new(storage.reservation(namespace, FsKind::Node)));
     let written = write(&directory, archive, MAX_ARCHIVE_BYTES, space, collect_images).await;
     written.context(|| format!("cannot receive the archive in {}", directory.display()))
 }

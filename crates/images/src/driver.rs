@@ -4,11 +4,11 @@ use std::{path::Path, sync::Arc};
 
 use async_trait::async_trait;
 use cubelet_sandbox_core::{
-    Context, Digest, Error, ErrorKind, ImageRef, Result, SandboxId,
+    Context, Digest, Error, ErrorKind, ImageRef, Namespace, Result, SandboxId,
     adapter::{
         Attempt, ByteStream, DiffEntry, Disk, DiskUsage, Disks, HostResource, Image, ImageConfig,
-        ImageInventory, Images, Progress, PullContext, Reservation, RootFilesystems, RootFs,
-        Snapshots, StorageGc, StoredImage,
+        ImageInventory, Images, OpenArchive, PackedFiles, Progress, PullContext, Reservation,
+        RootFilesystems, RootFs, Snapshots, StorageGc, StoredImage,
     },
     spec::PullPolicy,
 };
@@ -223,6 +223,35 @@ impl Snapshots for ImageStore {
         let (name, config) = (name.clone(), config.clone());
         self.cancellable(move |state, cancel| snapshot::export(state, &id, &name, &config, cancel))
             .await
+    }
+
+    async fn pack_snapshot(
+        &self,
+        snapshot: SandboxId,
+        container: &str,
+    ) -> Result<(PackedFiles, Vec<ByteStream>)> {
+        let id = SnapshotImage { snapshot, container: container.into() };
+        self.blocking(move |state| snapshot::pack_files(state, &id)).await
+    }
+
+    async fn unpack_snapshot(
+        &self,
+        snapshot: SandboxId,
+        container: &str,
+        files: PackedFiles,
+        archives: Vec<OpenArchive>,
+        namespace: &Namespace,
+        space: Arc<dyn Reservation>,
+    ) -> Result<Option<Digest>> {
+        let (id, namespace) =
+            (SnapshotImage { snapshot, container: container.into() }, namespace.clone());
+        let image = self.cancellable(move |state, cancel| {
+            snapshot::unpack_files(state, id, (&files, &archives), &namespace, &space, cancel)
+        });
+        let image = self.tidy_on_failure(image).await;
+        let image =
+            image.context(|| format!("cannot unpack the files of container {container}"))?;
+        Ok(image.map(|id| id.to_string().into()))
     }
 
     async fn snapshot_to_image(

@@ -11,6 +11,7 @@
 
 #![forbid(unsafe_code)]
 
+mod artifacts;
 mod audit;
 mod builds;
 mod caller;
@@ -32,6 +33,6 @@ pub use self::cluster_node::*;
 #[doc(hidden)]
 pub use self::tls::tls_into_sandbox;
 pub use self::{
-    audit::*, builds::*, caller::*, changes::*, dockerfiles::*, full_service::*, manifests::*,
-    report::*, request::*, service::*, volume_files::*,
+    artifacts::*, audit::*, builds::*, caller::*, changes::*, dockerfiles::*, full_service::*,
+    manifests::*, report::*, request::*, service::*, volume_files::*,
 };

@@ -15,6 +15,7 @@ use cubelet_sandbox_core::{
 use tokio::io::{AsyncRead, AsyncWrite};
 
 use crate::{
+    artifacts::Artifacts,
     audit::Audit,
     changes::{Changes, CloneRequest},
     manifests::{ApplyRequest, ApplyResponse, Manifest},
@@ -28,7 +29,17 @@ use crate::{
 /// Every call that the gRPC API carries. The future of any call can be dropped: what it began is
 /// finished without it.
 pub trait Service:
-    Sandboxes + Processes + Files + Ports + Snapshots + Claims + Manifests + Images + Node + Audit
+    Sandboxes
+    + Processes
+    + Files
+    + Ports
+    + Snapshots
+    + Artifacts
+    + Claims
+    + Manifests
+    + Images
+    + Node
+    + Audit
 {
 }
 

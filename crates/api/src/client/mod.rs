@@ -11,6 +11,7 @@ macro_rules! stub {
     };
 }
 
+mod artifacts;
 mod audit;
 mod builds;
 mod connection;

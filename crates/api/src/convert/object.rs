@@ -4,7 +4,7 @@ use cubelet_sandbox_core::{
     adapter::{DiffEntry, DiffKind},
     object::ObjectKey,
 };
-use cubelet_service::{Action, Applied};
+use cubelet_service::{Action, Applied, ImportRequest};
 use prost_types::{ListValue, NullValue, Struct, value::Kind};
 use serde_json::{Map, Value};
 
@@ -13,6 +13,8 @@ use crate::{ApplyRequest, ApplyResponse, Manifest, ManifestFile, wire};
 
 message!(DiffEntry);
 enumeration!(DiffKind, DiffKind { Added, Changed, Deleted });
+
+message!(ImportRequest, ImportOptions);
 
 message!(ManifestFile);
 message!(ApplyRequest);

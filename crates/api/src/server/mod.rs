@@ -1,5 +1,6 @@
 //! Serves the service traits over gRPC.
 
+mod artifacts;
 mod audit;
 mod authority;
 mod builds;

@@ -15,10 +15,11 @@ use super::handler::Handler;
 use crate::{
     limits::{FRAMING, MAX_MESSAGE},
     wire::{
-        self, audit_server::AuditServer, builds_server::BuildsServer, claims_server::ClaimsServer,
-        cleanup_server::CleanupServer, images_server::ImagesServer, objects_server::ObjectsServer,
-        ports_server::PortsServer, sandboxes_server::SandboxesServer,
-        snapshots_server::SnapshotsServer, usage_server::UsageServer,
+        self, artifacts_server::ArtifactsServer, audit_server::AuditServer,
+        builds_server::BuildsServer, claims_server::ClaimsServer, cleanup_server::CleanupServer,
+        images_server::ImagesServer, objects_server::ObjectsServer, ports_server::PortsServer,
+        sandboxes_server::SandboxesServer, snapshots_server::SnapshotsServer,
+        usage_server::UsageServer,
     },
 };
 
@@ -61,6 +62,7 @@ impl Router {
             };
         }
         let routes = vec![
+            route!(ArtifactsServer, MAX_MESSAGE),
             route!(AuditServer, MAX_MESSAGE),
             route!(BuildsServer, MAX_MESSAGE),
             route!(ClaimsServer, MAX_MESSAGE),

@@ -79,7 +79,8 @@ impl SpaceAccountant {
 
     async fn count_unmounted(&self, owner: &Handle) {
         let (id, view) = (owner.id(), owner.view());
-        let is_dormant = view.dormant && !view.hibernating && !view.taking_snapshot;
+        let is_dormant =
+            view.dormant && !(view.hibernating || view.taking_snapshot || view.settling);
         let is_idle = (view.sandbox.status.phase.is_terminal() || is_dormant) && !view.gone;
         let (demand, mut files) = self.storage.take_demand(id);
         if is_idle && demand != Some(true) {

@@ -11,7 +11,7 @@ use cubelet_gc_policy::{
 };
 use cubelet_sandbox_core::{
     Digest, ErrorKind, ImageRef, Namespace, Result,
-    adapter::{ImageInventory, Reservation, StorageGc, StoredImage},
+    adapter::{DiskUsage, ImageInventory, Reservation, StorageGc, StoredImage},
     object,
 };
 use cubelet_service::CleanupReport;
@@ -76,6 +76,25 @@ impl ImageCollector {
             self.collect(Mode::Periodic, &mut report).await;
         }
         !report.removals.is_empty()
+    }
+
+    /// Like [`Self::collect_for_reservation`], for the root's filesystem, which images may not be on.
+    pub(crate) async fn collect_for_node(&self) -> bool {
+        self.stats.imagefs.is_none() && self.collect_for_reservation().await
+    }
+
+    /// Admits a write to the root's filesystem. Keep the result until the write is done.
+    pub(crate) async fn admit_on_node(
+        &self,
+        namespace: &str,
+        usage: DiskUsage,
+    ) -> Result<impl Reservation + use<>> {
+        let room = self.storage.reservation(namespace, FsKind::Node);
+        match room.write(usage) {
+            Err(_) if self.collect_for_node().await => room.write(usage),
+            admitted => admitted,
+        }
+        .map(|()| room)
     }
 
     /// Counts images and snapshots to their namespaces, each layer once.

@@ -164,7 +164,8 @@ impl SnapshotController {
             let is_due =
                 as_snapshot(&object).and_then(Snapshot::expires_at).is_some_and(|at| at <= now());
             let own = &object.metadata;
-            if is_due && own.deletion_timestamp.is_none() && !users.contains_key(&object.key()) {
+            let is_used = users.contains_key(&object.key()) || self.objects.is_transferred(own.uid);
+            if is_due && own.deletion_timestamp.is_none() && !is_used {
                 let message = "its TTL has passed, and nothing is based on it";
                 self.events.normal(own, "Expired", message);
                 edit.mark_deleted(&object);
@@ -233,6 +234,9 @@ impl SnapshotController {
     /// Copies the files. Returns the sandbox as it was, and the bytes that the snapshot adds.
     async fn capture(&self, object: &Object) -> Result<(Arc<Sandbox>, u64)> {
         let own = &object.metadata;
+        if let Some(unpack) = self.objects.import_of(own.uid) {
+            return unpack().await;
+        }
         let spec = &as_snapshot(object).ok_or_else(|| not_found(&object.key()))?.spec;
         let name = &spec.sandbox_name;
         let owner = self.sandboxes.find(&SandboxRef::new(&own.namespace, name))?;

@@ -11,7 +11,7 @@ use cubelet_sandbox_core::{
 use cubelet_service::Images;
 
 use super::Engine;
-use crate::spool;
+use crate::spool::{self, SpooledArchive};
 
 #[async_trait]
 impl Images for Engine {
@@ -120,13 +120,7 @@ impl Engine {
         archive: ByteStream,
         import: impl Fn(PathBuf, Arc<dyn Reservation>) -> F + Send + Sync + 'static,
     ) -> Result<T> {
-        let parts = self.parts.clone();
-        // Collecting frees nothing for the upload if images are on another filesystem.
-        let collect_images = || async {
-            parts.stats.imagefs.is_none() && parts.images.collect_for_reservation().await
-        };
-        let file =
-            spool::receive(&parts.stats.root, &parts.storage, archive, collect_images).await?;
+        let (parts, file) = (self.parts.clone(), self.receive("", archive).await?);
         self.run_to_completion(async move {
             let import = |space| import(file.path().to_owned(), space);
             // The caller has never heard of that file.
@@ -136,6 +130,16 @@ impl Engine {
             })
         })
         .await
+    }
+
+    /// Writes an upload to a file, which counts to a namespace unless that is empty.
+    pub(super) async fn receive(
+        &self,
+        namespace: &str,
+        upload: ByteStream,
+    ) -> Result<SpooledArchive> {
+        let (parts, collect_images) = (&self.parts, || self.parts.images.collect_for_node());
+        spool::receive(&parts.stats.root, &parts.storage, namespace, upload, collect_images).await
     }
 
     pub(super) fn store_of(&self, class: &str) -> Result<&Arc<dyn adapter::StorageDriver>> {

@@ -1,5 +1,6 @@
 //! [`Engine`]: the facade, which delegates each call to one of the parts that `parts` wires.
 
+mod artifacts;
 mod audit;
 mod builds;
 mod images;

@@ -35,6 +35,7 @@ use crate::{
     drain::was_drained,
     egress::Egress,
     host::{Host, describe_node},
+    keyring::Keyring,
     logs,
     node_stats::find_imagefs,
     now,
@@ -66,6 +67,7 @@ pub(super) struct Parts {
     pub(super) stats: Arc<NodeStats>,
     pub(super) storage: Arc<Storage>,
     pub(super) proxy: Arc<Proxy>,
+    pub(super) keyring: Arc<Keyring>,
     pub(super) log_watcher: logs::Watcher,
 
     pub(super) sandboxes: Arc<SandboxIndex>,
@@ -105,6 +107,7 @@ impl Parts {
             settings.ca_bundle.map(|path| host_path::resolve(&path, None)).transpose()?;
         let (settings, adapters) = (Arc::new(settings), Arc::new(adapters));
         let (root, node) = (locked_root.path().to_owned(), Arc::new(describe_node(&settings)?));
+        let keyring = Arc::new(Keyring::new(&root, &settings.trusted_keys)?);
         let capacity = Arc::new(Capacity::new(&node, &settings.node)?);
         let imagefs = find_imagefs(&root, &adapters).await?;
         let stats = part! { NodeStats(host, settings, node, root, imagefs) };
@@ -236,7 +239,7 @@ impl Parts {
         };
 
         let parts = part! {
-            Self(settings, adapters, tasks, events, metrics, stats, storage, sandboxes,
+            Self(settings, adapters, tasks, events, metrics, stats, storage, keyring, sandboxes,
                 runtime_events, drain, validator, admission, supervisor, objects, claims, volumes,
                 warm_starts, proxy, applier, deleter, images, cleanup, store, audit, usage),
                 log_watcher: logs::Watcher::default(), root: Mutex::new(Some(locked_root))

@@ -3,6 +3,7 @@
 
 mod sealing;
 mod table;
+mod transfers;
 
 use std::{future::ready, path::PathBuf, sync::Arc};
 
@@ -16,8 +17,11 @@ use cubelet_sandbox_core::{
 use futures_util::{StreamExt, stream};
 use tokio::sync::{Mutex, Notify, RwLock};
 
-pub(crate) use self::table::Edit;
 use self::table::Table;
+pub(crate) use self::{
+    table::Edit,
+    transfers::{Transfer, Unpack},
+};
 use crate::{Store, Tasks, now, stopped, store::Contents};
 
 pub(crate) struct ObjectRegistry {
@@ -25,6 +29,7 @@ pub(crate) struct ObjectRegistry {
     store: Arc<Store>,
     tasks: Tasks,
     editor: Mutex<()>,
+    transfers: parking_lot::Mutex<Vec<(SandboxId, Option<Unpack>)>>,
     /// Keeps sets and snapshots from being deleted. Claims and clones take it shared, so they wait
     /// neither for each other nor for a refill. Deletes take it exclusively, before an `edit`.
     pub(crate) gate: RwLock<()>,
@@ -47,6 +52,7 @@ impl ObjectRegistry {
             store,
             tasks,
             editor: Mutex::default(),
+            transfers: Default::default(),
             gate: RwLock::default(),
 
             sets_changed: Notify::new(),

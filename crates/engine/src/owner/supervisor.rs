@@ -3,17 +3,21 @@
 use std::{future::ready, sync::Arc};
 
 use cubelet_sandbox_core::{
-    Result,
+    Error, Result, Sandbox,
     machine::{Machine, Record},
 };
 use futures_util::{StreamExt, stream};
+use tokio::sync::oneshot;
 use tracing::Span;
 
 use super::{
     Owner, OwnerContext,
     handle::{Creator, Handle},
 };
-use crate::{Edit, now, store::Transaction, workflow::CreateOptions};
+use crate::{
+    Edit, checkpoint_files::PackedCheckpoint, now, stopped, store::Transaction,
+    workflow::CreateOptions,
+};
 
 const CONCURRENT_MOUNTS: usize = 8;
 
@@ -34,6 +38,29 @@ impl Supervisor {
         let intent = self.context.store.commit(owner.record());
         owner.spawn(intent, creator);
         Ok(handle)
+    }
+
+    /// Like [`Self::create`], for a [`Machine::imported`]. The future gives the sandbox once it is durable.
+    pub(crate) fn import(
+        &self,
+        machine: Machine,
+        memory: PackedCheckpoint,
+    ) -> Result<impl Future<Output = Result<Arc<Sandbox>>> + use<>> {
+        let index =
+            machine.running_container().ok_or_else(|| Error::internal("nothing ran in it"))?;
+        let rootfs = (index, machine.current_rootfs(index));
+        let (mut owner, handle) =
+            Owner::new(self.context.clone(), machine, CreateOptions::default());
+        self.context.admission.admit_hibernated(handle.clone())?;
+        let (intent, (creator, answer)) =
+            (self.context.store.commit(owner.record()), oneshot::channel());
+        let fill = async move {
+            intent.await?;
+            handle.workflows.import(&handle.sandbox(), rootfs, memory).await
+        };
+        owner.creation = None;
+        owner.spawn(fill, Some(creator));
+        Ok(async move { Ok(answer.await.map_err(|_| stopped())??.0.sandbox) })
     }
 
     /// Stores an edit and new sandboxes in one transaction, and then starts the sandboxes.

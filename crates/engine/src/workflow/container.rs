@@ -156,7 +156,7 @@ impl Workflows {
     }
 
     /// Makes or reopens the root filesystem for the run of this number.
-    async fn make_rootfs(
+    pub(super) async fn make_rootfs(
         &self,
         sandbox: &Sandbox,
         index: usize,

@@ -5,6 +5,7 @@ mod container;
 mod diff;
 mod disks;
 mod hibernation;
+mod import;
 mod pull_context;
 mod setup;
 mod snapshot_memory;

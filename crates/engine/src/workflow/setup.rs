@@ -64,7 +64,7 @@ impl Workflows {
     }
 
     /// Writes `/etc/hostname`, `/etc/hosts` and `/etc/resolv.conf`.
-    async fn write_etc_files(
+    pub(super) async fn write_etc_files(
         &self,
         sandbox: &Sandbox,
         attachment: Option<&Attachment>,

@@ -89,6 +89,17 @@ impl Catalog {
         Err(Error::new(ErrorKind::ResourceExhausted, why))
     }
 
+    /// Charges a namespace for an image that nobody has pulled, pinned or been charged for.
+    pub(crate) fn charge_if_unclaimed(&self, id: &Digest, namespace: &str) -> Result<()> {
+        let _writing = self.write_lock.lock();
+        let is_unclaimed =
+            |it: &Entry| it.namespace.is_empty() && it.pulls.is_empty() && !it.pinned;
+        let entry = self.index.lock().images.get(id).cloned().filter(is_unclaimed);
+        let Some(entry) = entry else { return Ok(()) };
+        let charged = Entry { namespace: namespace.to_owned(), ..entry };
+        self.rewrite(id, &charged, |entry| namespace.clone_into(&mut entry.namespace))
+    }
+
     /// Records a pull durably. `namespace` is given if the pull brought the image, and is charged
     /// for it.
     pub(crate) fn note_pull(

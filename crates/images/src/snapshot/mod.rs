@@ -9,6 +9,7 @@ mod export;
 mod pack;
 mod pending;
 mod to_image;
+mod transfer;
 
 use std::{collections::HashSet, path::PathBuf, sync::Arc};
 
@@ -32,6 +33,7 @@ pub(crate) use self::{
     export::{PackedImage, export},
     pending::Captures,
     to_image::to_image,
+    transfer::{pack_files, unpack_files},
 };
 use crate::{between_crash_points, state::State};
 

@@ -1,5 +1,7 @@
 //! Writes the merged view of a stack of layers as one tar stream.
 
+mod changes;
+
 use std::{
     collections::HashMap,
     ffi::OsStr,
@@ -16,6 +18,7 @@ use rustix::fs::{self, FileType, Stat};
 use tar::{Builder, EntryType, Header};
 use tokio_util::sync::CancellationToken;
 
+pub(super) use self::changes::Changes;
 use crate::tarball::{BLOCK, LimitedReader, MAX_PATH_BYTES, too_large};
 
 /// The memory limit for the first names of files with hard links.

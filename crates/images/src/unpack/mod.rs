@@ -2,6 +2,7 @@
 
 mod attributes;
 mod budget;
+mod changes;
 #[cfg(test)]
 mod fuzzed;
 mod owners;
@@ -20,7 +21,9 @@ use cubelet_sandbox_core::{
 use cubelet_tree::compression::decompress;
 use tokio_util::sync::CancellationToken;
 
-pub(crate) use self::{attributes::Attributes, owners::note_owners};
+pub(crate) use self::{
+    attributes::Attributes, changes::unpack_changes, owners::note_owners, sparse::MAX_RUNS,
+};
 use self::{budget::Budget, writer::Writer};
 use crate::{
     digest::{self, Digest, Hasher},

@@ -12,7 +12,7 @@ use super::budget::Budget;
 use crate::tarball::{BLOCK, Pax};
 
 /// The most runs of data in one file. The list takes 16 bytes for each.
-const MAX_RUNS: u64 = 1 << 20;
+pub(crate) const MAX_RUNS: u64 = 1 << 20;
 const PAGE: usize = 4096;
 
 /// The offset and length of each run of data, in order.

@@ -42,6 +42,8 @@ pub(super) struct Writer {
     last_parent: Dir,
     /// The layers below this one.
     below: RefCell<View>,
+    /// Whether an entry can be a link to a file below, and a directory take the mode that it has there.
+    inherits: bool,
     budget: Budget,
     owners: HighOwners,
     /// Every directory and, if it was listed, its attributes. They are set last, since each new
@@ -59,12 +61,18 @@ impl Writer {
             last_parent: root.clone(),
             root,
             below: View::open(&parent.map(Layer::dirs).unwrap_or_default())?.into(),
+            inherits: true,
             budget,
             owners: HighOwners::below(parent),
             directories: [(PathBuf::new(), None)].into(),
             whiteouts: BTreeSet::new(),
             opaque: BTreeSet::new(),
         })
+    }
+
+    /// Puts the layer on directories whose files it can hide, and not reach.
+    pub(super) fn hiding_files_of(self, below: &[PathBuf]) -> io::Result<Self> {
+        Ok(Self { below: View::open(below)?.into(), inherits: false, ..self })
     }
 
     pub(super) fn add(&mut self, entry: &mut tar::Entry<impl Read>, pax: &Pax) -> Result<()> {
@@ -217,7 +225,7 @@ impl Writer {
                 return Ok(self.clear(dir, name)?);
             }
             Err(Errno::NOENT) => {
-                let found = self.find_below(&target)?;
+                let found = self.find_below(&target)?.filter(|_| self.inherits);
                 let file = found.filter(|(_, stat)| kind(stat) != FileType::Directory);
                 file.ok_or_else(missing)?.0.into()
             }
@@ -335,7 +343,7 @@ impl Writer {
         if let Some(attributes) = listed {
             return attributes.apply(&dir);
         }
-        let below = self.find_below(path)?.map(|(_, stat)| stat);
+        let below = self.find_below(path)?.filter(|_| self.inherits).map(|(_, stat)| stat);
         let below = below.filter(|stat| !replaces && kind(stat) == FileType::Directory);
         Attributes::implied(below.as_ref()).apply(&dir)
     }

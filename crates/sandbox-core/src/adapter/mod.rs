@@ -16,6 +16,7 @@ mod guest;
 mod images;
 mod mode_change;
 mod network;
+mod packed;
 mod process;
 mod pull_context;
 mod rootfs;
@@ -43,6 +44,7 @@ pub use self::{
     },
     mode_change::ModeChange,
     network::{Attachment, ClusterPod, Network, NetworkNamespace, NetworkRequest, Resolver},
+    packed::{OpenArchive, PackedFiles},
     process::{Command, Input, Output, Process, ProcessId, TerminalSize},
     pull_context::{AwsKeys, PullContext, RegistryLogin},
     rootfs::{Bind, Overlay, RootFs, RootMount},

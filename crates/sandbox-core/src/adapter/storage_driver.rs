@@ -6,9 +6,9 @@ use async_trait::async_trait;
 
 use super::{
     Attempt, ByteStream, DiffEntry, Disk, DiskUsage, HostResource, Image, ImageConfig,
-    ImageInventory, Images, Reservation, RootFs, unsupported,
+    ImageInventory, Images, OpenArchive, PackedFiles, Reservation, RootFs, unsupported,
 };
-use crate::{Digest, ImageRef, Result, SandboxId};
+use crate::{Digest, ImageRef, Namespace, Result, SandboxId};
 
 /// All storage of a runtime class. Every type that has the five traits is a `StorageDriver`. The
 /// last three have no required method.
@@ -107,6 +107,30 @@ pub trait Snapshots: Send + Sync + 'static {
         _config: &ImageConfig,
     ) -> Result<ByteStream> {
         unsupported("take snapshots")
+    }
+
+    /// Packs one container of a committed snapshot, with its image, for another store. Each archive
+    /// is packed as its stream is read.
+    async fn pack_snapshot(
+        &self,
+        _snapshot: SandboxId,
+        _container: &str,
+    ) -> Result<(PackedFiles, Vec<ByteStream>)> {
+        unsupported("export snapshots")
+    }
+
+    /// Like [`Self::capture_snapshot`], from what [`Self::pack_snapshot`] gave, which is hostile. The
+    /// image gets no name, and is charged to `namespace`. Returns its ID, unless it is `host`.
+    async fn unpack_snapshot(
+        &self,
+        _snapshot: SandboxId,
+        _container: &str,
+        _files: PackedFiles,
+        _archives: Vec<OpenArchive>,
+        _namespace: &Namespace,
+        _space: Arc<dyn Reservation>,
+    ) -> Result<Option<Digest>> {
+        unsupported("import snapshots")
     }
 
     /// Makes one container of a committed snapshot a pinned image with these names and this

@@ -11,6 +11,7 @@ mod drain;
 mod freeze;
 mod hibernation;
 mod idle;
+mod import;
 mod messages;
 mod observe;
 mod outcome;

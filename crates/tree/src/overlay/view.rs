@@ -60,11 +60,16 @@ pub enum LowerLookup {
 }
 
 impl LowerLookup {
+    /// Whether a directory called `name` merges with those of the same name below.
+    pub fn is_plain(&self, name: &OsStr) -> bool {
+        *self == Self::At(Lookup::of(name))
+    }
+
     /// Sets the opaque or redirect attribute that gives `dir`, called `name`, this lookup.
     pub fn mark(&self, dir: &OwnedFd, name: &OsStr) -> io::Result<()> {
         let (key, value) = match self {
             Self::Opaque => (OPAQUE, b"y".to_vec()),
-            Self::At(lookup) if *lookup == Lookup::of(name) => return Ok(()),
+            _ if self.is_plain(name) => return Ok(()),
             Self::At(Lookup { is_absolute, names }) => {
                 let start = Path::new(if *is_absolute { "/" } else { "" });
                 let path = start.join(PathBuf::from_iter(names));

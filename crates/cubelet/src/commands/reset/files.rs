@@ -30,6 +30,7 @@ const ROOT_ENTRIES: &[&str] = &[
     "kubernetes",
     "spool",
     "uploads",
+    "signing-key",
     "api-key",
     "token-secret",
     "token-holders",
