@@ -15,7 +15,7 @@ use cubelet_sandbox_core::{
 };
 use rustix::fs::{Timespec, Timestamps, futimens};
 
-use crate::spool::SpooledArchive;
+use crate::{layout::make_private_dir, spool::SpooledArchive};
 
 pub(crate) const STATE: &str = "state";
 pub(crate) const LINKS: &str = "links";
@@ -24,6 +24,11 @@ const BLOCK_BYTES: u64 = 4096;
 /// The checkpoint of a snapshot, in its directory.
 pub(crate) fn dirs_in(top: &Path) -> CheckpointDirs {
     CheckpointDirs::new(top.join(STATE), top.join(LINKS))
+}
+
+/// Makes the directory of a snapshot's memory, in place of what an earlier try has left.
+pub(crate) fn make_empty(top: &Path) -> Result<()> {
+    cubelet_tree::remove(top).and_then(|()| make_private_dir(top))
 }
 
 /// All that is in a directory, each directory before its files.
@@ -45,10 +50,21 @@ pub(crate) fn list(top: &Path) -> Result<Vec<CheckpointFile>> {
     Ok(files)
 }
 
-/// Makes a directory durable, with all that is in it and with its name.
+/// Makes a directory durable, with its name and all that is in it. A file that has other names is
+/// one of the machine's, and was not written.
 pub(crate) fn flush(top: &Path) -> Result<()> {
-    list(top)?.iter().try_for_each(|file| File::open(top.join(&file.path))?.sync_all())?;
+    for file in list(top)? {
+        let opened = File::open(top.join(&file.path))?;
+        if file.is_directory || opened.metadata()?.nlink() == 1 {
+            opened.sync_all()?;
+        }
+    }
     cubelet_disk::sync_dirs(top.ancestors().take(2))
+}
+
+/// Like [`flush`], for the directory of a snapshot's memory, whose parent may be new too.
+pub(crate) fn flush_snapshot(top: &Path) -> Result<()> {
+    flush(top).and_then(|()| cubelet_disk::sync_dirs(top.ancestors().nth(2)))
 }
 
 /// One part of an artifact that has been received.
@@ -75,7 +91,7 @@ impl PackedCheckpoint {
         })
     }
 
-    /// Makes the two directories, durably.
+    /// Makes the two directories, and does not flush them.
     pub(crate) fn unpack(&self, dirs: &CheckpointDirs) -> Result<()> {
         for (file, part) in &self.files {
             let places = [(STATE, &dirs.state), (LINKS, &dirs.links)].into_iter();
@@ -86,7 +102,7 @@ impl PackedCheckpoint {
                 paths.next().ok_or_else(|| Error::invalid("its checkpoint has a stray file"))?;
             self.write(file, *part, &path).context(|| "cannot write its memory")?;
         }
-        flush(&dirs.state).and_then(|()| flush(&dirs.links))
+        Ok(())
     }
 
     fn write(&self, file: &CheckpointFile, part: Option<Part>, path: &Path) -> io::Result<()> {

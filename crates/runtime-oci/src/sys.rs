@@ -239,6 +239,13 @@ pub(crate) fn ignore_signal(signal: Signal) -> io::Result<()> {
     Ok(())
 }
 
+/// Begins to write a file's dirty pages, and does not wait for that.
+pub(crate) fn start_writeback(file: &impl AsRawFd) -> io::Result<()> {
+    // SAFETY: `sync_file_range` takes no pointer.
+    Errno::result(unsafe { libc::sync_file_range(file.as_raw_fd(), 0, 0, libc::SYNC_FILE_RANGE_WRITE) })?;
+    Ok(())
+}
+
 /// Sends any signal, real-time ones too, to a process or, if `pid` is negative, to a group.
 pub(crate) fn kill(pid: i32, signal: i32) -> io::Result<()> {
     // SAFETY: `kill` takes no pointer.

@@ -188,7 +188,9 @@ impl Runtime for Fake {
             let held = world.machine.of(run.sandbox);
             let process =
                 process.filter(|_| held.monitor && held.frozen).ok_or_else(not_running)?;
-            held.checkpoint = Some((run.container.clone(), process));
+            if !dirs.unflushed {
+                held.checkpoint = Some((run.container.clone(), process));
+            }
             Ok([&dirs.state, &dirs.links].into_iter().try_for_each(std::fs::create_dir_all)?)
         })
         .await

@@ -22,11 +22,15 @@ impl Workflows {
     }
 
     pub(super) async fn save(&self, run: &Attempt) -> Result<()> {
+        let (_state, dirs) = self.checkpoint().await?;
+        self.save_in(run, &dirs).await
+    }
+
+    pub(super) async fn save_in(&self, run: &Attempt, dirs: &CheckpointDirs) -> Result<()> {
         let class = self.class()?;
         class.require(Feature::Checkpoints)?;
         let _turn = self.context.permits.acquire().await.map_err(|_| stopped())?;
-        let (_state, dirs) = self.checkpoint().await?;
-        self.timer.timed("save", class.runtime.save_container(run, &dirs)).await
+        self.timer.timed("save", class.runtime.save_container(run, dirs)).await
     }
 
     /// Readies a hibernated sandbox for a new set-up.

@@ -9,7 +9,7 @@ use cubelet_sandbox_core::{
 use super::Workflows;
 use crate::{
     blocking,
-    checkpoint_files::{LINKS, PackedCheckpoint, STATE},
+    checkpoint_files::{LINKS, PackedCheckpoint, STATE, flush},
     storage::FsKind,
 };
 
@@ -67,6 +67,10 @@ impl Workflows {
             None => on_node = on_node + memory.usage(STATE),
         }
         let _room = self.context.images.admit_on_node(namespace, on_node).await?;
-        blocking(move || memory.unpack(&CheckpointDirs::new(state.local(), dirs.links))).await
+        blocking(move || {
+            let dirs = CheckpointDirs::new(state.local(), dirs.links);
+            memory.unpack(&dirs).and_then(|()| flush(&dirs.state)).and_then(|()| flush(&dirs.links))
+        })
+        .await
     }
 }

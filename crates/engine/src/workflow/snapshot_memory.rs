@@ -1,54 +1,94 @@
-//! The memory in a snapshot: a copy of its sandbox's checkpoint, from which containers go on.
+//! The memory in a snapshot: a checkpoint from which containers go on.
 
 use std::{
     fs::{self, File},
     io,
     path::Path,
-    sync::Arc,
 };
 
 use cubelet_sandbox_core::{
-    Context, Error, Result, Sandbox, SandboxId,
-    adapter::{CheckpointDirs, Reservation},
+    Context, Error, ErrorKind, Result, Sandbox, SandboxId,
+    adapter::{Attempt, CheckpointDirs, DiskUsage, Reservation},
     spec::Container,
 };
 
 use super::Workflows;
 use crate::{
     blocking,
-    layout::{make_private_dir, snapshot_checkpoint},
+    checkpoint_files::{dirs_in, flush_snapshot, make_empty},
+    if_supported,
+    layout::snapshot_checkpoint,
     objects::as_snapshot,
+    storage::{FsKind, usage_of},
 };
+
+/// The room for what a checkpoint has besides memory, such as deleted files that are open.
+const EXTRA_BYTES: u64 = 64 << 20;
+
+/// Where the memory for a snapshot is.
+pub(super) enum Saved {
+    /// Not yet flushed.
+    InSnapshot,
+    InSandbox,
+}
 
 impl Workflows {
     fn checkpoint_of(&self, snapshot: SandboxId) -> CheckpointDirs {
-        let dir = snapshot_checkpoint(&self.context.root, snapshot);
-        CheckpointDirs::new(dir.join("state"), dir.join("links"))
+        dirs_in(&snapshot_checkpoint(&self.context.root, snapshot))
     }
 
-    /// Copies the sandbox's own checkpoint, whose size its disk has bounded, into a snapshot.
-    pub(super) async fn copy_checkpoint(
-        &self,
-        snapshot: SandboxId,
-        room: Arc<dyn Reservation>,
-    ) -> Result<()> {
-        let ((state, own), theirs) = (self.checkpoint().await?, self.checkpoint_of(snapshot));
+    /// Saves straight into a snapshot, within a generous estimate of the size. If there is no room for
+    /// that, or it is too low, the sandbox's own disk has to bound the checkpoint.
+    pub(super) async fn save_for(&self, snapshot: SandboxId, run: &Attempt) -> Result<Saved> {
+        match self.save_into(snapshot, run).await {
+            Err(error) if error.kind() == ErrorKind::ResourceExhausted => {
+                let top = snapshot_checkpoint(&self.context.root, snapshot);
+                blocking(move || cubelet_tree::remove(&top)).await?;
+                self.save(run).await.map(|()| Saved::InSandbox)
+            }
+            saved => saved.map(|()| Saved::InSnapshot),
+        }
+    }
+
+    async fn save_into(&self, snapshot: SandboxId, run: &Attempt) -> Result<()> {
+        let memory = if_supported(self.class()?.runtime.usage(self.id).await)?.memory_bytes;
+        let bytes = 2 * memory + EXTRA_BYTES;
+        let room = self.context.storage.reservation(&self.disks.namespace, FsKind::Node);
+        room.reserve(DiskUsage { bytes, inodes: 0 })?;
+
+        let (top, mut dirs) =
+            (snapshot_checkpoint(&self.context.root, snapshot), self.checkpoint_of(snapshot));
+        (dirs.max_bytes, dirs.unflushed) = (Some(bytes), true);
+        blocking(move || make_empty(&top)).await?;
+        self.save_in(run, &dirs).await?;
+        room.write(usage_of(vec![dirs.state]).await)
+    }
+
+    /// Makes saved memory a durable part of a snapshot. The sandbox may run meanwhile.
+    pub(super) async fn keep_memory(&self, snapshot: SandboxId, saved: Saved) -> Result<()> {
         let top = snapshot_checkpoint(&self.context.root, snapshot);
-        let copy = blocking(move || {
-            room.write(state.usage()?)?;
-            cubelet_tree::remove(&top)?;
-            make_private_dir(&top)?;
+        if let Saved::InSandbox = saved {
+            let copy = self.timer.timed("copy memory", self.copy_checkpoint(&top));
+            copy.await.context(|| "cannot copy its memory")?;
+        }
+        let flush = self.timer.timed("flush memory", blocking(move || flush_snapshot(&top)));
+        flush.await.context(|| "cannot flush its memory")
+    }
+
+    async fn copy_checkpoint(&self, top: &Path) -> Result<()> {
+        let ((state, own), top) = (self.checkpoint().await?, top.to_owned());
+        let usage = usage_of(vec![state.local()]).await;
+        let _room = self.context.images.admit_on_node(&self.disks.namespace, usage).await?;
+        blocking(move || {
+            let theirs = make_empty(&top).map(|()| dirs_in(&top))?;
             let copy_file = |from: &Path, to: &Path| {
-                fs::copy(from, to).and_then(|_| {
-                    let copy = File::open(to)?;
-                    copy.set_modified(from.metadata()?.modified()?).and_then(|()| copy.sync_all())
-                })
+                fs::copy(from, to)?;
+                File::open(to)?.set_modified(from.metadata()?.modified()?)
             };
             copy_tree(&state.local(), &theirs.state, &copy_file)?;
-            copy_tree(&own.links, &theirs.links, &|from, to| fs::hard_link(from, to))?;
-            cubelet_disk::sync_dirs(top.ancestors().take(3))
-        });
-        self.timer.timed("copy memory", copy).await.context(|| "cannot copy its memory")
+            Ok(copy_tree(&own.links, &theirs.links, &|from, to| fs::hard_link(from, to))?)
+        })
+        .await
     }
 
     /// The checkpoint of the sandbox's snapshot, if that has the memory of this container. One that
@@ -74,7 +114,7 @@ impl Workflows {
     }
 }
 
-/// Copies a tree that the runtime has made, and flushes its directories.
+/// Copies a tree that the runtime has made.
 fn copy_tree(
     from: &Path,
     to: &Path,
@@ -89,5 +129,5 @@ fn copy_tree(
             false => copy_file(&entry.path(), &to.join(entry.file_name()))?,
         }
     }
-    File::open(to)?.sync_all()
+    Ok(())
 }

@@ -9,7 +9,7 @@ use cubelet_sandbox_core::{
     spec::NetworkMode,
 };
 
-use super::Workflows;
+use super::{Workflows, snapshot_memory::Saved};
 use crate::crash_point;
 
 impl Workflows {
@@ -69,21 +69,22 @@ impl Workflows {
             if freeze {
                 class.runtime.set_paused(self.id, true).await?;
             }
-            if let Some(Memory::Running(run)) = memory {
-                self.save(run).await?;
-            }
+            let saved = match memory {
+                Some(Memory::Running(run)) => Some(self.save_for(snapshot, run).await?),
+                Some(Memory::Saved) => Some(Saved::InSandbox),
+                None => None,
+            };
             for run in runs {
                 let copy = class.images.capture_snapshot(run, snapshot, room.clone());
                 crash_point::during("frozen copy", copy).await?;
             }
-            Ok(Outcome::Done)
+            Ok(saved)
         };
         let copied = self.timer.timed("capture", copy).await;
         let thawed = if freeze { class.runtime.set_paused(self.id, false).await } else { Ok(()) };
-        let done = copied.and_then(|done| thawed.map(|()| done))?;
-        if memory.is_some() {
-            self.copy_checkpoint(snapshot, room).await?;
+        if let Some(saved) = copied.and_then(|saved| thawed.map(|()| saved))? {
+            self.keep_memory(snapshot, saved).await?;
         }
-        Ok(done)
+        Ok(Outcome::Done)
     }
 }

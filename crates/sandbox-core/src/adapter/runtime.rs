@@ -62,7 +62,7 @@ pub trait Runtime: Send + Sync + 'static {
 
     /// Saves the processes of a paused sandbox's one running container, with its background commands
     /// and its files in memory, but not its other files. The checkpoint, the root filesystem and
-    /// the container's disks are durable when this returns.
+    /// the container's disks are durable when this returns, unless [`CheckpointDirs::unflushed`].
     /// Whether or not it succeeds, the sandbox stays paused and can go on.
     async fn save_container(&self, _container: &Attempt, _dirs: &CheckpointDirs) -> Result<()> {
         unsupported("save memory")
@@ -156,6 +156,12 @@ pub struct CheckpointDirs {
     /// For hard links to the machine's own files that the processes use. Those that are on another
     /// filesystem are copied to `state` instead.
     pub links: PathBuf,
+    /// A save fails with `ResourceExhausted` soon after `state` takes this much.
+    #[new(default)]
+    pub max_bytes: Option<u64>,
+    /// A save flushes nothing, so that the sandbox is frozen no longer than it has to be.
+    #[new(default)]
+    pub unflushed: bool,
 }
 
 /// A sandbox's tmpfs, opened from outside.

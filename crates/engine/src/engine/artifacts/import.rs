@@ -17,11 +17,10 @@ use parking_lot::Mutex;
 use super::{Engine, received::Received};
 use crate::{
     blocking,
-    checkpoint_files::{LINKS, STATE, dirs_in},
+    checkpoint_files::{LINKS, STATE, dirs_in, flush_snapshot, make_empty},
     controllers::delete::ClaimedSandboxes,
     crash_point,
     engine::manifests::manifest,
-    layout::make_private_dir,
     now,
     objects::Unpack,
     storage::usage_of,
@@ -149,9 +148,9 @@ impl Import {
             let usage = checkpoint.usage(STATE) + checkpoint.usage(LINKS);
             let _room = parts.images.admit_on_node(&own.namespace, usage).await?;
             let unpack = blocking(move || {
-                cubelet_tree::remove(&top).and_then(|()| make_private_dir(&top))?;
+                make_empty(&top)?;
                 checkpoint.unpack(&dirs_in(&top))?;
-                cubelet_disk::sync_dirs(top.ancestors().take(3))
+                flush_snapshot(&top)
             });
             crash_point::during("import memory", unpack).await?;
         }

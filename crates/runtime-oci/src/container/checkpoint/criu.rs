@@ -10,17 +10,19 @@ use std::{
     process::{Command, Stdio},
 };
 
-use cubelet_sandbox_core::{Error, Result};
+use cubelet_sandbox_core::{Error, Result, adapter::CheckpointDirs};
 use rustix::{
     fs::CWD,
     io::{FdFlags, fcntl_setfd},
+    process::Pid,
     thread::{self, CapabilitySet},
 };
 use tempfile::TempDir;
 
 use super::{
-    Criu,
+    Criu, IMAGES,
     rpc::{Client, Dump, Event},
+    size_limit,
 };
 use crate::{
     container::{Sandbox, mounts::open_dir},
@@ -56,7 +58,7 @@ impl Scratch {
     pub(super) fn fill_cache(&self, sandbox: &Sandbox, criu: &Criu) -> Result<()> {
         match self.path().join(CACHE).exists() {
             true => Ok(()),
-            false => self.run(sandbox, criu, &["check", "--unprivileged"], || Ok(())),
+            false => self.run(sandbox, criu, &["check", "--unprivileged"], |_| Ok(())),
         }
     }
 
@@ -64,19 +66,20 @@ impl Scratch {
         &self,
         sandbox: &Sandbox,
         criu: &Criu,
-        images: &Path,
+        dirs: &CheckpointDirs,
         dump: Dump<'_>,
     ) -> Result<()> {
         let lost = || "cannot reach CRIU";
         let (images, scratch) =
-            (open_dir(CWD, images).step(lost)?, open_dir(CWD, self.path()).step(lost)?);
+            (open_dir(CWD, dirs.state.join(IMAGES)).step(lost)?, open_dir(CWD, self.path()).step(lost)?);
         let (client, server) = Client::pair().step(lost)?;
         fcntl_setfd(&server, FdFlags::empty()).step(lost)?;
-        self.run(sandbox, criu, &["swrk", &server.as_raw_fd().to_string()], move || {
+        self.run(sandbox, criu, &["swrk", &server.as_raw_fd().to_string()], move |pid| {
             drop(server);
             client.dump(images.as_raw_fd(), scratch.as_raw_fd(), dump).step(lost)?;
+            let watched = size_limit::watch(dirs, pid, sandbox.users.first_id, &client.0);
             match client.next() {
-                Ok(Event::Done) => Ok(()),
+                Ok(Event::Done) => watched.step(|| "cannot limit CRIU"),
                 _ => Err(self.failure()),
             }
         })
@@ -89,7 +92,7 @@ impl Scratch {
         sandbox: &Sandbox,
         criu: &Criu,
         words: &[&str],
-        meanwhile: impl FnOnce() -> Result<()>,
+        meanwhile: impl FnOnce(Pid) -> Result<()>,
     ) -> Result<()> {
         let (mut command, owner) = (criu.command(self.path()), sandbox.users.first_id);
         // SAFETY: the closure makes only system calls.
@@ -97,7 +100,7 @@ impl Scratch {
         let before = fs::read(self.path().join(CACHE)).ok();
         let mut child =
             command.spawn().step(|| format!("cannot run {}", criu.program.display()))?;
-        let outcome = meanwhile();
+        let outcome = meanwhile(Pid::from_child(&child));
         let _ = child.wait();
         let after = fs::read(self.path().join(CACHE)).ok();
         if let Some(cache) = after.filter(|after| Some(after) != before.as_ref()) {

@@ -20,7 +20,7 @@ use cubelet_sandbox_core::{
 use rustix::process::Pid;
 use serde::{Deserialize, Serialize};
 
-use super::mapped_files::{MappedFile, Version};
+use super::{mapped_files::{MappedFile, Version}, size_limit};
 use crate::{procfs, step::Step};
 
 #[derive(Serialize, Deserialize)]
@@ -78,15 +78,16 @@ pub(super) fn keep(
         }));
     }
     used.retain(|path, version| version_on_machine(rootfs, path) == Some(*version));
+    let mut left = size_limit::left(dirs);
     for (index, source) in used.keys().filter_map(|path| on_machine(rootfs, path)).enumerate() {
         let [link, copy] = places(dirs, index);
         if fs::hard_link(&source, link).is_err() {
+            left = left.checked_sub(source.metadata()?.len()).ok_or(io::ErrorKind::StorageFull)?;
             fs::copy(&source, &copy)?;
             File::open(copy)?
                 .set_times(FileTimes::new().set_modified(source.metadata()?.modified()?))?;
         }
     }
-    File::open(&dirs.links)?.sync_all()?;
     Ok(used.into_iter().map(|(path, version)| MachineFile { path, version }).collect())
 }
 

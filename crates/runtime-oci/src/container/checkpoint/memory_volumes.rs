@@ -8,10 +8,11 @@ use std::{
 
 use cubelet_sandbox_core::{
     Result,
-    adapter::{Mount, MountSource},
+    adapter::{CheckpointDirs, Mount, MountSource},
 };
 use nix::sched::CloneFlags;
 
+use super::size_limit;
 use crate::{
     container::{
         SHM, Sandbox, memory_volume_path, privileges::enter_user_namespace, progress::in_child,
@@ -34,14 +35,16 @@ fn all(sandbox: &Sandbox, mounts: &[Mount], dir: &Path) -> Vec<(PathBuf, PathBuf
     tops.into_iter().map(|top| (top.clone(), archive(&top))).collect()
 }
 
-pub(super) fn save(sandbox: &Sandbox, mounts: &[Mount], dir: &Path) -> Result<()> {
-    for (top, path) in all(sandbox, mounts, dir) {
+pub(super) fn save(sandbox: &Sandbox, mounts: &[Mount], dirs: &CheckpointDirs) -> Result<()> {
+    for (top, path) in all(sandbox, mounts, &dirs.state) {
         let doing = || "cannot save the files in memory";
         if fs::read_dir(&top).step(doing)?.next().is_none() {
             continue;
         }
         let file = File::create(path).step(doing)?;
+        let left = dirs.max_bytes.map(|_| size_limit::left(dirs));
         confined(sandbox, &top, doing, || {
+            left.into_iter().try_for_each(|bytes| size_limit::limit_files(None, bytes))?;
             let mut archive = tar::Builder::new(BufWriter::with_capacity(1 << 20, &file));
             archive.follow_symlinks(false);
             archive.append_dir_all("", "/")?;

@@ -4,6 +4,7 @@
 //! and the user namespace of a restored container are made as for a new one, so they can differ from
 //! those of the saved one. CRIU restores as the sandbox's root, never as the host's.
 
+mod checksums;
 mod criu;
 mod images;
 mod machine_files;
@@ -13,6 +14,7 @@ mod message;
 mod restore;
 mod rpc;
 mod save;
+mod size_limit;
 
 use std::{
     collections::BTreeMap,
@@ -61,8 +63,8 @@ struct Manifest {
     addresses: Vec<IpAddr>,
     boot_id: Option<String>,
     machine_files: Vec<machine_files::MachineFile>,
-    /// The length of each other file. CRIU does not notice every file that was cut short.
-    files: BTreeMap<PathBuf, u64>,
+    /// Each other file.
+    files: checksums::Checksums,
 }
 
 /// The monitor's part of a container.
@@ -132,13 +134,7 @@ impl Manifest {
             )));
         }
         let manifest: Self = serde_json::from_reader(open()?).map_err(damaged)?;
-        let is_whole = |(name, length): &(&PathBuf, &u64)| {
-            dir.join(name).metadata().is_ok_and(|file| file.len() == **length)
-        };
-        match manifest.files.iter().find(|file| !is_whole(file)) {
-            Some((name, _)) => Err(damaged(format_args!("{} is cut or missing", name.display()))),
-            None => Ok(manifest),
-        }
+        manifest.files.check_lengths(dir).map(|()| manifest)
     }
 }
 

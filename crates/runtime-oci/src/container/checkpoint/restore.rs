@@ -67,7 +67,10 @@ pub(in crate::container) fn restore(
     monitor: &UnixStream,
 ) -> Result<i32> {
     new.config.disks.iter().try_for_each(|disk| mount_disk(disk))?;
-    let (manifest, images) = (Manifest::read(&dirs.state)?, dirs.state.join(IMAGES));
+    let (mut manifest, images) = (Manifest::read(&dirs.state)?, dirs.state.join(IMAGES));
+    let mut pages = manifest.files.split_off_pages();
+    manifest.files.check_content(&dirs.state)?;
+    let mut check_pages = || std::mem::take(&mut pages).check_content(&dirs.state);
     let replaced = machine_files::replaced(&manifest.machine_files, &new.config.rootfs, dirs)?;
     let scratch = Scratch::new(sandbox, criu)?;
     scratch.fill_cache(sandbox, criu)?;
@@ -78,20 +81,28 @@ pub(in crate::container) fn restore(
     let client = start_criu(sandbox, new, (criu, &scratch), &images, monitor)?;
     let (first, terminals) = Default::default();
     let mut restore = Restore { sandbox, new, manifest, replaced, monitor, first, terminals };
-    let lost = || "cannot reach CRIU";
+    let (lost, mut checked) = (|| "cannot reach CRIU", Ok(()));
     loop {
         match client.next().step(lost)? {
             Event::Stage { name, first, fd } => {
                 // At its last stage, CRIU would go on despite a failure.
                 let kill = |first: Pid| sys::kill(first.as_raw_pid(), libc::SIGKILL);
-                let passed = restore.pass(&name, Pid::from_raw(first), fd);
+                if name == "pre-resume" {
+                    checked = checked.and_then(|()| check_pages());
+                }
+                let passed =
+                    checked.clone().and_then(|()| restore.pass(&name, Pid::from_raw(first), fd));
                 passed.inspect_err(|_| _ = restore.first.map(kill))?;
                 client.proceed().step(lost)?;
+                // CRIU now reads the pages too, so this takes little time of its own.
+                if name == "post-setup-namespaces" {
+                    checked = check_pages();
+                }
             }
             Event::Done if restore.first.is_some() => {
                 return announce_ready(monitor, Vec::new()).map(|()| 0);
             }
-            _ => return Err(scratch.failure()).context(|| "cannot restore the processes"),
+            _ => return checked.and(Err(scratch.failure())).context(|| "cannot restore the processes"),
         }
     }
 }

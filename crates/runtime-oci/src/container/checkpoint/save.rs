@@ -8,16 +8,16 @@ use std::{
         fs::{DirBuilderExt, PermissionsExt, chown},
         net::UnixStream,
     },
-    path::{Path, PathBuf},
+    path::Path,
 };
 
 use cubelet_sandbox_core::{Context, Error, Result};
 use cubelet_tree::Durability;
-use nix::sched::{CloneFlags, unshare};
+use nix::{sched::{CloneFlags, unshare}, sys::signal::Signal};
 use rustix::process::{Pid, getpid};
 
 use super::{
-    FORMAT, IMAGES, MANIFEST, Manifest, criu::Scratch, images, machine_files, mapped_files,
+    FORMAT, IMAGES, MANIFEST, Manifest, checksums::Checksums, size_limit, criu::Scratch, images, machine_files, mapped_files,
     memory_volumes, own_addresses, processes_inside, rpc::Dump,
 };
 use crate::{
@@ -26,6 +26,7 @@ use crate::{
     },
     procfs,
     step::Step,
+    sys,
 };
 
 /// The seccomp filters that every process of a container has.
@@ -38,6 +39,13 @@ pub(in crate::container) fn save(
     saved: &SavedContainer<'_>,
     monitor: &UnixStream,
 ) -> Result<i32> {
+    sys::ignore_signal(Signal::SIGXFSZ).step(|| "cannot ignore a signal")?;
+    let written = write_checkpoint(sandbox, saved);
+    size_limit::check(saved.dirs).and(written)?;
+    announce_ready(monitor, Vec::new()).map(|()| 0)
+}
+
+fn write_checkpoint(sandbox: &Sandbox, saved: &SavedContainer<'_>) -> Result<()> {
     let SavedContainer { criu, dirs, filesystem, .. } = *saved;
     let dir = &dirs.state;
     filesystem.disks.iter().try_for_each(|disk| mount_disk(disk))?;
@@ -72,23 +80,29 @@ pub(in crate::container) fn save(
     };
     // CRIU saves the IPC objects only of a namespace other than its own.
     unshare(CloneFlags::CLONE_NEWIPC).step(|| "cannot make an IPC namespace")?;
-    let dumped = Scratch::new(sandbox, criu)?.dump(sandbox, criu, &images, dump);
+    let dumped = Scratch::new(sandbox, criu)?.dump(sandbox, criu, dirs, dump);
     dumped.context(|| "cannot save the processes")?;
 
     images::adapt(&images, &addresses, &mapped, &sandbox.filter.allow_list_bytes())
         .step(|| "cannot edit CRIU's images")?;
-    memory_volumes::save(sandbox, &filesystem.mounts, dir)?;
+    memory_volumes::save(sandbox, &filesystem.mounts, dirs)?;
     let machine_files =
         machine_files::keep(&filesystem.rootfs, processes.into_values(), &mapped, dirs);
     let machine_files =
         machine_files.step(|| "cannot keep the machine's files that the processes use")?;
-    // The files must not be older than the memory after a power cut.
-    let upper = filesystem.rootfs.overlays.first().map(|overlay| overlay.upper.clone());
-    for top in filesystem.disks.iter().map(|disk| cubelet_disk::mount_point(disk)).chain(upper) {
-        let flushed = File::open(top).and_then(|top| Ok(rustix::fs::syncfs(top)?));
-        flushed.step(|| "cannot flush the container's files")?;
-    }
     let files = seal(dir).step(|| "cannot write the checkpoint")?;
+    let mut durability = Durability::Crash;
+    if !dirs.unflushed {
+        // The files must not be older than the memory after a power cut.
+        let upper = filesystem.rootfs.overlays.first().map(|overlay| overlay.upper.clone());
+        let disks = filesystem.disks.iter().map(|disk| cubelet_disk::mount_point(disk));
+        for top in disks.chain(upper).chain([dir.clone()]) {
+            let flushed = File::open(top).and_then(|top| Ok(rustix::fs::syncfs(top)?));
+            flushed.step(|| "cannot flush the container's files and the checkpoint")?;
+        }
+        cubelet_disk::sync_dirs([&*dirs.links])?;
+        durability = Durability::PowerCut;
+    }
     let state = saved.state.clone();
     let manifest = Manifest {
         format: FORMAT,
@@ -100,8 +114,7 @@ pub(in crate::container) fn save(
         files,
     };
     let manifest = serde_json::to_vec(&manifest).map_err(Error::internal)?;
-    cubelet_tree::write_atomic(&dir.join(MANIFEST), &manifest, 0o600, Durability::PowerCut)?;
-    announce_ready(monitor, Vec::new()).map(|()| 0)
+    cubelet_tree::write_atomic(&dir.join(MANIFEST), &manifest, 0o600, durability)
 }
 
 /// A restore runs under a process's filter, and a stricter one would stop it.
@@ -146,22 +159,25 @@ fn places_to_search(first: Pid, processes: &BTreeMap<u32, Pid>) -> Vec<String> {
     places.filter_map(|place| place.into_os_string().into_string().ok()).collect()
 }
 
-/// Flushes the checkpoint, and returns the length of each file. A restore reads CRIU's as another
-/// sandbox's root, so only the directory above keeps others out.
-fn seal(dir: &Path) -> io::Result<BTreeMap<PathBuf, u64>> {
-    let mut lengths = BTreeMap::new();
+/// Sets the files' modes, and returns their checksums. A restore reads CRIU's as another sandbox's
+/// root, so only the directory above keeps others out.
+fn seal(dir: &Path) -> io::Result<Checksums> {
+    let mut names = Vec::new();
     fs::set_permissions(dir.join(IMAGES), Permissions::from_mode(0o755))?;
     for below in [IMAGES, ""] {
         for entry in fs::read_dir(dir.join(below))? {
             let name = Path::new(below).join(entry?.file_name());
-            let (path, found) = (dir.join(&name), dir.join(&name).metadata()?);
+            let path = dir.join(&name);
             if below == IMAGES {
                 chown(&path, Some(0), Some(0))?;
                 fs::set_permissions(&path, Permissions::from_mode(0o644))?;
             }
-            lengths.extend(found.is_file().then_some((name, found.len())));
+            if path.metadata()?.is_file() {
+                // The disk works while the sums are computed.
+                sys::start_writeback(&File::open(path)?)?;
+                names.push(name);
+            }
         }
     }
-    rustix::fs::syncfs(File::open(dir)?)?;
-    Ok(lengths)
+    Checksums::of(dir, names)
 }
