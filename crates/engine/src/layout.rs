@@ -11,7 +11,7 @@ use cubelet_sandbox_core::{Context, Metadata, Result, SandboxId};
 
 pub(crate) const FILES: &str = "sandboxes";
 const LOGS: &str = "logs";
-const CHECKPOINTS: &str = "checkpoints";
+pub(crate) const CHECKPOINTS: &str = "checkpoints";
 /// The directories of the root that hold a directory for each sandbox, or each snapshot with memory.
 pub(crate) const PER_SANDBOX: [&str; 3] = [FILES, LOGS, CHECKPOINTS];
 

@@ -45,8 +45,8 @@ pub struct Removal {
 pub struct SpaceReport {
     /// `nodefs`, and `imagefs` if images are on another.
     pub filesystems: Vec<FilesystemUsage>,
-    /// `images`, `snapshots`, `containers`, `emptyDirs`, `logs`, `volumes`, `store`, and `other`
-    /// for the rest of what is taken on those filesystems. No byte is in two of them.
+    /// `images`, `snapshots`, `containers`, `emptyDirs`, `logs`, `snapshotMemory`, `volumes`,
+    /// `store`, and `other` for the rest of what is taken on those filesystems. No byte is in two of them.
     pub totals: Vec<SpaceUse>,
     /// Each sandbox's writable layers, `emptyDir` volumes and logs, the largest first.
     pub sandboxes: Vec<SpaceUse>,

@@ -102,7 +102,7 @@ impl ImageCollector {
         self.storage.recount_stored(self.measure_stored()).await;
     }
 
-    async fn measure_stored(&self) -> Result<BTreeMap<Namespace, Space>> {
+    async fn measure_stored(&self) -> Result<[BTreeMap<Namespace, Space>; 2]> {
         let mut images = self.adapters.stored_images().await?;
         let snapshots = self.objects.of_kind(object::Kind::Snapshot);
         let namespaces: HashMap<_, _> =
@@ -122,11 +122,12 @@ impl ImageCollector {
                 *sum = sum.plus(own);
             }
         }
+        let mut memory = BTreeMap::<Namespace, Space>::new();
         for (object, dir) in snapshots.iter().filter_map(|it| Some((it, self.checkpoint_of(it)?))) {
-            let sum = stored.entry(object.metadata.namespace.clone()).or_default();
+            let sum = memory.entry(object.metadata.namespace.clone()).or_default();
             *sum = sum.plus(space(usage_of(vec![dir]).await));
         }
-        Ok(stored)
+        Ok([stored, memory])
     }
 
     /// The directory of a snapshot's memory, if it has any.

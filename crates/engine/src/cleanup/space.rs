@@ -14,6 +14,7 @@ use super::{
 };
 use crate::{
     Adapters, NodeStats, SandboxIndex,
+    layout::CHECKPOINTS,
     storage::{disk_usage, space, usage_of},
 };
 
@@ -49,9 +50,9 @@ pub(crate) async fn space_report(
     let mut report = SpaceReport::default();
     add_images(&mut report, &adapters.stored_images().await?);
     add_sandboxes(sandboxes, &mut report).await;
-    for name in ["volumes", "store"] {
+    for (name, dir) in [("snapshotMemory", CHECKPOINTS), ("volumes", "volumes"), ("store", "store")] {
         let mut total = SpaceUse::named(name);
-        total.add(usage_of(vec![stats.root.join(name)]).await, false);
+        total.add(usage_of(vec![stats.root.join(dir)]).await, false);
         report.totals.push(total);
     }
 

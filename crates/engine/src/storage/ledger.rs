@@ -162,6 +162,8 @@ pub(super) struct Ledger {
     pub(super) last_work: u64,
     /// Images and snapshots, by namespace.
     pub(super) stored: BTreeMap<Namespace, Space>,
+    /// The memory of snapshots, which is on the root's filesystem, by namespace.
+    pub(super) snapshot_memory: BTreeMap<Namespace, Space>,
     /// The persistent volumes that have no disk, by namespace.
     pub(super) plain_volumes: BTreeMap<Namespace, Space>,
     pub(super) unmounted: BTreeMap<SandboxId, Unmounted>,
@@ -303,7 +305,7 @@ impl Ledger {
         let volumes = volumes.map(|(_, entry)| (&entry.namespace, Space::new(entry.charge(), 0)));
         let work = self.work.values().map(|work| (&work.namespace, work.written));
         let mut held = self.stored.clone();
-        let plain = self.plain_volumes.iter().map(|(namespace, used)| (namespace, *used));
+        let plain = self.plain_volumes.iter().chain(&self.snapshot_memory).map(|(namespace, used)| (namespace, *used));
         for (namespace, space) in volumes.chain(plain).chain(work) {
             let sum = held.entry(namespace.clone()).or_default();
             *sum = sum.plus(space);
@@ -372,7 +374,7 @@ impl Ledger {
             [(FsKind::Node, it.logs), (FsKind::Images, it.files.unwrap_or_default())]
                 .map(|(side, used)| (&it.namespace, side, used, Space::ZERO, None))
         });
-        let sides = [(&self.stored, FsKind::Images), (&self.plain_volumes, FsKind::Node)];
+        let sides = [(&self.stored, FsKind::Images), (&self.plain_volumes, FsKind::Node), (&self.snapshot_memory, FsKind::Node)];
         let stored = sides.into_iter().flat_map(|(held, side)| {
             held.iter().map(move |(namespace, used)| (namespace, side, *used, Space::ZERO, None))
         });

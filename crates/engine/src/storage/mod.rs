@@ -202,10 +202,11 @@ impl Storage {
         }
     }
 
-    /// Replaces the count of images and snapshots, and drops the reservations that it includes.
+    /// Replaces the count of images and snapshots, and that of their memory, and drops the
+    /// reservations that they include.
     pub(crate) async fn recount_stored(
         &self,
-        count: impl Future<Output = Result<BTreeMap<Namespace, Space>>>,
+        count: impl Future<Output = Result<[BTreeMap<Namespace, Space>; 2]>>,
     ) {
         let _turn = self.counting.lock().await;
         let ended: Vec<_> = {
@@ -214,7 +215,7 @@ impl Storage {
         };
         let Ok(stored) = count.await else { return };
         let mut ledger = self.ledger.lock();
-        ledger.stored = stored;
+        [ledger.stored, ledger.snapshot_memory] = stored;
         ledger.work.retain(|key, _| !ended.contains(key));
     }
 
