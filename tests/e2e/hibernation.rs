@@ -12,7 +12,7 @@ use serde_json::json;
 use crate::support::{
     Node, Run, eventually,
     manifests::{FIRST, assert_contains},
-    on_host, sh,
+    on_disk, on_host, sh,
 };
 
 /// Answers each line on the sandbox's own address with a value that only its memory has, and a count.
@@ -45,7 +45,7 @@ pub(crate) fn with_criu(more: &str, test: impl FnOnce(&mut Node)) {
     });
 }
 
-fn start_server(node: &Node, flags: &str) {
+pub(crate) fn start_server(node: &Node, flags: &str) {
     node.sh(&format!("run -d --name one -p 8080:80 {flags} host"), SERVER);
     node.until_logged("one", "ready");
 }
@@ -59,7 +59,7 @@ pub(crate) fn ask_on(mut stream: &TcpStream) -> String {
     BufReader::new(stream).lines().next().unwrap().unwrap()
 }
 
-fn ask() -> String {
+pub(crate) fn ask() -> String {
     ask_on(&TcpStream::connect("127.0.0.1:8080").unwrap())
 }
 
@@ -266,6 +266,76 @@ fn a_hibernated_sandboxs_snapshot_has_its_memory_unless_a_clone_has_another_comm
         node.ok("clone saved --name files -- sleep 1000");
         assert_eq!(servers(), 1);
         node.ok("rm --force whole files");
+        node.ok("rm snapshot/saved");
+    });
+}
+
+#[test]
+fn a_snapshots_memory_needs_no_room_on_the_sandboxs_disk_or_beside_the_images() {
+    on_disk("root/images", "216M", |node| {
+        node.configure(&settings());
+        node.start();
+        let script = "python3 -c 'import os, time
+held = os.urandom(220 << 20); print(\"ready\", flush=True); time.sleep(1000)'";
+        node.sh("run -d --name one --ephemeral-storage 16m host", script);
+        node.until_logged("one", "ready");
+        node.ok("snapshot --memory one saved");
+        node.ok("clone saved --name copy");
+        assert_eq!(servers(), 2);
+        let space = node.json("df -o json");
+        let mut totals = space["totals"].as_array().unwrap().iter();
+        let memory = totals.find(|it| it["name"] == "snapshotMemory").unwrap();
+        assert!(memory["bytes"].as_u64().unwrap() > 220 << 20, "{memory}");
+        node.ok("rm --force one copy");
+        node.ok("rm snapshot/saved");
+    });
+}
+
+#[test]
+fn a_checkpoint_far_larger_than_the_memory_in_use_is_bounded_by_the_sandboxs_disk() {
+    let shared_pages = "python3 -c 'import os, time
+held = os.urandom(20 << 20)
+if all(os.fork() for _ in range(20)): print(\"ready\", flush=True)
+time.sleep(1000)'";
+    let linked_files = "cd /dev/shm; head -c 20000000 /dev/urandom >file
+                        for it in $(seq 20); do ln file $it; done; echo ready; sleep 1000";
+    with_criu("", |node| {
+        for script in [shared_pages, linked_files] {
+            node.sh("run -d --name one --ephemeral-storage 16m host", script);
+            node.until_logged("one", "ready");
+            node.attempt("snapshot --memory one saved").refused(&["space left"]);
+            node.ok("exec one -- true");
+            node.ok("rm --force one");
+        }
+        node.sh("run -d --name one host", shared_pages);
+        node.until_logged("one", "ready");
+        node.ok("snapshot --memory one saved");
+        node.ok("clone saved --name copy");
+        assert_eq!(servers(), 42);
+        node.ok("rm --force one copy");
+        node.ok("rm snapshot/saved");
+    });
+}
+
+#[test]
+fn a_checkpoint_with_one_changed_byte_is_refused() {
+    with_criu("", |node| {
+        start_server(node, "");
+        let before = ask();
+        node.ok("snapshot --memory one saved");
+        for name in ["pages-1.img", "files.img"] {
+            let path = sh(&format!("echo {}/checkpoints/*/state/criu/{name}", node.root.display()));
+            let whole = std::fs::read(path.trim()).unwrap();
+            let mut changed = whole.clone();
+            changed[whole.len() / 2] ^= 1;
+            std::fs::write(path.trim(), changed).unwrap();
+            node.attempt("clone saved").refused(&["damaged", name, "checksum"]);
+            assert_eq!(servers(), 1);
+            std::fs::write(path.trim(), whole).unwrap();
+        }
+        node.ok("clone saved --name copy");
+        assert_eq!(ask_inside(node, "copy"), next(&before));
+        node.ok("rm --force copy");
         node.ok("rm snapshot/saved");
     });
 }

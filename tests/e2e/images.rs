@@ -1,6 +1,6 @@
 //! Sandboxes on imported and pulled images.
 
-mod host;
+pub(crate) mod host;
 mod tenants;
 
 use crate::support::{

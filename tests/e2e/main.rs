@@ -2,6 +2,7 @@
 
 mod api;
 mod apparmor;
+mod artifacts;
 mod audit;
 mod bad_input;
 mod builder;

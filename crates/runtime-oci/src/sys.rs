@@ -242,7 +242,9 @@ pub(crate) fn ignore_signal(signal: Signal) -> io::Result<()> {
 /// Begins to write a file's dirty pages, and does not wait for that.
 pub(crate) fn start_writeback(file: &impl AsRawFd) -> io::Result<()> {
     // SAFETY: `sync_file_range` takes no pointer.
-    Errno::result(unsafe { libc::sync_file_range(file.as_raw_fd(), 0, 0, libc::SYNC_FILE_RANGE_WRITE) })?;
+    Errno::result(unsafe {
+        libc::sync_file_range(file.as_raw_fd(), 0, 0, libc::SYNC_FILE_RANGE_WRITE)
+    })?;
     Ok(())
 }
 

@@ -218,6 +218,8 @@ matrix! {
     snapshot: Snapshot,
     snapshot_memory: SnapshotMemory,
     rollback: Rollback,
+    export: Export,
+    import: Import,
     claim: Claim,
     pull: Pull::default(),
     collect: Collect,

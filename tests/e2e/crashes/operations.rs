@@ -270,6 +270,74 @@ impl Operation for SnapshotMemory {
     }
 }
 
+/// The export of a hibernated sandbox, which goes by way of a snapshot.
+pub(super) struct Export;
+
+impl Operation for Export {
+    fn other_settings(&self) -> String {
+        crate::hibernation::settings()
+    }
+
+    fn prepare(&mut self, node: &Node) {
+        SetHibernated(false).prepare(node);
+    }
+
+    fn perform(&self, node: &Node) -> Finished {
+        node.attempt("export victim -o artifact")
+    }
+
+    fn check(&mut self, node: &Node, _: &Outcome) {
+        eventually("its snapshot is gone", || node.names("snapshots").is_empty());
+        node.ok("resume victim");
+        assert_eq!(container(&node.inspect("victim"))["restartCount"], 0);
+    }
+}
+
+/// The import of a hibernated sandbox, with its image.
+pub(super) struct Import;
+
+impl Operation for Import {
+    fn node_settings(&self) -> &str {
+        "imageMinimumGCAge: 0s, imageMaximumGCAge: 1ms"
+    }
+
+    fn other_settings(&self) -> String {
+        crate::hibernation::settings()
+    }
+
+    fn prepare(&mut self, node: &Node) {
+        if !node.scratch.join("artifact").exists() {
+            node.import_busybox("base");
+            start(node, "victim", "base");
+            node.exec("victim", "echo saved >/state");
+            node.ok("pause --hibernate victim");
+            node.ok("export victim -o artifact");
+            node.ok("rm victim");
+            eventually("the image is unused", || node.attempt("image rm base").code == Some(0));
+            crate::artifacts::assert_is_empty(node);
+        }
+    }
+
+    fn perform(&self, node: &Node) -> Finished {
+        node.attempt("import artifact")
+    }
+
+    fn check(&mut self, node: &Node, outcome: &Outcome) {
+        if victim(node).is_some() {
+            node.ok("resume victim");
+            assert_eq!(node.exec("victim", "cat /state; pgrep sleep | wc -l"), "saved\n1");
+            node.ok("rm --force victim");
+        } else {
+            assert!(!outcome.is_acknowledged(), "the sandbox is lost");
+        }
+        eventually("its snapshot is gone, and its image can be collected", || {
+            node.ok("gc");
+            node.json("image ls -o json").as_array().unwrap().len() == 1
+        });
+        crate::artifacts::assert_is_empty(node);
+    }
+}
+
 /// A new image, limit and label, all or none.
 pub(super) struct Update;
 

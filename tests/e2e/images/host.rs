@@ -30,6 +30,16 @@ fn replace_usr(node: &mut Node) {
     node.reset_leak_baseline();
 }
 
+/// Lets a test change `/usr`.
+pub(crate) fn overlay_usr(node: &mut Node) {
+    let (upper, work) = (node.path("upper"), node.path("work"));
+    sh(&format!(
+        "mkdir -m 755 {upper} {work}
+         mount -t overlay -o lowerdir=/usr,upperdir={upper},workdir={work} usr /usr"
+    ));
+    node.reset_leak_baseline();
+}
+
 /// Writes a secret into files below `/usr/local/NAME`, each of which is closed in another way.
 fn write_secrets(name: &str) {
     sh(&format!(
@@ -94,12 +104,7 @@ fn of_usr_a_sandbox_reads_only_what_every_user_may_and_root_can_still_change_it(
 fn a_usr_that_is_itself_an_overlay_keeps_its_secrets_too_and_has_sudo() {
     require("sudo", "sudo");
     on_host(|node| {
-        let (upper, work) = (node.path("upper"), node.path("work"));
-        sh(&format!(
-            "mkdir -m 755 {upper} {work}
-             mount -t overlay -o lowerdir=/usr,upperdir={upper},workdir={work} usr /usr"
-        ));
-        node.reset_leak_baseline();
+        overlay_usr(node);
         serving_manifests(
             node,
             |engine| format!("engine: {{{engine}}}"),
@@ -121,13 +126,8 @@ fn a_usr_that_is_itself_an_overlay_keeps_its_secrets_too_and_has_sudo() {
 #[test]
 fn a_machine_with_no_sudo_gets_a_stand_in_that_only_the_group_can_use() {
     on_host(|node| {
-        let (upper, work) = (node.path("upper"), node.path("work"));
-        sh(&format!(
-            "mkdir -m 755 {upper} {work}
-             mount -t overlay -o lowerdir=/usr,upperdir={upper},workdir={work} usr /usr
-             rm -f /usr/bin/sudo"
-        ));
-        node.reset_leak_baseline();
+        overlay_usr(node);
+        sh("rm -f /usr/bin/sudo");
         let test = |node: &mut Node| {
             let container = shell("main", "sleep 1000", json!({}));
             let security = json!({ "supplementalGroups": [27] });

@@ -151,6 +151,7 @@ pages! {
     e2b: "docs/e2b.md" without_setup,
     e2b_templates: "docs/e2b-templates.md" without_setup,
     egress: "docs/egress.md" without_setup,
+    export: "docs/export.md" without_setup,
     images: "docs/images.md" with_a_registry,
     kubernetes: "docs/kubernetes.md" in_a_cluster,
     logs: "docs/logs.md" without_setup,

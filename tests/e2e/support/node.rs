@@ -81,6 +81,17 @@ impl Node {
         self.before = Inventory::take();
     }
 
+    /// Runs a test with a second root on the same host, whose daemon is not started yet.
+    pub(crate) fn with_neighbour(&mut self, test: impl FnOnce(&mut Self, &mut Self)) {
+        let scratch = self.scratch.join("neighbour");
+        fs::create_dir(&scratch).unwrap();
+        let (root, socket) = (scratch.join("root"), scratch.join("socket"));
+        let mut other = Self { scratch, root, socket, daemon: None, before: Inventory::take() };
+        test(self, &mut other);
+        other.stop();
+        assert_no_sandbox_files(&other.root);
+    }
+
     /// The absolute path of a name in the scratch directory.
     pub(crate) fn path(&self, name: &str) -> String {
         self.scratch.join(name).to_str().unwrap().to_owned()

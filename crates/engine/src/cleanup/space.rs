@@ -50,7 +50,8 @@ pub(crate) async fn space_report(
     let mut report = SpaceReport::default();
     add_images(&mut report, &adapters.stored_images().await?);
     add_sandboxes(sandboxes, &mut report).await;
-    for (name, dir) in [("snapshotMemory", CHECKPOINTS), ("volumes", "volumes"), ("store", "store")] {
+    for (name, dir) in [("snapshotMemory", CHECKPOINTS), ("volumes", "volumes"), ("store", "store")]
+    {
         let mut total = SpaceUse::named(name);
         total.add(usage_of(vec![stats.root.join(dir)]).await, false);
         report.totals.push(total);

@@ -305,7 +305,11 @@ impl Ledger {
         let volumes = volumes.map(|(_, entry)| (&entry.namespace, Space::new(entry.charge(), 0)));
         let work = self.work.values().map(|work| (&work.namespace, work.written));
         let mut held = self.stored.clone();
-        let plain = self.plain_volumes.iter().chain(&self.snapshot_memory).map(|(namespace, used)| (namespace, *used));
+        let plain = self
+            .plain_volumes
+            .iter()
+            .chain(&self.snapshot_memory)
+            .map(|(namespace, used)| (namespace, *used));
         for (namespace, space) in volumes.chain(plain).chain(work) {
             let sum = held.entry(namespace.clone()).or_default();
             *sum = sum.plus(space);
@@ -374,7 +378,11 @@ impl Ledger {
             [(FsKind::Node, it.logs), (FsKind::Images, it.files.unwrap_or_default())]
                 .map(|(side, used)| (&it.namespace, side, used, Space::ZERO, None))
         });
-        let sides = [(&self.stored, FsKind::Images), (&self.plain_volumes, FsKind::Node), (&self.snapshot_memory, FsKind::Node)];
+        let sides = [
+            (&self.stored, FsKind::Images),
+            (&self.plain_volumes, FsKind::Node),
+            (&self.snapshot_memory, FsKind::Node),
+        ];
         let stored = sides.into_iter().flat_map(|(held, side)| {
             held.iter().map(move |(namespace, used)| (namespace, side, *used, Space::ZERO, None))
         });

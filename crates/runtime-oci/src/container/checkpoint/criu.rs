@@ -70,8 +70,10 @@ impl Scratch {
         dump: Dump<'_>,
     ) -> Result<()> {
         let lost = || "cannot reach CRIU";
-        let (images, scratch) =
-            (open_dir(CWD, dirs.state.join(IMAGES)).step(lost)?, open_dir(CWD, self.path()).step(lost)?);
+        let (images, scratch) = (
+            open_dir(CWD, dirs.state.join(IMAGES)).step(lost)?,
+            open_dir(CWD, self.path()).step(lost)?,
+        );
         let (client, server) = Client::pair().step(lost)?;
         fcntl_setfd(&server, FdFlags::empty()).step(lost)?;
         self.run(sandbox, criu, &["swrk", &server.as_raw_fd().to_string()], move |pid| {

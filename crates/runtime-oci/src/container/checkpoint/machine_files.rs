@@ -20,7 +20,10 @@ use cubelet_sandbox_core::{
 use rustix::process::Pid;
 use serde::{Deserialize, Serialize};
 
-use super::{mapped_files::{MappedFile, Version}, size_limit};
+use super::{
+    mapped_files::{MappedFile, Version},
+    size_limit,
+};
 use crate::{procfs, step::Step};
 
 #[derive(Serialize, Deserialize)]

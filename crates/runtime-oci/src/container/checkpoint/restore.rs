@@ -102,7 +102,11 @@ pub(in crate::container) fn restore(
             Event::Done if restore.first.is_some() => {
                 return announce_ready(monitor, Vec::new()).map(|()| 0);
             }
-            _ => return checked.and(Err(scratch.failure())).context(|| "cannot restore the processes"),
+            _ => {
+                return checked
+                    .and(Err(scratch.failure()))
+                    .context(|| "cannot restore the processes");
+            }
         }
     }
 }

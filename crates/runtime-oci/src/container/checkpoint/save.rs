@@ -13,12 +13,15 @@ use std::{
 
 use cubelet_sandbox_core::{Context, Error, Result};
 use cubelet_tree::Durability;
-use nix::{sched::{CloneFlags, unshare}, sys::signal::Signal};
+use nix::{
+    sched::{CloneFlags, unshare},
+    sys::signal::Signal,
+};
 use rustix::process::{Pid, getpid};
 
 use super::{
-    FORMAT, IMAGES, MANIFEST, Manifest, checksums::Checksums, size_limit, criu::Scratch, images, machine_files, mapped_files,
-    memory_volumes, own_addresses, processes_inside, rpc::Dump,
+    FORMAT, IMAGES, MANIFEST, Manifest, checksums::Checksums, criu::Scratch, images, machine_files,
+    mapped_files, memory_volumes, own_addresses, processes_inside, rpc::Dump, size_limit,
 };
 use crate::{
     container::{
