@@ -76,6 +76,22 @@ fn a_root_trusts_its_own_key_and_gives_a_second_copy_another_id() {
 }
 
 #[test]
+fn an_idle_sandbox_is_exported_asleep_and_its_first_use_wakes_it_at_the_other_root() {
+    with_two_roots(|near, far| {
+        start_server(near, "");
+        let before = ask();
+        near.ok("update one --hibernate-after-idle 1");
+        near.until("one", "/status/hibernated", true);
+        let file = export(near, "one");
+        assert_eq!(near.inspect("one")["status"]["hibernated"], true);
+        near.ok("rm --force one");
+        restart(far, &trusting(near, ""));
+        assert_eq!(far.json(&format!("import {file} -o json"))["status"]["hibernated"], true);
+        assert_eq!(ask_inside(far, "one"), next(&before));
+    });
+}
+
+#[test]
 fn a_pod_resumes_on_a_root_that_lacks_its_image_and_has_no_disks() {
     with_two_roots(|near, far| {
         near.import_busybox("base");
@@ -85,6 +101,7 @@ fn a_pod_resumes_on_a_root_that_lacks_its_image_and_has_no_disks() {
         let main = shell("main", script, json!({ "image": "base" }));
         let spec = json!({ "initContainers": [init], "containers": [main] });
         near.apply(object("Pod", "pod", json!({ "spec": spec })));
+        near.ready("pod");
         near.until_logged("pod", "ready");
         let tell = |node: &Node, word: &str, expected: &str| {
             node.exec("pod", &format!("echo {word} >/tmp/ask"));

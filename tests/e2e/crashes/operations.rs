@@ -324,8 +324,14 @@ impl Operation for Import {
 
     fn check(&mut self, node: &Node, outcome: &Outcome) {
         if victim(node).is_some() {
+            let starts = node.read("host/starts");
             node.ok("resume victim");
-            assert_eq!(node.exec("victim", "cat /state; pgrep sleep | wc -l"), "saved\n1");
+            assert_eq!(node.exec("victim", "cat /state"), "saved");
+            assert_eq!(
+                (workloads().len(), node.read("host/starts")),
+                (1, starts),
+                "it started anew"
+            );
             node.ok("rm --force victim");
         } else {
             assert!(!outcome.is_acknowledged(), "the sandbox is lost");

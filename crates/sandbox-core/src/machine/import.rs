@@ -55,6 +55,7 @@ impl Machine {
         }
         let record = &mut machine.record;
         (record.checkpoint, record.paused_since) = (Checkpoint::Saved, Some(now));
+        record.idle = !status.paused;
         record.sandbox.metadata.creation_timestamp = created_at;
         machine.update_status();
         Ok(machine)
