@@ -167,8 +167,13 @@ fn memory_comes_only_with_a_trusted_key_and_the_files_come_alone_when_asked() {
         }
         far.ok(&format!("import {} --name bare", export(near, "saved --files-only")));
 
+        let file = export(near, "snapshot/saved");
+        far.stop();
+        far.configure(&(trusting(near, "") + "runtime: {criu: ''}"));
+        far.start();
+        far.attempt(&format!("import {file}")).refused(&["CRIU", "--files-only"]);
         restart(far, &trusting(near, ""));
-        far.ok(&format!("import {}", export(near, "snapshot/saved")));
+        far.ok(&format!("import {file}"));
         far.ok("clone saved --name copy");
         assert_eq!(ask_inside(far, "copy"), next(&before));
     });

@@ -5,7 +5,7 @@
 use std::{sync::Arc, time::Duration};
 
 use cubelet_sandbox_core::{
-    Context, Digest, Error, ErrorKind, Metadata, Name, Origin, Result, Sandbox, SandboxId, Source,
+    Digest, Error, ErrorKind, Metadata, Name, Origin, Result, Sandbox, SandboxId, Source,
     adapter::{ByteStream, Feature},
     machine::Machine,
     object::{Body, Kind, Object, ObjectKey, Snapshot},
@@ -76,8 +76,9 @@ impl Engine {
         validator.check_spec(&sandbox.spec)?;
         let class = self.parts.adapters.class(&sandbox.spec.runtime_class_name)?;
         class.require(Feature::Snapshots)?;
-        if !checkpoint.is_empty() {
-            class.require(Feature::Checkpoints).context(|| "without --files-only")?;
+        if let (false, Err(error)) = (checkpoint.is_empty(), class.require(Feature::Checkpoints)) {
+            let message = format_args!("{error}; import its files alone with --files-only");
+            return Err(Error::new(error.kind(), message));
         }
 
         let own_name = snapshot.as_ref().map(renamed).unwrap_or_default();
