@@ -6,7 +6,7 @@ use serde_json::json;
 
 use super::{assert_is_empty, export, restart, trusting, with_two_roots};
 use crate::{
-    hibernation::{ask, ask_inside, next, start_server},
+    hibernation::{SERVER, ask, ask_inside, next, start_server},
     support::{
         Node, Run, eventually,
         manifests::{FIRST, assert_contains, object, shell},
@@ -78,8 +78,9 @@ fn a_root_trusts_its_own_key_and_gives_a_second_copy_another_id() {
 #[test]
 fn an_idle_sandbox_is_exported_asleep_and_its_first_use_wakes_it_at_the_other_root() {
     with_two_roots(|near, far| {
-        start_server(near, "");
-        let before = ask();
+        near.sh("run -d --name one host", SERVER);
+        near.until_logged("one", "ready");
+        let before = ask_inside(near, "one");
         near.ok("update one --hibernate-after-idle 1");
         near.until("one", "/status/hibernated", true);
         let file = export(near, "one");
@@ -95,8 +96,9 @@ fn an_idle_sandbox_is_exported_asleep_and_its_first_use_wakes_it_at_the_other_ro
 fn a_pod_resumes_on_a_root_that_lacks_its_image_and_has_no_disks() {
     with_two_roots(|near, far| {
         near.import_busybox("base");
-        let script = "mkfifo /tmp/ask; exec 3>/tmp/open 4>/tmp/gone; rm /tmp/gone; echo ready
-                      while read it </tmp/ask; do all=$all$it; echo $IMAGE $all >&3; done";
+        let script =
+            "mkfifo /tmp/ask; exec <>/tmp/ask 3>/tmp/open 4>/tmp/gone; rm /tmp/gone; echo ready
+                      while read it; do all=$all$it; echo $IMAGE $all >&3; done";
         let init = shell("init", "true", json!({ "image": "base" }));
         let main = shell("main", script, json!({ "image": "base" }));
         let spec = json!({ "initContainers": [init], "containers": [main] });
