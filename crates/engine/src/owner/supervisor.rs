@@ -58,7 +58,7 @@ impl Supervisor {
             intent.await?;
             handle.workflows.import(&handle.sandbox(), rootfs, memory).await
         };
-        owner.creation = None;
+        (owner.creation, owner.has_started) = (None, true);
         owner.spawn(fill, Some(creator));
         Ok(async move { Ok(answer.await.map_err(|_| stopped())??.0.sandbox) })
     }

@@ -10,7 +10,7 @@ use cubelet_sandbox_core::{
     machine::Machine,
     object::{Body, Kind, Object, ObjectKey, Snapshot},
 };
-use cubelet_service::{ImportRequest, Manifest};
+use cubelet_service::{Caller, ImportRequest, Manifest};
 use futures_util::FutureExt;
 use parking_lot::Mutex;
 
@@ -59,7 +59,7 @@ impl Engine {
             received.restrict()?;
         }
         let import = Arc::new(self.accept(received, &request.name, &place.namespace)?);
-        self.run_to_completion(import.run()).await
+        self.run_to_completion(Caller::inherit(import.run())).await
     }
 
     /// Validates what an artifact asks for, as that of a create and a snapshot is validated.
@@ -199,6 +199,7 @@ impl Import {
             engine.parts.supervisor.import(machine, self.received.checkpoint())?
         };
         let sandbox = created.await?;
+        engine.record_ownership("import", &sandbox);
         let key =
             ObjectKey::new(Kind::Sandbox, &sandbox.metadata.namespace, &sandbox.metadata.name);
         Ok(Manifest::new(key, cubelet_manifest::sandbox_to_json(&sandbox)))

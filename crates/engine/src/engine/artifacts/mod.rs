@@ -5,7 +5,11 @@ mod import;
 mod received;
 
 use async_trait::async_trait;
-use cubelet_sandbox_core::{Context, Result, adapter::ByteStream, object::ObjectKey};
+use cubelet_sandbox_core::{
+    Context, Result,
+    adapter::ByteStream,
+    object::{Kind, ObjectKey},
+};
 use cubelet_service::{Artifacts, ImportRequest, Manifest};
 
 use super::Engine;
@@ -13,11 +17,22 @@ use super::Engine;
 #[async_trait]
 impl Artifacts for Engine {
     async fn export(&self, source: &ObjectKey, files_only: bool) -> Result<ByteStream> {
-        self.export_artifact(source, files_only).await.context(|| format!("cannot export {source}"))
+        let mut change = self.object_change("export", source);
+        change
+            .watch(self.export_artifact(source, files_only))
+            .await
+            .context(|| format!("cannot export {source}"))
     }
 
     async fn import(&self, artifact: ByteStream, request: &ImportRequest) -> Result<Manifest> {
-        self.import_artifact(artifact, request).await.context(|| "cannot import the artifact")
+        let mut change = self.node_change("import", "artifact", &request.name);
+        let namespace = ObjectKey::new(Kind::Snapshot, &request.namespace, "").namespace;
+        change.edit(|entry| entry.namespace = namespace);
+        let imported = change.watch(self.import_artifact(artifact, request)).await;
+        if let Ok(Manifest { key, .. }) = &imported {
+            change.edit(|entry| entry.message = format!("as {key}"));
+        }
+        imported.context(|| "cannot import the artifact")
     }
 
     async fn signing_key(&self) -> Result<String> {
