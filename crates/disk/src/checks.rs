@@ -27,10 +27,10 @@ pub fn checks(dir: &Path) -> Vec<Check> {
         Err(error) => (Verdict::Failed, format!("{error}; or set sandboxDiskLimit to 0")),
     };
     let snapshots = match can_share_blocks(existing) {
-        true => "the disk is duplicated, and the sandbox goes on while its files are copied",
+        true => "they copy nothing: a snapshot shares the blocks of its sandbox's disk",
         false => {
-            "slower here: a sandbox stands still while its files are copied; on XFS or Btrfs it \
-             does not"
+            "slower here: a snapshot copies the sandbox's files while it stands still; on XFS or \
+             Btrfs it copies nothing"
         }
     };
     vec![Check::new("disks", verdict, detail), Check::new("snapshots", Verdict::Ok, snapshots)]

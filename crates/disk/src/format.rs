@@ -62,7 +62,7 @@ fn run_mke2fs(scratch: &Path, bytes: u64) -> Result<Template> {
     let missing = || Error::precondition("there is no mke2fs: install e2fsprogs");
     let mut mke2fs = Command::new(cubelet_tree::find_program("mke2fs").ok_or_else(missing)?);
     mke2fs.args(["-q", "-F", "-t", "ext4", "-m", "0", "-I", "256", "-i", "8192"]);
-    mke2fs.args(["-O", "^resize_inode,sparse_super2"]);
+    mke2fs.args(["-O", "^resize_inode,sparse_super2,metadata_csum"]);
     mke2fs.args(["-E", "nodiscard,lazy_itable_init,lazy_journal_init,num_backup_sb=1"]);
     // The smallest journal has 1,024 blocks, and it comes out of the limit.
     match bytes >> 20 {

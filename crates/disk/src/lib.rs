@@ -16,14 +16,19 @@
 
 mod checks;
 mod format;
+mod ioctl;
 mod loop_device;
+mod superblock;
 
 use std::{
     fs::{self, DirBuilder, File, FileTimes},
     io,
     os::{
         fd::{AsRawFd, OwnedFd},
-        unix::fs::{DirBuilderExt, MetadataExt},
+        unix::{
+            ffi::OsStrExt,
+            fs::{DirBuilderExt, MetadataExt},
+        },
     },
     path::{Path, PathBuf},
 };
@@ -38,7 +43,7 @@ use rustix::{
 };
 
 pub use self::checks::checks;
-use self::loop_device::LoopDevice;
+use self::{loop_device::LoopDevice, superblock::Superblock};
 
 /// The size of the smallest disk.
 pub const MIN_BYTES: u64 = 1 << 20;
@@ -95,10 +100,28 @@ impl LoopDisk {
 
     /// Mounts the disk in `dir`. If containers have it mounted, that is the same filesystem.
     pub fn open(dir: &Path) -> Result<Self> {
+        Self::open_with(dir, MountAttrFlags::MOUNT_ATTR_RELATIME, |_| Ok(()))
+    }
+
+    /// Like [`Self::open`], for a [duplicate](Self::duplicate). Its UUID becomes the first 16 bytes of
+    /// the name of `dir`, since overlayfs breaks hard links if two lower layers have the same UUID.
+    pub fn open_duplicate(dir: &Path) -> Result<Self> {
+        let name = dir.file_name().unwrap_or_default().as_bytes();
+        let uuid = std::array::from_fn(|byte| name.get(byte).copied().unwrap_or(0));
+        // At each mount, since a replay of the journal can bring the old UUID back.
+        let set_uuid = |file: &File| Superblock::read(file)?.write_uuid(file, uuid);
+        Self::open_with(dir, MountAttrFlags::MOUNT_ATTR_NOATIME, set_uuid)
+    }
+
+    fn open_with(
+        dir: &Path,
+        access_times: MountAttrFlags,
+        prepare: impl Fn(&File) -> io::Result<()>,
+    ) -> Result<Self> {
         let open = || -> Result<Self> {
             fs::create_dir_all(dir.join(MOUNT))?;
-            let device = LoopDevice::of(&dir.join(FILE), &dir.join(DEVICE))?;
-            let top = mount_device(&device)?;
+            let device = LoopDevice::of(&dir.join(FILE), &dir.join(DEVICE), prepare)?;
+            let top = mount_device(&device, access_times)?;
             let size = rustix::fs::fstatvfs(&top).map_err(io::Error::from)?;
             Ok(Self {
                 dir: dir.to_owned(),
@@ -120,16 +143,26 @@ impl LoopDisk {
         Ok(())
     }
 
-    /// Makes a disk in `dir` that shares this one's blocks, in a time that does not grow with its
-    /// files. Nothing may write meanwhile. See [`can_share_blocks`].
-    pub fn duplicate(&self, dir: &Path) -> Result<Self> {
+    /// Makes a disk in the empty directory `dir` that shares this one's blocks, in a time that does
+    /// not grow with its flushed files. Nothing may write meanwhile. See [`can_share_blocks`].
+    pub fn duplicate(&self, dir: &Path) -> Result<()> {
         self.flush()?;
         let share = || -> io::Result<()> {
-            fs::create_dir(dir)?;
-            Ok(ioctl_ficlone(File::create_new(dir.join(FILE))?, &self.file)?)
+            // This also refuses a disk that has no journal, and so no state that is always whole.
+            ioctl::checkpoint(&cubelet_tree::open(&self.local_path())?)?;
+            let copy =
+                File::options().read(true).write(true).create_new(true).open(dir.join(FILE))?;
+            ioctl_ficlone(&copy, &self.file)?;
+            Superblock::read(&copy).map(drop)
         };
-        share().context(|| format!("cannot duplicate the disk {}", self.dir.display()))?;
-        Self::open(dir)
+        share().context(|| format!("cannot duplicate the disk {}", self.dir.display()))
+    }
+
+    /// Flushes the disk, and frees every block of its backing file that holds nothing.
+    pub fn shrink(&self) -> Result<()> {
+        self.flush()?;
+        (cubelet_tree::open(&self.local_path()).and_then(|top| ioctl::discard_unused(&top)))
+            .context(|| format!("cannot shrink the disk {}", self.dir.display()))
     }
 
     /// Flushes all writes to the disk.
@@ -203,8 +236,8 @@ pub fn mount_point(dir: &Path) -> PathBuf {
 /// Mounts the disk in `dir`, which a [`LoopDisk`] has open, at `point` in the caller's namespace.
 pub fn mount_at(dir: &Path, point: &Path) -> Result<()> {
     let mount = || -> Result<()> {
-        let (top, flags) =
-            (mount_device(&attached(dir)?)?, MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH);
+        let top = mount_device(&attached(dir)?, MountAttrFlags::MOUNT_ATTR_RELATIME)?;
+        let flags = MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH;
         Ok(mount::move_mount(top, "", CWD, point, flags).map_err(io::Error::from)?)
     };
     mount().context(|| format!("cannot mount the disk {}", dir.display()))
@@ -213,6 +246,11 @@ pub fn mount_at(dir: &Path, point: &Path) -> Result<()> {
 /// The number of the block device of the disk in `dir`, which a [`LoopDisk`] has open.
 pub fn device_number(dir: &Path) -> Result<u64> {
     Ok(attached(dir)?.path().metadata()?.rdev())
+}
+
+/// Makes the [duplicate](LoopDisk::duplicate) in `dir` durable, without a flush of other files.
+pub fn sync_duplicate(dir: &Path) -> Result<()> {
+    sync_dirs([&*dir.join(FILE)].into_iter().chain(dir.ancestors().take(2)))
 }
 
 /// Makes the entries of these directories durable.
@@ -228,7 +266,7 @@ fn attached(dir: &Path) -> Result<LoopDevice> {
         .ok_or_else(|| Error::new(ErrorKind::Unavailable, "it has no loop device: try again"))
 }
 
-fn mount_device(device: &LoopDevice) -> io::Result<OwnedFd> {
+fn mount_device(device: &LoopDevice, access_times: MountAttrFlags) -> io::Result<OwnedFd> {
     let context = mount::fsopen("ext4", FsOpenFlags::FSOPEN_CLOEXEC)?;
     mount::fsconfig_set_string(&context, "source", device.path())?;
     mount::fsconfig_set_string(&context, "errors", "remount-ro")?;
@@ -238,6 +276,6 @@ fn mount_device(device: &LoopDevice) -> io::Result<OwnedFd> {
         mount::fsconfig_set_flag(&context, flag)?;
     }
     mount::fsconfig_create(&context)?;
-    let flags = MountAttrFlags::MOUNT_ATTR_NODEV | MountAttrFlags::MOUNT_ATTR_RELATIME;
+    let flags = MountAttrFlags::MOUNT_ATTR_NODEV | access_times;
     Ok(mount::fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, flags)?)
 }

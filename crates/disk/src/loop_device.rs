@@ -74,14 +74,21 @@ pub(crate) struct LoopDevice {
 impl LoopDevice {
     /// Finds or attaches the only loop device of a file: mounts through two devices would corrupt
     /// its filesystem. Containers may keep an earlier device attached. `link` is pointed at the
-    /// device.
-    pub(crate) fn of(path: &Path, link: &Path) -> Result<Self> {
+    /// device. `prepare` gets the file if it has no device yet.
+    pub(crate) fn of(
+        path: &Path,
+        link: &Path,
+        prepare: impl Fn(&File) -> io::Result<()>,
+    ) -> Result<Self> {
         let file = File::options().read(true).write(true).open(path)?;
         let (identity, start) = (file.metadata()?, Instant::now());
         let device = loop {
             // A device keeps the open file, and so its lock.
             let device = match file.try_lock() {
-                Ok(()) => Self::attach(&file).context(|| "cannot get a loop device")?,
+                Ok(()) => {
+                    prepare(&file)?;
+                    Self::attach(&file).context(|| "cannot get a loop device")?
+                }
                 Err(TryLockError::WouldBlock) => match Self::backed_by(link, &identity) {
                     Some(linked) => return Ok(linked),
                     None => Self::search(&identity)?,

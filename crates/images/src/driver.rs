@@ -20,6 +20,7 @@ use crate::{
     reference::Selector,
     rootfs::{self, Base},
     snapshot::{self, SnapshotImage},
+    state::State,
 };
 
 #[async_trait]
@@ -172,13 +173,21 @@ impl Disks for ImageStore {
         sandbox: SandboxId,
         new_bytes: Option<u64>,
     ) -> Result<Option<Arc<dyn Disk>>> {
-        let disk = self.blocking(move |state| state.rootfs.disks.open(sandbox, new_bytes)).await?;
-        Ok(disk.map(|disk| disk as _))
+        let open = move |state: &State| {
+            // The runtime reports a layer that is missing, and a removal needs none.
+            if let Err(error) = state.snapshot_mounts.open(sandbox, &state.snapshots) {
+                tracing::warn!(%error, %sandbox, "the files of a snapshot cannot be read");
+            }
+            state.rootfs.disks.open(sandbox, new_bytes)
+        };
+        Ok(self.blocking(open).await?.map(|disk| disk as _))
     }
 
     async fn close_disk(&self, sandbox: SandboxId) -> Result<()> {
         self.blocking(move |state| {
-            state.rootfs.disks.close(sandbox);
+            if state.rootfs.disks.close(sandbox) {
+                state.snapshot_mounts.close(sandbox);
+            }
             Ok(())
         })
         .await
@@ -191,10 +200,11 @@ impl Snapshots for ImageStore {
         &self,
         container: &Attempt,
         snapshot: SandboxId,
+        high_ids: &[u32],
         space: Arc<dyn Reservation>,
     ) -> Result<()> {
-        let attempt = container.clone();
-        (self.blocking(move |state| snapshot::capture(state, &attempt, snapshot, space)).await)
+        let (attempt, ids) = (container.clone(), high_ids.to_vec());
+        (self.blocking(move |state| snapshot::capture(state, &attempt, snapshot, ids, space)).await)
             .context(|| format!("cannot copy the files of container {}", container.container))
     }
 
@@ -260,11 +270,12 @@ impl Snapshots for ImageStore {
         container: &str,
         names: &[ImageRef],
         config: &ImageConfig,
+        space: Arc<dyn Reservation>,
     ) -> Result<Image> {
         let id = SnapshotImage { snapshot, container: container.into() };
         let names = names.iter().map(|name| import::check_name(name)).collect::<Result<_>>()?;
         let config = config.clone();
-        self.blocking(move |state| snapshot::to_image(state, &id, names, config)).await
+        self.blocking(move |state| snapshot::to_image(state, &id, names, config, &*space)).await
     }
 
     async fn diff(

@@ -41,6 +41,12 @@ impl<T: PartialEq> Holds<T> {
         holds.into_iter().flatten().any(|(_, held)| held == item)
     }
 
+    /// The items that a sandbox holds through its root filesystems.
+    pub(crate) fn below_rootfs(&self, sandbox: SandboxId) -> impl Iterator<Item = &T> {
+        let holds = self.0.get(&sandbox).into_iter().flatten();
+        holds.filter(|(rootfs, _)| rootfs.is_some()).map(|(_, item)| item)
+    }
+
     pub(crate) fn any_holder(&self, item: &T) -> Option<SandboxId> {
         self.0.keys().copied().find(|sandbox| self.is_held_by(Some(*sandbox), item))
     }

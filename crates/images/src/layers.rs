@@ -10,6 +10,7 @@ use std::{
     },
 };
 
+use cubelet_disk::LoopDisk;
 use cubelet_sandbox_core::{Context, Error, Result, adapter::DiskUsage};
 use parking_lot::Mutex;
 use tokio::{runtime::Handle, sync::watch};
@@ -109,6 +110,36 @@ impl Drop for LayerDir {
         if *self.pins.get_mut() == 0 {
             self.remover.remove_later(std::mem::take(&mut self.path));
         }
+    }
+}
+
+/// The directories of some layers, topmost first. They are valid only while this value lives, since
+/// it keeps the disks mounted that they are on.
+#[derive(Default)]
+pub(crate) struct LayerStack {
+    dirs: Vec<PathBuf>,
+    disks: Vec<Arc<LoopDisk>>,
+}
+
+impl LayerStack {
+    /// Adds a layer at the bottom.
+    pub(crate) fn push(&mut self, dir: PathBuf, disk: Option<Arc<LoopDisk>>) {
+        self.dirs.push(dir);
+        self.disks.extend(disk);
+    }
+
+    /// These layers on top of plain directories.
+    pub(crate) fn on(mut self, below: Vec<PathBuf>) -> Self {
+        self.dirs.extend(below);
+        self
+    }
+
+    pub(crate) fn dirs(&self) -> &[PathBuf] {
+        &self.dirs
+    }
+
+    pub(crate) fn disks(&self) -> &[Arc<LoopDisk>] {
+        &self.disks
     }
 }
 

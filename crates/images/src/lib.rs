@@ -2,7 +2,7 @@
 //!
 //! [`ImageStore`] is a [`StorageDriver`](cubelet_sandbox_core::adapter::StorageDriver). It needs
 //! root, since layers keep their owners and overlayfs's markers, but it mounts only the disks of
-//! sandboxes.
+//! sandboxes and snapshots.
 
 mod catalog;
 mod digest;

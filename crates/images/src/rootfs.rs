@@ -4,6 +4,7 @@
 //! survive a restart. If the sandbox has a disk, everything except the links is on that disk.
 
 use std::{
+    collections::BTreeSet,
     fs, io,
     os::unix::fs::{MetadataExt, chown, symlink},
     path::{Path, PathBuf},
@@ -19,8 +20,9 @@ use cubelet_tree::list_dir;
 use rustix::fs::{CWD, FileType, Mode, mknodat};
 
 use crate::{
-    disk::{ROOTFS, SandboxDisks, VOLUMES},
+    disk::{ROOTFS, SandboxDisks},
     excerpt,
+    layers::LayerStack,
 };
 
 const BASE_LINK: &str = "image";
@@ -31,7 +33,7 @@ const UPPER: &str = "upper";
 pub(crate) struct Lower {
     pub(crate) target: String,
     /// The layers of a snapshot, topmost first.
-    pub(crate) changes: Vec<PathBuf>,
+    pub(crate) changes: LayerStack,
     /// The layers of the image below those.
     pub(crate) dirs: Vec<PathBuf>,
     pub(crate) may_be_unmapped: bool,
@@ -42,7 +44,7 @@ pub(crate) struct Lower {
 impl Lower {
     /// The layers of an image, at `/`.
     pub(crate) fn root(dirs: Vec<PathBuf>) -> Self {
-        let (changes, hidden) = (Vec::new(), Vec::new());
+        let (changes, hidden) = Default::default();
         Self { target: "/".to_owned(), changes, dirs, may_be_unmapped: false, hidden }
     }
 
@@ -84,35 +86,28 @@ impl Writable {
         Ok(list_dir(&self.path)?.into_iter().filter_map(by_target).collect())
     }
 
-    /// The usage of the whole disk, and its directory of volumes.
-    pub(crate) fn disk_usage(&self) -> Result<Option<(DiskUsage, PathBuf)>> {
-        let usage =
-            |disk: &Arc<LoopDisk>| Ok((disk.measure()?.used, disk.local_path().join(VOLUMES)));
-        self.disk.as_ref().map(usage).transpose()
+    pub(crate) fn disk(&self) -> Option<&LoopDisk> {
+        self.disk.as_deref()
     }
 
-    /// Duplicates the disk into `dir`, and returns these files on the copy. `None` without a disk.
-    pub(crate) fn duplicate(&self, dir: &Path) -> Result<Option<Self>> {
-        let (Some(disk), Some(name)) = (&self.disk, self.path.file_name()) else { return Ok(None) };
-        let disk = disk.duplicate(dir)?;
-        Ok(Some(Self { path: disk.local_path().join(ROOTFS).join(name), disk: Some(disk.into()) }))
-    }
-
-    /// Like [`populate`], but returns the paths under which a runtime mounts the disk.
+    /// Like [`populate`], but returns the paths under which a runtime mounts the disks.
     fn populate(&self, lowers: Vec<Lower>) -> io::Result<RootFs> {
         if self.disk.is_some() {
             fs::create_dir_all(&self.path)?;
         }
-        let mut rootfs = populate(&self.path, lowers)?;
-        let Some(disk) = &self.disk else { return Ok(rootfs) };
-        let (local, mounted) = (disk.local_path(), disk.mount_point());
-        for Overlay { lower, upper, work, .. } in &mut rootfs.overlays {
-            for path in lower.iter_mut().chain([upper, work]) {
-                if let Ok(on_disk) = path.strip_prefix(&local) {
-                    *path = mounted.join(on_disk);
+        let mut rootfs = populate(&self.path, &lowers)?;
+        let of_layers = || lowers.iter().flat_map(|lower| lower.changes.disks());
+        for disk in self.disk.iter().chain(of_layers()) {
+            let (local, mounted) = (disk.local_path(), disk.mount_point());
+            for Overlay { lower, upper, work, .. } in &mut rootfs.overlays {
+                for path in lower.iter_mut().chain([upper, work]) {
+                    if let Ok(on_disk) = path.strip_prefix(&local) {
+                        *path = mounted.join(on_disk);
+                    }
                 }
             }
         }
+        rootfs.disks.extend(BTreeSet::from_iter(of_layers().map(|disk| disk.dir().to_owned())));
         Ok(rootfs)
     }
 }
@@ -273,9 +268,9 @@ fn link(dir: &Path, base: &Base) -> io::Result<()> {
 }
 
 /// Makes the directories of each overlay. Those that are there stay as they are.
-fn populate(dir: &Path, lowers: Vec<Lower>) -> io::Result<RootFs> {
+fn populate(dir: &Path, lowers: &[Lower]) -> io::Result<RootFs> {
     let mut rootfs = RootFs::default();
-    for mut lower in lowers {
+    for lower in lowers {
         let suffix = lower.target.trim_end_matches('/').replace('/', "-");
         let make = |name| {
             let path = dir.join(format!("{name}{suffix}"));
@@ -287,7 +282,7 @@ fn populate(dir: &Path, lowers: Vec<Lower>) -> io::Result<RootFs> {
         let (mut overlay, (upper, is_new)) = (Overlay::default(), make(UPPER)?);
         overlay.upper = upper;
         overlay.work = make("work")?.0;
-        overlay.lower = std::mem::take(&mut lower.changes);
+        overlay.lower = lower.changes.dirs().to_vec();
         if !lower.hidden.is_empty() {
             // A snapshot's files at a hidden path are the sandbox's own, and stay visible.
             let mut whiteout_layer = (overlay.upper.clone(), is_new);
@@ -299,11 +294,11 @@ fn populate(dir: &Path, lowers: Vec<Lower>) -> io::Result<RootFs> {
                 lower.hide_in(&whiteout_layer)?;
             }
         }
-        overlay.lower.extend(lower.dirs);
+        overlay.lower.extend_from_slice(&lower.dirs);
         if let Some(top) = overlay.lower.first().filter(|_| is_new) {
             copy_owner_and_mode(top, &overlay.upper)?;
         }
-        overlay.target = lower.target;
+        overlay.target.clone_from(&lower.target);
         overlay.may_be_unmapped = lower.may_be_unmapped;
         rootfs.overlays.push(overlay);
     }

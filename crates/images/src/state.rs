@@ -20,7 +20,7 @@ use crate::{
     layers::{Layers, Remover},
     records::Records,
     rootfs::{self, Base, Lower, RootFsDirs},
-    snapshot::{Captures, SnapshotCatalog, SnapshotImage},
+    snapshot::{Captures, SnapshotCatalog, SnapshotImage, SnapshotMounts, trim_later},
 };
 
 /// How long an earlier owner of the directory gets to finish exiting.
@@ -36,6 +36,7 @@ pub(crate) struct State {
     pub(crate) host: Host,
     pub(crate) rootfs: RootFsDirs,
     pub(crate) snapshots: SnapshotCatalog,
+    pub(crate) snapshot_mounts: SnapshotMounts,
     pub(crate) captures: Captures,
     /// Whether the filesystem has reflinks. The first large snapshot finds out.
     pub(crate) can_share_blocks: OnceLock<bool>,
@@ -73,6 +74,7 @@ impl State {
         }
         let host = Host::load("/".into(), layers.clone(), on_skeletons);
         snapshots.finish_removals(&catalog);
+        snapshots.disks().iter().for_each(trim_later);
 
         let knows_all_layers = used.is_some() && snapshots_are_intact;
         for name in used.into_iter().flatten() {
@@ -92,6 +94,7 @@ impl State {
             host,
             rootfs,
             snapshots,
+            snapshot_mounts: SnapshotMounts::default(),
             captures: Captures::default(),
             can_share_blocks: OnceLock::new(),
             knows_all_layers,
@@ -110,7 +113,10 @@ impl State {
         if let Some(part) = SnapshotImage::parse(&id) {
             let files = self.snapshots.hold(&part, sandbox, Some(rootfs))?;
             let (base, mut lowers) = self.hold(sandbox, rootfs, files.image.clone())?;
-            lowers.iter_mut().for_each(|lower| lower.changes = files.dirs_at(&lower.target));
+            self.snapshot_mounts.open(sandbox, &self.snapshots)?;
+            for lower in &mut lowers {
+                lower.changes = files.open_at(&lower.target)?;
+            }
             return Ok((Base { snapshot: Some(id), ..base }, lowers));
         }
         if id == host::ID {
@@ -129,6 +135,7 @@ impl State {
         self.catalog.release(sandbox, rootfs);
         self.host.release(sandbox, rootfs);
         self.snapshots.release(sandbox, rootfs, &self.catalog);
+        self.snapshot_mounts.close_unused(sandbox, &self.snapshots);
     }
 }
 

@@ -116,8 +116,17 @@ pub fn exceeds(path: &Path, bytes: u64) -> bool {
 /// The space that removing the tree at `path` would free. Files with a hard link elsewhere are not
 /// counted, nor are those that vanish or move during the walk.
 pub fn usage(path: &Path) -> DiskUsage {
-    let (mut usage, mut names_seen) = (DiskUsage::default(), HashMap::new());
+    usage_up_to(path, u64::MAX).0
+}
+
+/// Like [`usage`], but stops after `most_names`. Also returns whether that was the whole tree.
+pub fn usage_up_to(path: &Path, most_names: u64) -> (DiskUsage, bool) {
+    let (mut usage, mut names_seen, mut names) = (DiskUsage::default(), HashMap::new(), 0);
     let count = |dir: &OwnedFd, name: &OsStr| {
+        names += 1;
+        if names > most_names {
+            return Err(Errno::DQUOT);
+        }
         let stat = fs::statat(dir, name, AtFlags::SYMLINK_NOFOLLOW)?;
         let is_directory = FileType::from_raw_mode(stat.st_mode) == FileType::Directory;
         if is_directory && open_below(dir, name).is_err_and(|error| error == Errno::XDEV) {
@@ -134,7 +143,7 @@ pub fn usage(path: &Path) -> DiskUsage {
         Ok(is_directory)
     };
     let _ = split(path).and_then(|(parent, name)| walk(&open(parent)?, name, count, |_, _| Ok(())));
-    usage
+    (usage, names <= most_names)
 }
 
 #[cfg(test)]

@@ -7,6 +7,7 @@ mod orphans;
 mod pressure;
 mod quota;
 mod settings;
+mod shared_blocks;
 
 use std::{
     fs,

@@ -6,13 +6,13 @@ use super::{METRICS, MI, container, fill, metric, on_disk, on_small_disk, pod};
 use crate::support::{Node, Run, eventually, on_host, pid_of, sh, signal};
 
 impl Node {
-    fn idle(&self, namespace: &str, name: &str) {
+    pub(super) fn idle(&self, namespace: &str, name: &str) {
         self.ok(&format!("run -d -n {namespace} --name {name} host sleep 1000"));
     }
 
     /// Writes until there is no space, and returns the MiB that were written.
     #[track_caller]
-    fn fill_up(&self, namespace: &str, name: &str) -> u64 {
+    pub(super) fn fill_up(&self, namespace: &str, name: &str) -> u64 {
         let exec = format!("exec -n {namespace} {name} --");
         let written = self.script(&exec, "cat /dev/zero >/file; stat -c %s /file").finish();
         assert!(written.stderr.contains("No space left"), "{written:?}");
@@ -20,7 +20,7 @@ impl Node {
     }
 
     #[track_caller]
-    fn assert_nobody_was_hurt(&self) {
+    pub(super) fn assert_nobody_was_hurt(&self) {
         assert_eq!(
             [self.event_messages("Evicted"), self.event_messages("NodeHasDiskPressure")].concat(),
             [""; 0]
@@ -287,40 +287,6 @@ fn one_namespaces_snapshots_are_refused_before_another_is_hurt() {
         node.sh("exec -n quiet box --", &fill("/more", 5));
         node.assert_nobody_was_hurt();
         node.ok(&format!("rm -n loud {}", node.ok("ls -n loud snapshots -q")));
-    });
-}
-
-#[test]
-fn where_files_share_blocks_a_snapshot_is_of_a_duplicate_of_the_disk() {
-    crate::support::require("mkfs.xfs", "xfsprogs");
-    on_host(|node| {
-        let (disk, root) = (node.path("disk"), node.path("root"));
-        sh(&format!(
-            "truncate -s 1G {disk} && mkfs.xfs -q {disk} && mkdir {root} && mount -o loop {disk} {root}"
-        ));
-        node.reset_leak_baseline();
-        node.start();
-        assert!(node.attempt("doctor").stdout().contains("the disk is duplicated"));
-        // At any instant, `later` has the number that `earlier` has, or one less.
-        let count =
-            "n=0; while :; do n=$((n + 1)); echo $n >>/earlier; echo $n >>/later; sleep 0.01; done";
-        node.sh(
-            "run -d --name box host",
-            &format!("{}; rm /usr/bin/yes; echo up; {count}", fill("/file", 64)),
-        );
-        node.until_logged("box", "up");
-        node.ok("snapshot box saved");
-        let sum = node.ok("exec box -- sha256sum /file");
-        node.ok("rm --force box");
-        let manifest = json!({ "snapshotName": "saved", "containers": [container("main", "exec sleep 1000")] });
-        node.declare(&pod("copy", manifest));
-        node.ready("copy");
-        assert_eq!(node.sh("exec copy --", "test ! -e /usr/bin/yes && sha256sum /file"), sum);
-        let behind =
-            node.sh("exec copy --", "echo $(($(cat /earlier | wc -l) - $(cat /later | wc -l)))");
-        assert!(["0", "1"].contains(&behind.as_str()), "{behind}");
-        node.ok("rm --force copy");
-        node.ok("rm snapshot/saved");
     });
 }
 

@@ -7,7 +7,7 @@ use serde_json::json;
 use crate::support::{
     Node, Run, eventually, layout_of,
     manifests::{FIRST, shell, with_daemon},
-    parent_of, pid_of, sh, signal,
+    on_xfs, parent_of, pid_of, sh, signal,
 };
 
 const SCRIPT: &str = include_str!("posix.py");
@@ -51,6 +51,28 @@ fn files_of_a_snapshot_on_the_host_image_behave() {
         node.posix("source", "check /t");
         node.clone_of("source", "copy");
         assert_eq!(node.posix("copy", "show /t"), node.posix("source", "show /t"));
+    });
+}
+
+#[test]
+fn files_on_a_duplicate_of_a_disk_behave() {
+    on_xfs(|node| {
+        node.start();
+        node.ok("run -d --name maker host sleep 1000");
+        node.posix("maker", "make /t");
+        let too_large_to_copy = "head -c 9M /dev/zero >/large";
+        node.exec("maker", too_large_to_copy);
+        node.clone_of("maker", "source");
+        node.posix("source", "check /t");
+        node.exec("source", too_large_to_copy);
+        node.clone_of("source", "copy");
+        assert_eq!(node.posix("copy", "show /t"), node.posix("source", "show /t"));
+        assert_eq!(
+            sh(&format!("ls {}/images/layers/*/ext4", node.path("root"))).lines().count(),
+            2
+        );
+        node.ok("rm --force maker source copy");
+        node.ok("rm snapshot/copy snapshot/source");
     });
 }
 

@@ -15,7 +15,7 @@ pub(crate) use self::{
     collector::collector,
     disk::mount_disk,
     images::{busybox_layout, debian_layout, layout_of},
-    node::{Node, on_disk, on_host, on_node, on_small_disk, program},
+    node::{Node, on_disk, on_host, on_node, on_small_disk, on_xfs, program},
     process::{
         Background, Finished, Run, allow_many_files, parent_if_alive, parent_of, pid_of, pids_of,
         signal,

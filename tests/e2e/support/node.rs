@@ -50,6 +50,19 @@ pub(crate) fn on_small_disk(test: impl FnOnce(&mut Node)) {
     on_disk("root", "216M", test);
 }
 
+/// Runs a test whose root is 1 GiB of XFS, where files can share blocks.
+pub(crate) fn on_xfs(test: impl FnOnce(&mut Node)) {
+    cubelet_test_host::require("mkfs.xfs", "xfsprogs");
+    on_host(|node| {
+        let (disk, root) = (node.path("disk"), node.path("root"));
+        sh(&format!(
+            "truncate -s 1G {disk} && mkfs.xfs -q {disk} && mkdir {root} && mount -o loop {disk} {root}"
+        ));
+        node.reset_leak_baseline();
+        test(node);
+    });
+}
+
 /// Runs a test with a filesystem of its own at this path.
 pub(crate) fn on_disk(path: &str, size: &str, test: impl FnOnce(&mut Node)) {
     on_host(|node| {

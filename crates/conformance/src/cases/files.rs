@@ -134,7 +134,7 @@ pub(crate) async fn a_clone_has_the_files_of_its_snapshot_and_no_later_ones(rig:
     let (source, snapshot) = (rig.idle().await, SandboxId::from_bits(1000));
     rig.sh(&source, "echo early >/a; chown ann /a; rm /bin/yes").await;
     rig.runtime.set_paused(source.sandbox, true).await.unwrap();
-    rig.images.capture_snapshot(&source, snapshot, Arc::new(Unlimited)).await.unwrap();
+    rig.images.capture_snapshot(&source, snapshot, &[], Arc::new(Unlimited)).await.unwrap();
     rig.runtime.set_paused(source.sandbox, false).await.unwrap();
     rig.sh(&source, "echo late >/a").await;
     assert!(rig.images.commit_snapshot(snapshot).await.unwrap().bytes > 0);

@@ -104,6 +104,7 @@ impl ImageCollector {
 
     async fn measure_stored(&self) -> Result<[BTreeMap<Namespace, Space>; 2]> {
         let mut images = self.adapters.stored_images().await?;
+        self.storage.set_shared(images.iter().flat_map(|it| &it.shared_bytes).copied().collect());
         let snapshots = self.objects.of_kind(object::Kind::Snapshot);
         let namespaces: HashMap<_, _> =
             snapshots.iter().map(|it| (it.metadata.uid, it.metadata.namespace.as_str())).collect();

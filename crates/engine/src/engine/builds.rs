@@ -50,7 +50,8 @@ impl BuildImages for Engine {
         let (images, id, container) = self.first_container(key)?;
         let (parts, names, config) = (self.parts.clone(), names.to_vec(), config.clone());
         self.run_to_completion(async move {
-            let image = images.snapshot_to_image(id, &container, &names, &config).await?;
+            let make = |space| images.snapshot_to_image(id, &container, &names, &config, space);
+            let image = parts.images.with_reservation("", make).await?;
             // The layers that it shares with the snapshot are now the operator's.
             parts.images.count_stored().await;
             Ok(image)

@@ -209,6 +209,7 @@ impl Snapshots for Fake {
         &self,
         rootfs: &Attempt,
         snapshot: SandboxId,
+        _: &[u32],
         _: Arc<dyn Reservation>,
     ) -> Result<()> {
         call("capture", rootfs.sandbox, |world| {

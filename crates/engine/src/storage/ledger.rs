@@ -164,6 +164,9 @@ pub(super) struct Ledger {
     pub(super) stored: BTreeMap<Namespace, Space>,
     /// The memory of snapshots, which is on the root's filesystem, by namespace.
     pub(super) snapshot_memory: BTreeMap<Namespace, Space>,
+    /// The bytes that each sandbox's disk shares with snapshots. They are counted twice and stored
+    /// once, and the sandbox may overwrite them at any time, so the difference is not free.
+    pub(super) shared: BTreeMap<SandboxId, u64>,
     /// The persistent volumes that have no disk, by namespace.
     pub(super) plain_volumes: BTreeMap<Namespace, Space>,
     pub(super) unmounted: BTreeMap<SandboxId, Unmounted>,
@@ -365,6 +368,8 @@ impl Ledger {
 
     fn count(&mut self, mut pools: [SharedFilesystem; 2]) {
         self.spare = pools[FsKind::Images as usize].free;
+        let images = &mut pools[self.index(FsKind::Images)];
+        images.free = images.free.minus(Space::new(self.shared.values().sum(), 0));
         let mut accounts = BTreeMap::<&Namespace, [Account; 2]>::new();
         let of_disks = self.disks.iter().map(|(key, entry)| {
             let unwritten = entry.reading.used.bytes.saturating_sub(entry.reading.allocated_bytes);

@@ -219,6 +219,15 @@ impl Storage {
         ledger.work.retain(|key, _| !ended.contains(key));
     }
 
+    pub(crate) fn set_shared(&self, bytes: BTreeMap<SandboxId, u64>) {
+        self.ledger.lock().shared = bytes;
+    }
+
+    /// Frees the space that was held back for a disk that is now removed.
+    pub(crate) fn forget_shared(&self, sandbox: SandboxId) {
+        self.ledger.lock().shared.remove(&sandbox);
+    }
+
     pub(crate) fn set_plain_volumes(&self, held: BTreeMap<Namespace, Space>) {
         self.ledger.lock().plain_volumes = held;
     }

@@ -181,7 +181,7 @@ impl SandboxDisks {
             images.remove_sandbox_files(self.id),
             blocking(move || cubelet_tree::remove(&files))
         );
-        rootfs.and(files)
+        rootfs.map(|()| self.storage.forget_shared(self.id)).and(files)
     }
 }
 

@@ -218,8 +218,10 @@ impl Workflows {
             Task::TakeSnapshot { snapshot, freeze } => {
                 let (runs, memory) =
                     (machine.runs_to_snapshot(), machine.memory_to_snapshot(snapshot));
-                async move { self.take_snapshot(&runs?, snapshot, freeze, memory?.as_ref()).await }
-                    .boxed()
+                async move {
+                    self.take_snapshot(&sandbox, &runs?, snapshot, freeze, memory?.as_ref()).await
+                }
+                .boxed()
             }
             Task::Save { container, attempt } => {
                 done(async move { self.save(&self.attempt(&sandbox, container, attempt)).await })

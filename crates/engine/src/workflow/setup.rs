@@ -124,7 +124,7 @@ impl Workflows {
     }
 
     /// The user and group IDs above 65,535 of the spec, and of the images pulled so far.
-    fn high_ids(&self, spec: &SandboxSpec) -> Vec<u32> {
+    pub(super) fn high_ids(&self, spec: &SandboxSpec) -> Vec<u32> {
         let images = &self.state.lock().images;
         let known = (0..spec.all_containers().count()).filter_map(|index| images.get(&index));
         let of_images = known.flat_map(|image| image.config.high_ids.iter().copied());

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use cubelet_sandbox_core::{
     Context, Result, Sandbox, SandboxId,
     adapter::{Attempt, NetworkRequest, Reservation},
+    launch::IdMap,
     machine::{Memory, Outcome},
     spec::NetworkMode,
 };
@@ -39,14 +40,15 @@ impl Workflows {
 
     pub(crate) async fn take_snapshot(
         &self,
+        sandbox: &Sandbox,
         runs: &[Attempt],
         snapshot: SandboxId,
         freeze: bool,
         memory: Option<&Memory>,
     ) -> Result<Outcome> {
-        let images = &self.class()?.images;
+        let (images, high_ids) = (&self.class()?.images, &self.possible_owners(sandbox).await?);
         let attempt = |room| async move {
-            let captured = self.capture_into(runs, snapshot, freeze, memory, room).await;
+            let captured = self.capture_into(runs, snapshot, high_ids, freeze, memory, room).await;
             if captured.is_err() {
                 // The snapshot controller removes it too, and reports a failure.
                 let _ = images.remove_snapshot(snapshot).await;
@@ -56,10 +58,18 @@ impl Workflows {
         self.context.images.with_reservation(&self.disks.namespace, attempt).await
     }
 
+    /// The high IDs that the sandbox was made for. Its map has those of images that it used before.
+    async fn possible_owners(&self, sandbox: &Sandbox) -> Result<Vec<u32>> {
+        let map = self.class()?.runtime.id_map(self.id).await?.unwrap_or_default();
+        let moved = map.extents().into_iter().map(|(id, ..)| id).filter(|id| *id >= IdMap::SIZE);
+        Ok(IdMap::select(self.high_ids(&sandbox.spec).into_iter().chain(moved)))
+    }
+
     async fn capture_into(
         &self,
         runs: &[Attempt],
         snapshot: SandboxId,
+        high_ids: &[u32],
         freeze: bool,
         memory: Option<&Memory>,
         room: Arc<dyn Reservation>,
@@ -75,7 +85,7 @@ impl Workflows {
                 None => None,
             };
             for run in runs {
-                let copy = class.images.capture_snapshot(run, snapshot, room.clone());
+                let copy = class.images.capture_snapshot(run, snapshot, high_ids, room.clone());
                 crash_point::during("frozen copy", copy).await?;
             }
             Ok(saved)

@@ -28,8 +28,8 @@ use nix::{
 };
 use parking_lot::{Condvar, Mutex};
 
-use self::spares::{EmptyState, Spares};
-pub(crate) use self::spares::{ROOTFS, VOLUMES};
+pub(crate) use self::spares::ROOTFS;
+use self::spares::{EmptyState, Spares, VOLUMES};
 
 const OWNER: &str = "owner";
 /// With more files than this, unmounting a disk is quicker than emptying it.
@@ -123,19 +123,24 @@ impl SandboxDisks {
         }
     }
 
-    /// Closes a disk, which is unmounted once no container uses it either.
-    pub(crate) fn close(&self, sandbox: SandboxId) {
+    /// Closes a disk, which is unmounted once no container uses it either. Returns whether the
+    /// sandbox has a disk that must be opened before its next use.
+    pub(crate) fn close(&self, sandbox: SandboxId) -> bool {
         let _lock = self.lock_disk(sandbox);
         let closed = self.open.lock().remove(&sandbox);
-        drop(closed);
+        closed.is_none_or(|(disk, _)| Arc::into_inner(disk).is_some())
+            && LoopDisk::exists(&self.dir_of(sandbox))
+    }
+
+    pub(crate) fn allocated_bytes(&self, sandbox: SandboxId) -> Option<u64> {
+        LoopDisk::allocated_bytes(&self.dir_of(sandbox))
     }
 
     pub(crate) fn usage(&self, sandbox: SandboxId) -> Result<Option<DiskUsage>> {
         if let Some(disk) = self.mounted(sandbox) {
             return Ok(Some(disk.measure()?.used));
         }
-        let bytes = LoopDisk::allocated_bytes(&self.dir_of(sandbox));
-        Ok(bytes.map(|bytes| DiskUsage { bytes, inodes: 1 }))
+        Ok(self.allocated_bytes(sandbox).map(|bytes| DiskUsage { bytes, inodes: 1 }))
     }
 
     pub(crate) fn remove(&self, sandbox: SandboxId) -> Result<()> {

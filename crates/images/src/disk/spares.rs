@@ -22,7 +22,7 @@ use parking_lot::{Condvar, Mutex, MutexGuard};
 
 /// The directories that every disk has, also an empty one.
 pub(crate) const ROOTFS: &str = "rootfs";
-pub(crate) const VOLUMES: &str = "volumes";
+pub(super) const VOLUMES: &str = "volumes";
 
 /// The number of spares that are kept of the size that was last asked for.
 const MIN_SPARES: usize = 2;

@@ -102,7 +102,7 @@ impl Host {
         let mut lowers = vec![Lower::root(vec![current.skeleton.path().to_owned()])];
         lowers.extend(current.trees.iter().map(|(tree, dirs)| Lower {
             target: format!("/{tree}"),
-            changes: Vec::new(),
+            changes: Default::default(),
             dirs: dirs.clone(),
             may_be_unmapped: true,
             hidden: self.paths_to_hide(tree),

@@ -1,21 +1,25 @@
 //! The catalog of snapshots, and the sandboxes that hold them.
 
 use std::{
-    collections::{BTreeMap, HashMap, HashSet},
+    collections::{BTreeMap, BTreeSet, HashMap, HashSet},
     path::PathBuf,
-    sync::{Arc, OnceLock},
+    sync::Arc,
 };
 
-use cubelet_sandbox_core::{Error, ErrorKind, Result, SandboxId, Timestamp, adapter::DiskUsage};
+use cubelet_sandbox_core::{Error, ErrorKind, Result, SandboxId, Timestamp, launch::IdMap};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
+use super::{
+    disk::SnapshotDisk,
+    layer::{self, LayerRecord, SnapshotLayer},
+};
 use crate::{
     catalog::{Catalog, no_such_image},
     digest, excerpt,
     holds::Holds,
     host,
-    layers::{LayerDir, Layers, is_dir_name},
+    layers::{LayerStack, Layers},
     records::Records,
 };
 
@@ -34,22 +38,6 @@ impl SnapshotImage {
     }
 }
 
-/// A layer of what sandboxes wrote. Later snapshots of a chain share it.
-pub(crate) struct SnapshotLayer {
-    pub(super) dir: Arc<LayerDir>,
-    usage: OnceLock<DiskUsage>,
-}
-
-impl SnapshotLayer {
-    pub(super) fn new(dir: LayerDir) -> Arc<Self> {
-        Arc::new(Self { dir: dir.into(), usage: OnceLock::new() })
-    }
-
-    pub(super) fn usage(&self) -> DiskUsage {
-        *self.usage.get_or_init(|| cubelet_tree::usage(self.dir.path()))
-    }
-}
-
 /// The files of one container of a snapshot.
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -59,7 +47,7 @@ pub(crate) struct ContainerFiles<Layer = Arc<SnapshotLayer>> {
     /// The snapshot's layers, by the target of their overlay, topmost first.
     pub(super) changes: BTreeMap<String, Vec<Layer>>,
     pub(super) taken_at: Timestamp,
-    /// The high IDs that own files in `changes`.
+    /// The high IDs that own files in `changes`, except on disks.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub(super) high_ids: Vec<u32>,
 }
@@ -80,9 +68,32 @@ impl ContainerFiles {
         Self { image, changes: BTreeMap::new(), taken_at: Timestamp::default(), high_ids: vec![] }
     }
 
-    pub(crate) fn dirs_at(&self, target: &str) -> Vec<PathBuf> {
-        let changes = self.changes.get(target).into_iter().flatten();
-        changes.map(|change| change.dir.path().to_owned()).collect()
+    /// The snapshot's layers at `target`, with their disks mounted.
+    pub(crate) fn open_at(&self, target: &str) -> Result<LayerStack> {
+        layer::open(self.changes.get(target).map_or(&[], Vec::as_slice))
+    }
+
+    /// Adds a layer on top.
+    pub(super) fn push(&mut self, target: String, layer: Arc<SnapshotLayer>) {
+        self.changes.entry(target).or_default().insert(0, layer);
+    }
+
+    pub(super) fn add_owners(&mut self, owners: BTreeSet<u32>) {
+        self.high_ids = IdMap::select(owners.into_iter().chain(self.high_ids.drain(..)));
+    }
+
+    /// The high IDs that own files in any layer.
+    pub(super) fn owners(&self) -> impl Iterator<Item = u32> {
+        self.disks().flat_map(|disk| disk.contents().high_ids).chain(self.high_ids.iter().copied())
+    }
+
+    pub(super) fn disks(&self) -> impl Iterator<Item = &Arc<SnapshotDisk>> {
+        self.all_changes().filter_map(|layer| layer.disk())
+    }
+
+    /// The layers that the snapshot added.
+    pub(super) fn top_layers(&self) -> impl Iterator<Item = &Arc<SnapshotLayer>> {
+        self.changes.values().filter_map(|stack| stack.first())
     }
 
     pub(super) fn all_changes(&self) -> impl Iterator<Item = &Arc<SnapshotLayer>> {
@@ -121,12 +132,6 @@ struct SnapshotRecord {
     containers: BTreeMap<String, ContainerFiles<LayerRecord>>,
 }
 
-#[derive(Serialize, Deserialize)]
-struct LayerRecord {
-    dir: String,
-    usage: DiskUsage,
-}
-
 /// Lookups and holds touch only memory. Changes of records wait for the disk, one at a time.
 pub(crate) struct SnapshotCatalog {
     index: Mutex<Index>,
@@ -155,10 +160,11 @@ impl SnapshotCatalog {
         catalog: &Catalog,
     ) -> Result<(Self, bool)> {
         let (mut index, mut is_intact) = (Index::default(), true);
-        let mut restore = |LayerRecord { dir, usage }| {
-            let dir = layers.restore(&dir);
-            dir.pin();
-            Arc::new(SnapshotLayer { dir, usage: usage.into() })
+        let mut disks = HashMap::new();
+        let mut restore = |record| {
+            let layer = SnapshotLayer::restore(record, layers, &mut disks);
+            layer.dir.pin();
+            layer
         };
         for record in records.read_all()? {
             let SnapshotRecord { id, containers } = match record.and_then(check) {
@@ -199,6 +205,17 @@ impl SnapshotCatalog {
         let index = self.index.lock();
         let stored = index.snapshots.iter().filter(|(_, entry)| entry.stage != Stage::Captured);
         stored.map(|(id, entry)| (*id, entry.containers.clone())).collect()
+    }
+
+    /// The disks of all snapshots.
+    pub(crate) fn disks(&self) -> Vec<Arc<SnapshotDisk>> {
+        disks_of(self.index.lock().snapshots.values())
+    }
+
+    /// The disks of the snapshots that a sandbox's root filesystems are based on.
+    pub(super) fn disks_below(&self, sandbox: SandboxId) -> Vec<Arc<SnapshotDisk>> {
+        let index = self.index.lock();
+        disks_of(index.holds.below_rootfs(sandbox).filter_map(|id| index.snapshots.get(id)))
     }
 
     /// The directories of a snapshot's layers. `None` if it is unfinished, since a copy that failed
@@ -377,9 +394,14 @@ impl Index {
     }
 }
 
+fn disks_of<'a>(entries: impl Iterator<Item = &'a Entry>) -> Vec<Arc<SnapshotDisk>> {
+    let disks = entries.flat_map(|entry| entry.containers.values()).flat_map(|files| files.disks());
+    let by_dir: BTreeMap<_, _> = disks.map(|disk| (disk.dir.path(), disk)).collect();
+    by_dir.into_values().cloned().collect()
+}
+
 fn record(id: SandboxId, containers: &Containers) -> SnapshotRecord {
-    let layer = |it: Arc<SnapshotLayer>| LayerRecord { dir: it.dir.name(), usage: it.usage() };
-    let files = |files: &ContainerFiles| files.clone().map(layer);
+    let files = |files: &ContainerFiles| files.clone().map(|layer| layer.record());
     let containers = containers.iter().map(|(name, it)| (name.clone(), files(it))).collect();
     SnapshotRecord { id, containers }
 }
@@ -387,7 +409,7 @@ fn record(id: SandboxId, containers: &Containers) -> SnapshotRecord {
 fn check(record: SnapshotRecord) -> Result<SnapshotRecord> {
     let is_intact = |files: &ContainerFiles<LayerRecord>| {
         SnapshotImage::parse(&files.image).is_none()
-            && files.changes.values().flatten().all(|change| is_dir_name(&change.dir))
+            && files.changes.values().flatten().all(LayerRecord::is_intact)
     };
     if !record.containers.values().all(is_intact) {
         return Err(Error::internal(format_args!("the record of {} is damaged", record.id)));

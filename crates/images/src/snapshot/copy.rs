@@ -71,17 +71,28 @@ pub(super) fn copy_upper(
     copier.finish()
 }
 
-/// Merges a stack of layers into one. Whiteouts that hide nothing in the layers `below` are left
-/// out, since they can show up in listings as names that cannot be opened.
+pub(super) fn copy_layer(
+    layers: &Layers,
+    layer: &Path,
+    space: &dyn Reservation,
+) -> Result<LayerDir> {
+    let mut copier = Copier::new(layers, None, space)?;
+    View::open(&[layer.to_owned()])?.walk(&mut copier)?;
+    Ok(copier.finish()?.0)
+}
+
+/// Merges a stack of layers into one, and also returns its high owners. Whiteouts that hide nothing
+/// in the layers `below` are left out, since they can show up in listings as names that cannot be
+/// opened.
 pub(super) fn merge(
     layers: &Layers,
     stack: &[PathBuf],
     below: &[PathBuf],
     space: &dyn Reservation,
-) -> Result<LayerDir> {
+) -> Result<(LayerDir, BTreeSet<u32>)> {
     let mut copier = Copier::new(layers, Some(View::open(below)?), space)?;
     View::open(stack)?.walk(&mut copier)?;
-    Ok(copier.finish()?.0)
+    copier.finish()
 }
 
 /// Copies anything but a directory to `copy` in `into`. Returns `false` for a device, since a

@@ -1,6 +1,6 @@
 //! Lists how a container's files differ from a snapshot's, or from those that it started with.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use cubelet_sandbox_core::{
     Error, ErrorKind, Result, SandboxId,
@@ -10,7 +10,7 @@ use cubelet_tree::overlay::{self, Index};
 
 use super::{
     base::{dirs_at, files_below, lowers_of},
-    catalog::SnapshotImage,
+    catalog::{ContainerFiles, SnapshotImage},
 };
 use crate::{rootfs, state::State};
 
@@ -41,10 +41,12 @@ pub(crate) fn diff(
             lower.hide_in(dir.path())?;
         }
         let whiteouts = Vec::from_iter(whiteouts.iter().map(|dir| dir.path().to_owned()));
-        let stack = |top: Vec<PathBuf>, image| [top, whiteouts.clone(), image].concat();
-        let before = stack(other.dirs_at(&target), dirs_at(&other_lowers, &target));
+        let stack = |files: &ContainerFiles, lowers| -> Result<_> {
+            Ok(files.open_at(&target)?.on(whiteouts.clone()).on(dirs_at(lowers, &target)))
+        };
+        let (before, below) = (stack(other, &other_lowers)?, stack(&own, &lowers)?);
         let index = Index::open(&rootfs::work_dir(&upper))?;
-        let after = stack([vec![upper], own.dirs_at(&target)].concat(), dirs_at(&lowers, &target));
+        let after = [&[upper], below.dirs()].concat();
         let add = |kind: DiffKind, path: &Path| {
             let path = Path::new(&target).join(path).to_string_lossy().into_owned();
             bytes += path.len() + BYTES_PER_ENTRY;
@@ -52,7 +54,7 @@ pub(crate) fn diff(
             let why = "the list of differences is larger than 64 MiB";
             (bytes <= MAX_BYTES).then_some(()).ok_or(Error::new(ErrorKind::ResourceExhausted, why))
         };
-        overlay::diff(&before, &after, index.as_ref(), add)?;
+        overlay::diff(before.dirs(), &after, index.as_ref(), add)?;
     }
     entries.sort_by(|one, other| Path::new(&one.path).cmp(Path::new(&other.path)));
     Ok(entries)

@@ -43,9 +43,8 @@ pub(crate) fn export(
                    machine's own programs: start from another image";
         return Err(Error::precondition(why));
     };
-    let (name, layers) =
-        (import::check_tagged_name(name)?, [files.dirs_at("/"), top.dirs()].concat());
-    let image = PackedImage::new(store, &layers, config, files.taken_at, cancel);
+    let (name, layers) = (import::check_tagged_name(name)?, files.open_at("/")?.on(top.dirs()));
+    let image = PackedImage::new(store, layers.dirs(), config, files.taken_at, cancel);
     image.context(|| "cannot pack the snapshot's files")?.into_archive(&name)
 }
 

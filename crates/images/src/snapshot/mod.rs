@@ -1,17 +1,25 @@
-//! Snapshots: copies of what containers wrote, as layers on top of their images.
+//! Snapshots: what containers wrote, as layers on top of their images.
 
 mod base;
 mod capture;
 mod catalog;
 mod copy;
 mod diff;
+mod disk;
 mod export;
+mod layer;
+mod mounts;
 mod pack;
 mod pending;
 mod to_image;
 mod transfer;
+mod trim;
 
-use std::{collections::HashSet, path::PathBuf, sync::Arc};
+use std::{
+    collections::{BTreeSet, HashMap, HashSet},
+    path::PathBuf,
+    sync::Arc,
+};
 
 use cubelet_sandbox_core::{
     Context, Result, SandboxId,
@@ -21,9 +29,10 @@ use cubelet_sandbox_core::{
 
 use self::{
     base::{base, dirs_at, lowers_of},
-    capture::copy_uppers,
-    catalog::{ContainerFiles, SnapshotLayer},
+    capture::resolve_index,
+    catalog::ContainerFiles,
     copy::merge,
+    layer::SnapshotLayer,
 };
 pub(crate) use self::{
     capture::capture,
@@ -31,9 +40,11 @@ pub(crate) use self::{
     copy::copy_file,
     diff::diff,
     export::{PackedImage, export},
+    mounts::SnapshotMounts,
     pending::Captures,
     to_image::to_image,
     transfer::{pack_files, unpack_files},
+    trim::trim_later,
 };
 use crate::{between_crash_points, state::State};
 
@@ -46,42 +57,47 @@ pub(crate) fn commit(store: &State, snapshot: SandboxId) -> Result<DiskUsage> {
         let capture = store.captures.lock().remove(&snapshot).unwrap_or_default();
         let space = capture.space.as_deref().unwrap_or(&Unlimited);
         for (container, files) in &mut containers {
-            if let Some((duplicate, _)) = capture.duplicates.get(container) {
-                copy_uppers(store, duplicate, Arc::make_mut(files), space)?;
+            for (_, target) in capture.indexed.iter().filter(|(name, _)| name == container) {
+                resolve_index(store, Arc::make_mut(files), target, space)?;
             }
             if files.changes.values().any(|stack| stack.len() > MAX_LAYERS) {
                 squash(store, Arc::make_mut(files), space)
                     .context(|| "cannot merge earlier snapshots")?;
             }
         }
-        between_crash_points("flush snapshot", || store.layers.flush())?;
+        let mut new_layers = containers.values().flat_map(|files| files.top_layers());
+        let has_copies = new_layers.any(|layer| layer.disk().is_none());
+        between_crash_points("flush snapshot", || match &capture.duplicate {
+            Some(disk) if !has_copies => cubelet_disk::sync_duplicate(disk.dir.path()),
+            _ => store.layers.flush(),
+        })?;
         store.snapshots.commit(snapshot, containers.clone())?;
+        capture.duplicate.iter().for_each(trim_later);
     }
-    let stacks = containers.values().flat_map(|files| files.changes.values());
-    let own = stacks.filter_map(|stack| stack.first());
-    Ok(own.fold(DiskUsage::default(), |sum, change| sum + change.usage()))
+    Ok(layer::usage(containers.values().flat_map(|files| files.top_layers())))
 }
 
 /// Returns [`SnapshotCatalog::dirs`]. Those that nothing else uses are now being removed.
 pub(crate) fn remove(store: &State, snapshot: SandboxId) -> Result<Option<HashSet<PathBuf>>> {
     let dirs = store.snapshots.dirs(snapshot);
-    // The lock is released first, since dropping a duplicate unmounts a disk.
-    let capture = store.captures.lock().remove(&snapshot);
-    drop(capture);
+    store.captures.lock().remove(&snapshot);
     store.snapshots.remove(snapshot, &store.catalog).map(|()| dirs)
 }
 
 /// Replaces the top of each stack that is too tall with one layer.
 fn squash(store: &State, files: &mut ContainerFiles, space: &dyn Reservation) -> Result<()> {
     let (_skeleton, lowers) = lowers_of(store, files)?;
+    let mut owners = BTreeSet::new();
     for (target, stack) in files.changes.iter_mut().filter(|(_, it)| it.len() > MAX_LAYERS) {
         let sizes: Vec<_> = stack.iter().map(|change| change.usage().bytes).collect();
         let count = squash_count(&sizes);
-        let mut dirs: Vec<_> = stack.iter().map(|change| change.dir.path().to_owned()).collect();
-        dirs.extend(dirs_at(&lowers, target));
-        let merged = merge(&store.layers, &dirs[..count], &dirs[count..], space)?;
+        let all = layer::open(stack)?.on(dirs_at(&lowers, target));
+        let (top, below) = all.dirs().split_at(count);
+        let (merged, its_owners) = merge(&store.layers, top, below, space)?;
+        owners.extend(its_owners);
         stack.splice(..count, [SnapshotLayer::new(merged)]);
     }
+    files.add_owners(owners);
     Ok(())
 }
 
@@ -101,9 +117,9 @@ fn describe(id: &SnapshotImage, files: &ContainerFiles, mut image: Image) -> Ima
     image.id = id.to_string().into();
     image.names.clear();
     image.pinned = false;
-    image.config.high_ids = IdMap::select([&image.config.high_ids[..], &files.high_ids].concat());
+    image.config.high_ids = IdMap::select(image.config.high_ids.drain(..).chain(files.owners()));
     image.added_at = files.taken_at;
-    image.size_bytes += files.all_changes().map(|change| change.usage().bytes).sum::<u64>();
+    image.size_bytes += layer::usage(files.all_changes()).bytes;
     image
 }
 
@@ -114,7 +130,7 @@ pub(crate) fn acquire(store: &State, id: &SnapshotImage, holder: SandboxId) -> R
 }
 
 pub(crate) fn inventory(store: &State) -> Vec<StoredImage> {
-    let mut all = Vec::new();
+    let (mut all, shared) = (Vec::new(), shared_bytes(store));
     for (snapshot, containers) in store.snapshots.stored() {
         for (container, files) in containers {
             let (image, top) = base(store, &files).unwrap_or_default();
@@ -124,11 +140,25 @@ pub(crate) fn inventory(store: &State) -> Vec<StoredImage> {
             stored.image = describe(&SnapshotImage { snapshot, container }, &files, image);
             stored.snapshot = Some(snapshot);
             stored.layers = own.chain(below).collect();
+            stored.layers.sort_by(|(one, _), (other, _)| one.cmp(other));
+            stored.layers.dedup_by(|(one, _), (other, _)| one == other);
+            let sources = files.disks().map(|disk| disk.source());
+            stored.shared_bytes = sources.filter_map(|id| Some((id, *shared.get(&id)?))).collect();
             stored.in_use = true;
             all.push(stored);
         }
     }
     all
+}
+
+/// The most bytes that each sandbox's disk can share with its duplicates.
+fn shared_bytes(store: &State) -> HashMap<SandboxId, u64> {
+    let mut sums = HashMap::<_, u64>::new();
+    for disk in store.snapshots.disks() {
+        *sums.entry(disk.source()).or_default() += disk.usage().bytes;
+    }
+    let limit = |(id, sum): (_, u64)| Some((id, sum.min(store.rootfs.disks.allocated_bytes(id)?)));
+    sums.into_iter().filter_map(limit).collect()
 }
 
 #[cfg(test)]

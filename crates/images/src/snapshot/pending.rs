@@ -5,13 +5,15 @@ use std::{collections::HashMap, sync::Arc};
 use cubelet_sandbox_core::{SandboxId, adapter::Reservation};
 use parking_lot::Mutex;
 
-use crate::{layers::LayerDir, rootfs::Writable};
+use super::disk::SnapshotDisk;
 
 pub(crate) type Captures = Mutex<HashMap<SandboxId, Capture>>;
 
 #[derive(Default)]
 pub(crate) struct Capture {
     pub(super) space: Option<Arc<dyn Reservation>>,
-    /// The files that have yet to be copied, by container, each with the directory of its disk.
-    pub(super) duplicates: HashMap<String, (Writable, LayerDir)>,
+    /// The duplicate of the sandbox's disk, which serves all its containers.
+    pub(super) duplicate: Option<Arc<SnapshotDisk>>,
+    /// The container and the target of each layer on the duplicate that still needs its index.
+    pub(super) indexed: Vec<(String, String)>,
 }

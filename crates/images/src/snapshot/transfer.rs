@@ -22,8 +22,9 @@ use tokio_util::{
 
 use super::{
     base::{base, dirs_at, lowers_of},
-    catalog::{ContainerFiles, SnapshotImage, SnapshotLayer},
+    catalog::{ContainerFiles, SnapshotImage},
     export::configuration,
+    layer::SnapshotLayer,
     pack::Changes,
 };
 use crate::{
@@ -47,13 +48,17 @@ pub(crate) fn pack_files(
     let ((image, top), (skeleton, lowers)) = (base(store, &files)?, lowers_of(store, &files)?);
     let of_image =
         top.iter().map(|top| Changes { layers: top.dirs(), below: vec![], is_on_machine: false });
-    let own = files.changes.keys().map(|target| Changes {
-        layers: files.dirs_at(target),
+    let stacks = files.changes.keys().map(|target| files.open_at(target));
+    let stacks = Arc::new(stacks.collect::<Result<Vec<_>>>()?);
+    let own = files.changes.keys().zip(&*stacks).map(|(target, stack)| Changes {
+        layers: stack.dirs().to_vec(),
         below: dirs_at(&lowers, target),
         is_on_machine: lowers.iter().any(|it| it.target == *target && it.may_be_unmapped),
     });
-    let (in_use, max_bytes) =
-        ((files.clone(), top.clone(), skeleton), store.settings.max_layer_size.units());
+    let (in_use, max_bytes) = (
+        (files.clone(), top.clone(), skeleton, stacks.clone()),
+        store.settings.max_layer_size.units(),
+    );
     let archives = of_image.chain(own).map(|it| archive(it, max_bytes, in_use.clone())).collect();
     let overlays = files.changes.keys().cloned().collect();
     Ok((PackedFiles::new(top.map(|_| image.config), overlays), archives))

@@ -16,12 +16,6 @@ use crate::support::{
     *,
 };
 
-fn loop_devices(below: &str) -> usize {
-    let here = std::env::current_dir().unwrap().join(below);
-    let files = sh("cat /sys/block/loop*/loop/backing_file 2>/dev/null || true");
-    files.lines().filter(|file| file.contains(here.to_str().unwrap())).count()
-}
-
 async fn disk_of(store: &ImageStore, sandbox: SandboxId, bytes: u64) -> Arc<dyn Disk> {
     store.open_disk(sandbox, Some(bytes)).await.unwrap().unwrap()
 }

@@ -10,6 +10,7 @@ mod layers;
 mod limits;
 mod registry;
 mod renames;
+mod shared_blocks;
 mod snapshots;
 mod store;
 mod support;

@@ -93,10 +93,20 @@ fn scramble(model: &Path, root: &Path, state: &mut u64) {
 
 #[test]
 fn a_chain_shows_what_a_plain_directory_does() {
+    check_chain("ext4", 120);
+}
+
+#[test]
+fn a_chain_of_duplicated_disks_shows_what_a_plain_directory_does() {
+    check_chain("xfs", 90);
+}
+
+fn check_chain(filesystem: &str, rounds: usize) {
+    let has_disks = filesystem != "ext4";
     on_host(async || {
         // Each commit flushes the store's filesystem, which the machine's other work would slow.
-        sh("truncate -s 256M disk; mkfs.ext4 -q disk; mkdir store; mount -o loop disk store
-            mkdir -p model/a/a model/b; cd model; echo -n 1 >a/a/a; ln a/a/a b/b; ln a/a/a c");
+        mount_store(filesystem);
+        sh("mkdir -p model/a/a model/b; cd model; echo -n 1 >a/a/a; ln a/a/a b/b; ln a/a/a c");
         let (store, model) = (open().await, Path::new("model"));
         let lower = (tar().file("a/a/a", "1").hard_link("b/b", "a/a/a"))
             .hard_link("c", "a/a/a")
@@ -104,24 +114,33 @@ fn a_chain_shows_what_a_plain_directory_does() {
         let layers = TestImage::new(&[lower, tar().file(".wh.deleted", "")]);
         let mut link =
             Mounted::image(&store, &import(&store, &layers, "base").await.unwrap()).await;
-        let (mut state, mut earlier) = (1, None);
-        for round in 0..120 {
+        let (mut state, mut earlier, mut most_disks) = (1, None, 0);
+        for round in 0..rounds {
             assert_same(&shape(&link.root), &shape(model));
             let start = contents(model);
             scramble(model, &link.root, &mut state);
             if round % 5 == 0 {
                 umount(&link.root).unwrap();
-                let overlay = &mut link.rootfs.overlays[0];
-                sh(&format!("rm -r {}/work/incompat", overlay.work.display()));
-                for layer in overlay.lower.iter().map(|layer| layer.display()) {
-                    sh(&format!(
-                        "cp -a {layer} store/moved; rm -r {layer}; mv store/moved {layer}"
-                    ));
-                }
-                cubelet_tree::overlay::materialize_index(overlay).unwrap();
-                link.root = mount_rootfs(&link.rootfs);
+                let overlay = &link.rootfs.overlays[0];
+                link.root = link.with_disks(|| {
+                    sh(&format!("rm -r {}/work/incompat", overlay.work.display()));
+                    let plain =
+                        overlay.lower.iter().filter(|it| it.parent().unwrap().ends_with("layers"));
+                    for layer in plain.map(|layer| layer.display()) {
+                        sh(&format!(
+                            "cp -a {layer} store/moved; rm -r {layer}; mv store/moved {layer}"
+                        ));
+                    }
+                    cubelet_tree::overlay::materialize_index(overlay).unwrap();
+                    mount_rootfs(&link.rootfs)
+                });
                 assert_same(&shape(&link.root), &shape(model));
                 scramble(model, &link.root, &mut state);
+            }
+            if has_disks && round % 3 > 0 {
+                // Too large to copy, with nothing in it to compare.
+                link.sh("touch ballast; fallocate --keep-size -l 9M ballast");
+                sh("touch model/ballast");
             }
             let (now, rootfs) = (contents(model), &link.attempt);
             assert_eq!(store.diff(rootfs, None).await.unwrap(), differences(&start, &now));
@@ -140,10 +159,15 @@ fn a_chain_shows_what_a_plain_directory_does() {
                 let image = import_path(&store, "export.tar", None).await.unwrap().remove(0);
                 assert_same(&shape(&mount_image(&store, &image).await), &shape(model));
             }
-            let next = Mounted::clone_of(&store, snapshot).await;
+            let next = match has_disks {
+                true => Mounted::clone_on_disk(&store, snapshot).await,
+                false => Mounted::clone_of(&store, snapshot).await,
+            };
+            most_disks = most_disks.max(next.rootfs.disks.len());
             store.remove_snapshot(snapshot).await.unwrap();
             std::mem::replace(&mut link, next).remove(&store).await;
         }
         assert!(paths(model).len() > 50);
+        assert_eq!(most_disks > 15, has_disks, "{most_disks}");
     });
 }

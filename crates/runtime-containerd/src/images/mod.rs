@@ -302,7 +302,8 @@ delegate_to_store! {
         fn close_disk(sandbox: SandboxId) -> ();
     }
     Snapshots {
-        fn capture_snapshot(container: &Attempt, id: SandboxId, space: Arc<dyn Reservation>) -> ();
+        fn capture_snapshot(container: &Attempt, id: SandboxId, high_ids: &[u32],
+            space: Arc<dyn Reservation>) -> ();
         fn commit_snapshot(id: SandboxId) -> DiskUsage;
         fn acquire_snapshot(id: SandboxId, container: &str, holder: SandboxId) -> Image;
         fn export_snapshot(id: SandboxId, container: &str, name: &ImageRef, config: &ImageConfig)

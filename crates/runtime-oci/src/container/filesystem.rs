@@ -89,7 +89,7 @@ impl Filesystem {
         working_dir: &str,
         mount_kernel_files: impl FnOnce(&Root, Detached) -> Result<()>,
     ) -> Result<Root> {
-        self.disks.iter().try_for_each(|disk| mount_disk(disk))?;
+        self.disks.iter().chain(&self.rootfs.disks).try_for_each(|disk| mount_disk(disk))?;
         let shm = Detached::bind(CWD, sandbox.stage.join(SHM)).step(|| "cannot mount /dev/shm")?;
         let volumes = open_volumes(self.mounts.iter(), sandbox)?;
         let (root, inner) = self.mount_rootfs(sandbox)?;
@@ -106,7 +106,8 @@ impl Filesystem {
         // Records of format 1 list no disk. Theirs is above the writable layer, if there is one.
         let upper = self.rootfs.overlays.first().filter(|_| self.disks.is_empty());
         let unlisted = upper.and_then(|overlay| overlay.upper.ancestors().nth(4));
-        let disks = self.disks.iter().map(PathBuf::as_path).chain(unlisted);
+        let disks =
+            self.disks.iter().chain(&self.rootfs.disks).map(PathBuf::as_path).chain(unlisted);
         disks.filter(|disk| LoopDisk::exists(disk)).try_for_each(mount_disk)?;
         let remaining = self.mounts.iter().filter(|mount| match &mount.source {
             MountSource::Host(path) => path.exists(),

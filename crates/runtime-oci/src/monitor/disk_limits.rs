@@ -30,10 +30,11 @@ impl DiskLimits {
             MountSource::Host(path) => Some(path),
             _ => None,
         });
-        let paths = layers.chain(volumes).chain(&config.disks);
+        let disks = config.disks.iter().chain(&config.rootfs.disks);
+        let paths = layers.chain(volumes).chain(disks.clone());
         let mut devices: BTreeSet<_> =
             paths.filter_map(|path| Some(path.metadata().ok()?.dev())).collect();
-        for dir in &config.disks {
+        for dir in disks {
             devices.insert(cubelet_disk::device_number(dir)?);
         }
         self.disks.extend(devices.into_iter().filter_map(whole_disk));

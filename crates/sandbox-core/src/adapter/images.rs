@@ -128,6 +128,9 @@ pub struct StoredImage {
     pub namespace: Namespace,
     /// The name and size of each layer. A shared layer has the same name in every image.
     pub layers: Vec<(String, DiskUsage)>,
+    /// The sandboxes whose disks share blocks with these layers, each with the most bytes that it
+    /// shares with all snapshots. To overwrite those takes space, though the disk does not grow.
+    pub shared_bytes: Vec<(SandboxId, u64)>,
     /// When a sandbox last used the image. This survives a restart.
     pub last_used_at: Option<Timestamp>,
     /// A sandbox holds the image, or a snapshot is based on it.

@@ -14,6 +14,9 @@ pub struct RootFs {
     /// The plain directories.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub binds: Vec<Bind>,
+    /// The [disks](super::Disk::dir) that lower layers are on, to be mounted first.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub disks: Vec<PathBuf>,
 }
 
 impl RootFs {

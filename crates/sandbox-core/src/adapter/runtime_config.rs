@@ -75,7 +75,7 @@ pub struct ContainerConfig {
     pub command: Command,
     /// The mounts on top of the root filesystem, parents first.
     pub mounts: Vec<Mount>,
-    /// The [disks](super::Disk::dir) that `rootfs` and `mounts` have paths on, to be mounted first.
+    /// The [disks](super::Disk::dir) that writable layers and `mounts` are on, to be mounted first.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub disks: Vec<PathBuf>,
     /// The container's own limits, within the sandbox's.

@@ -71,11 +71,13 @@ pub trait Disks: Send + Sync + 'static {
 pub trait Snapshots: Send + Sync + 'static {
     /// Copies a root filesystem into a snapshot, under its container's name. The sandbox is frozen
     /// meanwhile, so work that can wait belongs in [`Self::commit_snapshot`]. `space` admits the
-    /// copy, and is kept until the snapshot is committed or removed.
+    /// copy, and is kept until the snapshot is committed or removed. `high_ids` are the
+    /// [high IDs](crate::launch::IdMap::is_high) that the sandbox was made for, which may own files.
     async fn capture_snapshot(
         &self,
         _container: &Attempt,
         _snapshot: SandboxId,
+        _high_ids: &[u32],
         _space: Arc<dyn Reservation>,
     ) -> Result<()> {
         unsupported("take snapshots")
@@ -134,13 +136,15 @@ pub trait Snapshots: Send + Sync + 'static {
     }
 
     /// Makes one container of a committed snapshot a pinned image with these names and this
-    /// configuration. An image that loses its last name by that is unpinned.
+    /// configuration. An image that loses its last name by that is unpinned. `space` admits the
+    /// layers that have to be copied.
     async fn snapshot_to_image(
         &self,
         _snapshot: SandboxId,
         _container: &str,
         _names: &[ImageRef],
         _config: &ImageConfig,
+        _space: Arc<dyn Reservation>,
     ) -> Result<Image> {
         unsupported("make an image of a snapshot")
     }

@@ -24,7 +24,7 @@ use cubelet_sandbox_core::{
     adapter::{Attempt, Image, PullContext, RootFs, Unlimited},
     spec::PullPolicy,
 };
-use cubelet_test_host::{isolated, sh};
+use cubelet_test_host::{isolated, require, sh};
 use nix::mount::{MsFlags, mount};
 
 use self::image::TestImage;
@@ -118,7 +118,7 @@ pub(crate) async fn capture(
     source: &Attempt,
     snapshot: SandboxId,
 ) -> Result<()> {
-    store.capture_snapshot(source, snapshot, Arc::new(Unlimited)).await
+    store.capture_snapshot(source, snapshot, &[], Arc::new(Unlimited)).await
 }
 
 /// The first container of a new sandbox.
@@ -160,6 +160,24 @@ pub(crate) fn listing(dir: impl AsRef<Path>) -> String {
 
 pub(crate) fn read(path: impl AsRef<Path>) -> String {
     fs::read_to_string(path).unwrap()
+}
+
+/// The number of loop devices whose files are below this directory.
+pub(crate) fn loop_devices(below: &str) -> usize {
+    let here = std::env::current_dir().unwrap().join(below);
+    let files = sh("cat /sys/block/loop*/loop/backing_file 2>/dev/null || true");
+    files.lines().filter(|file| file.contains(here.to_str().unwrap())).count()
+}
+
+/// Gives the store a filesystem of its own.
+pub(crate) fn mount_store(kind: &str) {
+    let package = match kind {
+        "xfs" => "xfsprogs",
+        "btrfs" => "btrfs-progs",
+        _ => "e2fsprogs",
+    };
+    require(&format!("mkfs.{kind}"), package);
+    sh(&format!("truncate -s 2G disk; mkfs.{kind} -q disk; mkdir store; mount -o loop disk store"));
 }
 
 pub(crate) fn layer_count() -> usize {

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use cubelet_images::ImageStore;
 use cubelet_sandbox_core::{
     SandboxId,
-    adapter::{Attempt, Image, Images, RootFilesystems, RootFs, Snapshots},
+    adapter::{Attempt, Disks, Image, Images, RootFilesystems, RootFs, Snapshots},
 };
 use cubelet_test_host::{require, sh};
 use nix::mount::{MntFlags, umount2};
@@ -78,10 +78,18 @@ pub(crate) fn assert_same(seen: &[String], expected: &[String]) {
     assert_eq!(seen.len(), expected.len());
 }
 
+/// The first container of a new sandbox that has a disk.
+pub(crate) async fn container_on_disk(store: &ImageStore) -> Attempt {
+    let attempt = container();
+    store.open_disk(attempt.sandbox, Some(256 << 20)).await.unwrap();
+    attempt
+}
+
 pub(crate) struct Mounted {
     pub(crate) attempt: Attempt,
     pub(crate) rootfs: RootFs,
     pub(crate) root: PathBuf,
+    disks: Vec<PathBuf>,
 }
 
 impl Mounted {
@@ -97,7 +105,30 @@ impl Mounted {
 
     pub(crate) async fn new(store: &ImageStore, attempt: Attempt, image: &Image) -> Self {
         let rootfs = store.create_rootfs(&attempt, image).await.unwrap();
-        Self { root: mount_rootfs(&rootfs), attempt, rootfs }
+        let own = store.open_disk(attempt.sandbox, None).await.unwrap();
+        let disks = rootfs.disks.iter().cloned().chain(own.map(|it| it.dir().to_owned())).collect();
+        let mut mounted = Self { attempt, rootfs, root: PathBuf::new(), disks };
+        mounted.root = mounted.with_disks(|| mount_rootfs(&mounted.rootfs));
+        mounted
+    }
+
+    /// Has the disks in the mount table during `work`, as a runtime does until it enters the root.
+    pub(crate) fn with_disks<T>(&self, work: impl FnOnce() -> T) -> T {
+        for dir in &self.disks {
+            cubelet_disk::mount_at(dir, &cubelet_disk::mount_point(dir)).unwrap();
+        }
+        let done = work();
+        for dir in &self.disks {
+            umount2(&cubelet_disk::mount_point(dir), MntFlags::MNT_DETACH).unwrap();
+        }
+        done
+    }
+
+    /// Like [`Self::clone_of`], for a sandbox that has a disk.
+    pub(crate) async fn clone_on_disk(store: &ImageStore, snapshot: SandboxId) -> Self {
+        let attempt = container_on_disk(store).await;
+        let image = store.acquire_snapshot(snapshot, "main", attempt.sandbox).await.unwrap();
+        Self::new(store, attempt, &image).await
     }
 
     pub(crate) fn sh(&self, script: &str) -> String {
