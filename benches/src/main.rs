@@ -21,6 +21,7 @@ mod residue;
 mod rounds;
 mod runtime;
 mod sample;
+mod shared_blocks;
 mod snapshots;
 mod sustained;
 
@@ -58,6 +59,8 @@ enum Part {
     Logs,
     Builds,
     Snapshots,
+    /// Snapshots with the root on XFS
+    Xfs,
     /// Only with `--criu`
     Hibernation,
     Density,
@@ -184,6 +187,10 @@ async fn measure(options: &Options) -> Result<Report> {
     }
     if wants(Part::Snapshots) {
         parts.push(Box::new(snapshots::measure([&cubelet, &podman], options.rounds.get()).await?));
+    }
+    if wants(Part::Xfs) {
+        let rounds = options.rounds.get();
+        parts.push(Box::new(shared_blocks::measure(&options.cubelet, &image, rounds).await?));
     }
     if let Some(criu) = options.criu.as_ref().filter(|_| wants(Part::Hibernation)) {
         parts.push(Box::new(hibernation::measure(&cubelet, criu, options.rounds.get()).await?));

@@ -25,7 +25,7 @@ const MAX_ROUNDS: usize = 5;
 const SOURCE: &str = "source";
 const SAVED: &str = "saved";
 /// What a sandbox has written, the script that writes it, and how many files that makes.
-const SIZES: [(&str, &str, usize); 3] = [
+pub(crate) const SIZES: [(&str, &str, usize); 3] = [
     ("one small file", "echo >0", 1),
     ("1 GiB", "busybox head -c 1073741824 /dev/urandom >0", 1),
     ("50,000 files", "for n in $(busybox seq 50000); do echo $n >$n; done", 50_000),
@@ -43,6 +43,11 @@ pub(crate) struct Snapshots {
     beside: [[Times; 4]; 3],
 }
 
+/// Runs the script of one of [`SIZES`] in `/work`, and flushes its files.
+pub(crate) fn write_script(script: &str) -> String {
+    format!("busybox mkdir /work && cd /work && {script} && busybox sync")
+}
+
 /// Takes turns between Cubelet and podman. Cubelet has a sandbox [`EXEC_TARGET`].
 pub(crate) async fn measure(runtimes: [&Runtime; 2], rounds: usize) -> Result<Snapshots> {
     let client = Client::connect(CUBELET_SOCKET).await?;
@@ -54,8 +59,7 @@ pub(crate) async fn measure(runtimes: [&Runtime; 2], rounds: usize) -> Result<Sn
             for side in order(round, 2) {
                 let runtime = runtimes[side];
                 runtime.start_idle(SOURCE).await?;
-                let script = format!("busybox mkdir /work && cd /work && {script} && busybox sync");
-                runtime.shell(SOURCE, &script).await?;
+                runtime.shell(SOURCE, &write_script(script)).await?;
                 if runtime.name == CUBELET {
                     let taken = beside_others(&client).await?;
                     beside[size].iter_mut().zip(taken).for_each(|(all, time)| all.push(time));
@@ -71,7 +75,7 @@ pub(crate) async fn measure(runtimes: [&Runtime; 2], rounds: usize) -> Result<Sn
     })
 }
 
-async fn timed<T>(work: impl Future<Output = Result<T>>) -> Result<(Duration, T)> {
+pub(crate) async fn timed<T>(work: impl Future<Output = Result<T>>) -> Result<(Duration, T)> {
     let began = Instant::now();
     work.await.map(|done| (began.elapsed(), done))
 }
@@ -144,15 +148,6 @@ impl Findings for Snapshots {
                 let [ours, theirs] = &jobs[job];
                 goals.push(Goal::of_times(&format!("{what}, {size}"), ours, (peer, theirs), 1.0));
             }
-        }
-        let [small, large @ ..] = self.times.each_ref().map(|[_, [ours, _], _]| ours);
-        for ((size, ..), ours) in SIZES[1..].iter().zip(large) {
-            goals.push(Goal::of_times(
-                &format!("snapshot, {size}"),
-                ours,
-                (SIZES[0].0, small),
-                2.0,
-            ));
         }
         goals
     }
