@@ -30,10 +30,11 @@ use crate::{
 const SOCKET: &str = "/run/cubelet/xfs.sock";
 const ROOT_BYTES: u64 = 8 << 30;
 const MAX_ROUNDS: usize = 9;
-const JOBS: [&str; 2] = ["snapshot", "then a rollback to it, to a command's end"];
+const COLUMNS: [&str; 4] =
+    ["", "snapshot", "then a clone, to a command's end", "then a rollback, to a command's end"];
 
-/// For each size and job.
-pub(crate) struct SharedBlocks([[Times; 2]; 3]);
+/// For each size, the times of the [`COLUMNS`].
+pub(crate) struct SharedBlocks([[Times; 3]; 3]);
 
 pub(crate) async fn measure(binary: &Path, image: &Image, rounds: usize) -> Result<SharedBlocks> {
     File::create("xfs.disk")?.set_len(ROOT_BYTES)?;
@@ -46,7 +47,7 @@ pub(crate) async fn measure(binary: &Path, image: &Image, rounds: usize) -> Resu
     program.args(["image", "import", "--name", image::NAME]).arg(&image.archive).output().await?;
     let client = Client::connect(SOCKET).await?;
 
-    let mut times: [[Vec<Duration>; 2]; 3] = Default::default();
+    let mut times: [[Vec<Duration>; 3]; 3] = Default::default();
     for round in 0..rounds.min(MAX_ROUNDS) {
         eprintln!("snapshots on XFS: round {}", round + 1);
         for size in order(round, SIZES.len()) {
@@ -56,17 +57,23 @@ pub(crate) async fn measure(binary: &Path, image: &Image, rounds: usize) -> Resu
             residue::long_rest()?;
             let take = async { Ok(client.snapshot(&"source".into(), Default::default()).await?) };
             let (snapshot, taken) = timed(take).await?;
-            let (rollback, _) = timed(async {
-                run(&["rollback", "source", &taken.key.name]).await?;
-                run(&["exec", "source", "busybox", "true"]).await
-            })
-            .await?;
-            let kept = run(&["exec", "source", "busybox", "ls", "/work"]).await?.lines().count();
-            if kept != files {
-                return Err(format!("on XFS, {kept} of {files} files were kept").into());
+            times[size][0].push(snapshot);
+            let saved = &*taken.key.name;
+            let uses: [(&str, &[&str]); 2] = [
+                ("clone", &["clone", saved, "--name", "clone"]),
+                ("source", &["rollback", "source", saved]),
+            ];
+            for ((name, words), all) in uses.into_iter().zip(&mut times[size][1..]) {
+                let start =
+                    async { run(words).await.and(run(&["exec", name, "busybox", "true"]).await) };
+                all.push(timed(start).await?.0);
+                let kept = run(&["exec", name, "busybox", "ls", "/work"]).await?.lines().count();
+                if kept != files {
+                    return Err(format!("on XFS, {name} has {kept} of {files} files").into());
+                }
+                run(&["rm", "--force", name]).await?;
+                residue::long_rest()?;
             }
-            times[size].iter_mut().zip([snapshot, rollback]).for_each(|(all, it)| all.push(it));
-            run(&["rm", "--force", "source"]).await?;
             client.delete_objects(vec![taken.key], None, false).await?;
         }
     }
@@ -78,7 +85,7 @@ pub(crate) async fn measure(binary: &Path, image: &Image, rounds: usize) -> Resu
 
 impl Findings for SharedBlocks {
     fn goals(&self) -> Vec<Goal> {
-        let [small, large @ ..] = self.0.each_ref().map(|[snapshot, _]| snapshot);
+        let [small, large @ ..] = self.0.each_ref().map(|[snapshot, ..]| snapshot);
         let goal = |((size, ..), ours): (&(&str, _, _), _)| {
             Goal::of_times(&format!("snapshot on XFS, {size}"), ours, (SIZES[0].0, small), 2.0)
         };
@@ -86,7 +93,7 @@ impl Findings for SharedBlocks {
     }
 
     fn details(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        table(f, "Snapshots on XFS, in a loop file", &["", JOBS[0], JOBS[1]])?;
+        table(f, "Snapshots on XFS, in a loop file", &COLUMNS)?;
         SIZES.iter().zip(&self.0).try_for_each(|((size, ..), times)| {
             writeln!(f, "| {size} | {} |", times.each_ref().map(cell).join(" | "))
         })
