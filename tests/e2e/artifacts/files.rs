@@ -103,3 +103,19 @@ fn a_snapshot_keeps_its_name_in_e2bs_api_only_with_a_trusted_key() {
         assert_eq!(far.names("snapshots -l cubelet.dev/own"), ["s"]);
     });
 }
+
+#[test]
+fn a_snapshot_on_a_duplicate_of_a_disk_moves_to_another_root() {
+    crate::support::on_xfs(|near| {
+        super::two_roots(near, |near, far| {
+            near.ok("run -d --name box host sleep 1000");
+            let write = "head -c 20M /dev/urandom >/file; ln /file /twin; rm /usr/bin/yes";
+            near.sh("exec box --", write);
+            let show = "test ! -e /usr/bin/yes && stat -c %h /twin && sha256sum /file";
+            near.ok("snapshot box saved");
+            far.ok(&format!("import {}", super::export(near, "snapshot/saved")));
+            far.ok("clone saved --name copy");
+            assert_eq!(far.sh("exec copy --", show), near.sh("exec box --", show));
+        });
+    });
+}
