@@ -51,6 +51,8 @@ pub(super) struct Writer {
     directories: BTreeMap<PathBuf, Option<Attributes>>,
     /// Whiteouts and opaque marks apply only to the layers below, wherever in the stream they come.
     whiteouts: BTreeSet<PathBuf>,
+    /// The inodes of lower layers that this one links to. Other images share them.
+    borrowed: BTreeSet<u64>,
     opaque: BTreeSet<PathBuf>,
 }
 
@@ -66,6 +68,7 @@ impl Writer {
             owners: HighOwners::below(parent),
             directories: [(PathBuf::new(), None)].into(),
             whiteouts: BTreeSet::new(),
+            borrowed: BTreeSet::new(),
             opaque: BTreeSet::new(),
         })
     }
@@ -214,7 +217,8 @@ impl Writer {
             Ok(stat) if kind(&stat) == FileType::Directory => return Err(missing()),
             Ok(stat) => {
                 // As in Docker, the last header of a file counts. Most repeat the first.
-                if !attributes.has_owner_and_mode_of(&stat) {
+                if !attributes.has_owner_and_mode_of(&stat) && !self.borrowed.contains(&stat.st_ino)
+                {
                     let is_link = kind(&stat) == FileType::Symlink;
                     attributes.apply_at(&target_dir.fd, target_name, is_link)?;
                 }
@@ -227,7 +231,9 @@ impl Writer {
             Err(Errno::NOENT) => {
                 let found = self.find_below(&target)?.filter(|_| self.inherits);
                 let file = found.filter(|(_, stat)| kind(stat) != FileType::Directory);
-                file.ok_or_else(missing)?.0.into()
+                let (dir, stat) = file.ok_or_else(missing)?;
+                self.borrowed.insert(stat.st_ino);
+                dir.into()
             }
             Err(error) => return Err(io::Error::from(error).into()),
         };

@@ -113,6 +113,15 @@ fn an_unlisted_directory_keeps_what_it_had_below() {
 }
 
 #[test]
+fn a_link_to_a_link_changes_no_file_of_a_lower_layer() {
+    on_host(async || {
+        let upper = tar().hard_link("first", "shared").pax("linkpath", "first");
+        let layers = [tar().file("shared", ""), upper.owned(Link, "second", 0o6777, 9)];
+        assert_eq!(mode_and_owner(mounted(&layers).await.join("shared")), (0o755, 0, 0));
+    });
+}
+
+#[test]
 fn the_last_entry_of_a_name_wins() {
     on_host(async || {
         let layer = (tar().file("a", "first").hard_link("old", "a").file("a", "second"))
