@@ -93,7 +93,7 @@ fn read_parts(stream: &mut Hashing<impl Read>) -> Result<Vec<Part>> {
         return Err(Error::invalid("it is empty"));
     } else if !MAGIC.starts_with(&magic) {
         return Err(Error::invalid(
-            "it is not from 'cubelet export'; decompress it first or, if it is an image, use \
+            "it is not from 'cubelet export --artifact'; decompress it first or, if it is an image, use \
              'cubelet image import'",
         ));
     }
@@ -217,7 +217,7 @@ mod tests {
             let mut changed = artifact.clone();
             changed[at] ^= 2;
             let causes: &[_] = match at {
-                ..16 => &["not from 'cubelet export'"],
+                ..16 => &["not from 'cubelet export --artifact'"],
                 16..20 => &["upgrade Cubelet"],
                 _ => &["damaged", "cut short"],
             };

@@ -17,23 +17,23 @@ const ARTIFACT_MODE: u32 = 0o600;
 
 #[derive(Debug, Args)]
 pub(crate) struct Export {
-    /// A hibernated sandbox or, if there is no sandbox of that name, a snapshot
+    /// A snapshot; with --artifact, a hibernated sandbox of that name comes first
     #[arg(value_name = "[KIND/]NAME")]
     source: String,
     /// Where the export goes, or - for standard output
-    #[arg(short, long, value_name = "FILE", default_value = "-")]
+    #[arg(value_name = "FILE")]
     output: PathBuf,
     /// Leave the memory out; the sandbox then need not be hibernated
-    #[arg(long, conflicts_with = "oci")]
+    #[arg(long, requires = "artifact")]
     files_only: bool,
-    /// Write one container of a snapshot as an OCI image, which Docker and podman load
+    /// Write all of it for 'cubelet import', and not one container as an OCI image
     #[arg(long)]
-    oci: bool,
+    artifact: bool,
     /// The image's name [default: localhost/SNAPSHOT:latest]
-    #[arg(long, value_name = "REFERENCE", requires = "oci")]
+    #[arg(long, value_name = "REFERENCE", conflicts_with = "artifact")]
     name: Option<String>,
     /// The image's container [default: the first]
-    #[arg(short, long, requires = "oci")]
+    #[arg(short, long, conflicts_with = "artifact")]
     container: Option<String>,
 }
 
@@ -44,12 +44,12 @@ impl Export {
             let key = self.find(&*service, globals).await?;
             let [container, name] =
                 [&self.container, &self.name].map(|it| it.as_deref().unwrap_or_default());
-            match self.oci {
-                true => service.export_snapshot(&key, container, name).await,
-                false => service.export(&key, self.files_only).await,
+            match self.artifact {
+                true => service.export(&key, self.files_only).await,
+                false => service.export_snapshot(&key, container, name).await,
             }
         };
-        let mode = if self.oci { archive::IMAGE_MODE } else { ARTIFACT_MODE };
+        let mode = if self.artifact { ARTIFACT_MODE } else { archive::IMAGE_MODE };
         archive::write_to(&self.output, mode, start).await
     }
 
@@ -60,7 +60,7 @@ impl Export {
         }
         let target: Target = self.source.parse()?;
         let key = target.key(Kind::Snapshot, globals);
-        if self.oci || target.object(globals).is_some() {
+        if !self.artifact || target.object(globals).is_some() {
             return Ok(key);
         }
         match service.get(&globals.sandbox(&target.name)).await {
@@ -78,7 +78,7 @@ impl Export {
 
 #[derive(Debug, Args)]
 pub(crate) struct Import {
-    /// What 'cubelet export' wrote, or - for standard input
+    /// What 'cubelet export --artifact' wrote, or - for standard input
     file: PathBuf,
     /// The name of the sandbox or the snapshot [default: the one that it had]
     #[arg(long)]

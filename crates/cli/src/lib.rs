@@ -130,7 +130,7 @@ enum Command<H: Subcommand, Key: Subcommand> {
     Rollback(snapshot::Rollback),
     /// List the files that a sandbox has added, changed or deleted
     Diff(snapshot::Diff),
-    /// Write a snapshot or a hibernated sandbox for another machine, or a snapshot as an OCI image
+    /// Write a snapshot as an OCI image, or it or a hibernated sandbox for another machine
     Export(artifact::Export),
     /// Take in a snapshot or a hibernated sandbox that was exported
     Import(artifact::Import),

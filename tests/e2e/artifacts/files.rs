@@ -73,7 +73,8 @@ fn each_container_of_a_running_pod_on_host_brings_its_changes() {
         assert_eq!(far.ok("exec -c second copy -- tac /usr/local/file"), "second");
 
         near.exec("pod", "mv /usr/share/doc /usr/share/moved");
-        near.attempt("export pod --files-only -o never").refused(&["share/moved", "renamed"]);
+        near.attempt("export --artifact pod --files-only never")
+            .refused(&["share/moved", "renamed"]);
         assert!(!near.scratch.join("never").exists());
         near.ok("rm --force pod");
         assert_is_empty(near);

@@ -24,7 +24,7 @@ fn a_hibernated_sandbox_moves_with_its_id_and_its_processes_and_moves_back() {
         start_server(near, "--init -l team=a");
         let (before, own_id) = (ask(), id(near, "one"));
         near.exec("one", "echo file >/usr/local/file; echo shared >/dev/shm/file");
-        near.attempt("export one -o never").refused(&["not hibernated", "--files-only"]);
+        near.attempt("export --artifact one never").refused(&["not hibernated", "--files-only"]);
         near.ok("pause --hibernate one");
         let file = export(near, "one");
         assert_eq!(fs::metadata(&file).unwrap().permissions().mode() & 0o777, 0o600);
@@ -45,7 +45,7 @@ fn a_hibernated_sandbox_moves_with_its_id_and_its_processes_and_moves_back() {
         far.until("one", &format!("{FIRST}/restartCount"), 0);
 
         far.ok("pause --hibernate one");
-        let artifact = far.attempt("export one").bytes;
+        let artifact = far.attempt("export --artifact one -").bytes;
         far.ok("rm one");
         assert_is_empty(far);
         near.stop();

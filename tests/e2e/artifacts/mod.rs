@@ -43,7 +43,7 @@ fn trusting(other: &Node, more: &str) -> String {
 /// Exports to a file, and returns its path.
 fn export(node: &Node, words: &str) -> String {
     let file = node.path("artifact");
-    node.ok(&format!("export {words} -o {file}"));
+    node.ok(&format!("export --artifact {words} {file}"));
     file
 }
 

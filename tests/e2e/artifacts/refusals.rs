@@ -74,8 +74,8 @@ fn a_damaged_cut_or_newer_artifact_is_refused_with_its_cause_and_leaves_nothing(
         }
         far.attempt("import absent").refused(&["absent", "no such file"]);
         far.command("import - --name no/name").feed(&whole).refused(&["metadata.name"]);
-        far.attempt("export ghost -o never").refused(&["no sandbox", "no snapshot"]);
-        far.attempt("export set/ghost -o never").refused(&["neither"]);
+        far.attempt("export --artifact ghost never").refused(&["no sandbox", "no snapshot"]);
+        far.attempt("export --artifact set/ghost never").refused(&["neither"]);
 
         far.stop();
         far.configure("engine: {trustedKeys: [secret]}");

@@ -283,7 +283,7 @@ impl Operation for Export {
     }
 
     fn perform(&self, node: &Node) -> Finished {
-        node.attempt("export victim -o artifact")
+        node.attempt("export --artifact victim artifact")
     }
 
     fn check(&mut self, node: &Node, _: &Outcome) {
@@ -311,7 +311,7 @@ impl Operation for Import {
             start(node, "victim", "base");
             node.exec("victim", "echo saved >/state");
             node.ok("pause --hibernate victim");
-            node.ok("export victim -o artifact");
+            node.ok("export --artifact victim artifact");
             node.ok("rm victim");
             eventually("the image is unused", || node.attempt("image rm base").code == Some(0));
             crate::artifacts::assert_is_empty(node);

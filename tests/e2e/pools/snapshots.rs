@@ -302,10 +302,10 @@ fn podman_runs_an_export() {
         node.exec("source", "echo there >file");
         node.ok("exec -u 0 source -- rm /bin/vi");
         node.ok("snapshot source saved");
-        node.ok("export --oci saved -o saved.tar");
+        node.ok("export saved saved.tar");
         let expected = "hello there 1234\nls: /bin/vi: No such file or directory";
 
-        let piped = node.attempt("export --oci saved --name copy:1").bytes;
+        let piped = node.attempt("export saved - --name copy:1").bytes;
         node.command("image import -").feed(&piped).ok();
         assert_eq!(node.ok("run --rm copy:1"), expected);
 
@@ -342,10 +342,10 @@ fn bad_requests_get_a_clear_answer_and_lose_nothing() {
             ("clone saved --name source", "source"),
             ("clone pod/source", "neither a snapshot nor a template"),
             ("clone saved -- /no/such/program", "/no/such/program"),
-            ("export --oci ghost -o new.tar", "ghost"),
-            ("export --oci saved -o precious", "host cannot be exported"),
-            ("export --oci saved -o new.tar -c other", "it has main"),
-            ("export --oci saved -o no/such/file", "cannot write no/such/file"),
+            ("export ghost new.tar", "ghost"),
+            ("export saved precious", "host cannot be exported"),
+            ("export saved new.tar -c other", "it has main"),
+            ("export saved no/such/file", "cannot write no/such/file"),
         ] {
             node.attempt(words).refused(&[said]);
         }
