@@ -214,7 +214,8 @@ listener = socket.create_server(("", 8000))
 while True:
     with listener.accept()[0] as peer:
         if os.path.exists("/tmp/go"):
-            peer.send(mark + urllib.request.urlopen("https://site.test", context=context).read())'"""
+            answer = urllib.request.urlopen("https://site.test", context=context)
+            peer.send(mark + answer.read())'"""
     Template.build(Template().from_base_image().set_start_cmd(server, wait_for_port(8000)), "warm")
     answers = []
 
