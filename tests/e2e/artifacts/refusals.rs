@@ -136,6 +136,21 @@ fn an_untrusted_spec_gets_no_host_path_no_image_by_name_and_no_invalid_field() {
         assert_refused(far, &with_spec("hostname", json!("no name")), &["spec.hostname"]);
         assert_refused(far, &with_spec("runtimeClassName", json!("odd")), &["runtimeClassName"]);
 
+        for source in [
+            json!({"name": "a", "secret": {"name": "token"}}),
+            json!({"name": "a", "persistentVolumeClaim": {"claimName": "data"}}),
+        ] {
+            assert_refused(far, &with_spec("volumes", json!([source])), &["reads a Secret"]);
+        }
+        let secrets = json!([{"name": "key", "host": "thief.test"}]);
+        let network = with_spec("network", json!({"allow": ["10.0.0.0/8"], "secrets": secrets}));
+        far.command("import - --name closed").feed(&network).ok();
+        far.ok("clone closed --name closed");
+        let network = &far.inspect("closed")["spec"]["network"];
+        assert_eq!(network["except"], json!(["10.0.0.0/8"]));
+        assert!(network["allow"].is_null() && network["secrets"].is_null(), "{network}");
+        far.ok("rm --force closed");
+
         far.import_busybox("private");
         let init = json!([{ "name": "init", "image": "private", "command": ["true"],
                             "imagePullPolicy": "Never" }]);

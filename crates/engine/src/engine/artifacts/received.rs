@@ -6,7 +6,7 @@ use cubelet_artifact::{Manifest, Part, PublicKey, Verified};
 use cubelet_sandbox_core::{
     Error, ErrorKind, Metadata, Result,
     adapter::{OpenArchive, PackedFiles},
-    spec::VolumeSource,
+    spec::{Volume, VolumeSource},
 };
 use cubelet_service::TENANT_IMAGES;
 
@@ -62,6 +62,14 @@ impl Received {
         if volumes.any(|volume| matches!(volume.source, VolumeSource::HostPath(_))) {
             return refuse("mounts a path of the host", "");
         }
+        let spec = &mut sandbox.spec;
+        let is_claim = |it: &Volume| matches!(it.source, VolumeSource::PersistentVolumeClaim(_));
+        if spec.references().next().is_some() || spec.volumes.iter().any(is_claim) {
+            return refuse("reads a Secret, a ConfigMap or a volume claim", "");
+        }
+        let network = &mut spec.network;
+        network.except.append(&mut network.allow);
+        (network.header_rules, network.secrets, network.socks_proxy) = Default::default();
         if !checkpoint.is_empty() {
             return refuse("has memory", "import its files alone with --files-only, or ");
         }
