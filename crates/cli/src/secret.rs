@@ -55,7 +55,7 @@ fn read_value() -> Result<String> {
     let read = std::io::stdin().take(MAX_VALUE_BYTES + 1).read_to_end(&mut bytes);
     read.context(|| "cannot read the value")?;
     let text = str::from_utf8(&bytes).map_err(|_| Error::invalid("the value is not UTF-8"))?;
-    match text.trim_start_matches('\u{feff}').trim_end_matches(['\r', '\n']) {
+    match text.trim_start_matches('\u{feff}').trim() {
         _ if bytes.len() as u64 > MAX_VALUE_BYTES => {
             Err(Error::invalid("the value exceeds 64 KiB"))
         }

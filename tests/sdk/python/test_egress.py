@@ -165,7 +165,7 @@ def test_a_randomized_placeholder_is_filled_in_only_where_it_is_sent():
 
 
 def test_the_command_line_gives_a_stand_in_and_no_container_can_read_the_secret():
-    cubelet("secret", "create", "API_KEY", stdin=VALUE + "\r\n")
+    cubelet("secret", "create", "API_KEY", stdin=f"\ufeff{VALUE} \r\n \r\n")
     assert "api_key" in cubelet("secret", "ls")
     assert VALUE not in cubelet("secret", "ls", "-o", "json") + cubelet("inspect", "secret/api_key")
     script = """curl -s -H "Key: $API_KEY" https://a.site.test; curl -su "me:$API_KEY" https://a.site.test
