@@ -62,8 +62,9 @@ pub(crate) struct OwnerContext {
 
 /// Whether a task must not begin if the record that announces it is not durable.
 fn needs_commit(task: Task, machine: &Machine) -> bool {
-    use Task::{KillProcesses, Prepare, Restore, Save, Start, TakeSnapshot};
+    use Task::{KillProcesses, Prepare, RemoveCheckpoint, Restore, Save, Start, TakeSnapshot};
     matches!(task, Prepare | Start { .. } | TakeSnapshot { .. } | Save { .. } | Restore { .. })
+        || task == RemoveCheckpoint
         || (task == KillProcesses && machine.is_hibernated())
 }
 

@@ -79,6 +79,8 @@ impl Machine {
             }
             // The processes must not end before their checkpoint is known to count.
             Task::KillProcesses if self.is_hibernated() => self.effects.push(Effect::Commit),
+            // An older record may count on the checkpoint.
+            Task::RemoveCheckpoint => self.effects.push(Effect::Commit),
             Task::RefreshVolumes => self.files_outdated = false,
             Task::Start { container, .. } => {
                 self.record.pause_after_drain = false;
