@@ -67,11 +67,11 @@ fn when_the_space_is_not_ours_sandboxes_are_refused_and_none_is_evicted() {
 
         let space = node.json("df -o json");
         assert_eq!(
-            [&space["sandboxes"][0]["name"], &space["totals"][7]["name"]],
+            [&space["sandboxes"][0]["name"], &space["totals"][8]["name"]],
             ["default/modest", "other"]
         );
         assert_about(&space["sandboxes"][0]["bytes"], 4);
-        assert!(space["totals"][7]["bytes"].as_u64() > Some(150 * MI), "{space}");
+        assert!(space["totals"][8]["bytes"].as_u64() > Some(150 * MI), "{space}");
         let shown = node.attempt("df");
         assert!(shown.ok().contains("default/modest") && shown.stderr.contains("refused"));
 

@@ -179,7 +179,7 @@ fn a_secret_reaches_its_container_and_no_log_event_or_readable_file() {
             assert!(!text.contains(value) && !text.contains(encoded), "{text}");
         }
         let holders = sh(&format!(
-            "grep -rlF -D skip -e {value} -e {encoded} {} /run | xargs stat -c '%a %n'",
+            "grep -rlF -D skip -e {value} -e {encoded} {} /run | xargs -r stat -c '%a %n'",
             node.root.display()
         ));
         assert!(holders.lines().all(|line| line.starts_with("600 ")), "{holders}");

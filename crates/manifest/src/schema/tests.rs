@@ -45,7 +45,8 @@ fn the_table_has_every_field_of_kubernetes_and_only_our_own_besides() {
     assert!(upstream.is_empty(), "nothing leads to {upstream:?}");
     assert_eq!(
         other_schemas.join(" "),
-        "limits requests network diskIo Sandbox SandboxSpec capacity PersistentVolumeSpec.hostPath \
+        "limits requests network socksProxy diskIo Sandbox SandboxSpec capacity \
+         PersistentVolumeSpec.hostPath \
          SandboxSet SandboxSetSpec SandboxClaim SandboxClaimSpec SandboxTemplate \
          SandboxTemplateSpec SandboxSnapshot SandboxSnapshotSpec List"
     );
