@@ -38,17 +38,3 @@ pub(crate) fn parse(source: &str, checksum: &str) -> Result<Download> {
     };
     Ok(Download { url: source.to_owned(), name: name.to_owned(), sha256 })
 }
-
-/// An instruction as the log shows it, without the logins in its URLs.
-pub(crate) fn without_logins(text: &str) -> String {
-    let mut parts = text.split("://");
-    let mut shown = parts.next().unwrap_or_default().to_owned();
-    for part in parts {
-        let authority = part.split(|c: char| c == '/' || c.is_whitespace()).next().unwrap_or(part);
-        match authority.rfind('@') {
-            Some(at) => shown.extend(["://****", &part[at..]]),
-            None => shown.extend(["://", part]),
-        }
-    }
-    shown
-}

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use async_trait::async_trait;
 use cubelet_build::{self as plan, Action, Base, CopyFiles, MAX_STEPS, Mount, Plan, Source, Step};
-use cubelet_sandbox_core::{Context, Error, Result, adapter::ImageConfig};
+use cubelet_sandbox_core::{Context, Error, Result, adapter::ImageConfig, without_logins};
 use cubelet_service::{BuildRequest, ContextArchive, FileSelection};
 use oci_spec::image::Arch;
 
@@ -239,7 +239,7 @@ impl<'a> Translator<'a> {
         let mut steps = Vec::new();
         for (position, instruction) in triggers.iter().chain(&stage.instructions).enumerate() {
             let Instruction { line, text, form } = instruction;
-            let (mut place, mut text) = (label(*line), download::without_logins(text));
+            let (mut place, mut text) = (label(*line), without_logins(text));
             if position < triggers.len() {
                 (place, text) = (format!("{place}, ONBUILD"), format!("ONBUILD {text}"));
             }

@@ -7,7 +7,7 @@ use strum_macros::Display;
 
 use crate::{
     Error, Event, Metadata, Name, Namespace, SandboxId, Severity, Timestamp, printable,
-    text::{is_default, is_not},
+    text::{is_default, is_not, without_logins},
 };
 
 /// The annotation whose value is copied into a sandbox's lifecycle entries, as the detail `note`.
@@ -204,8 +204,8 @@ impl AuditEntry {
         Self { namespace: namespace.clone(), name: name.clone(), uid: *uid, ..self }
     }
 
-    /// Cuts long text, and escapes control characters. A namespace that is not valid is moved into
-    /// the name, so the entry becomes the node's.
+    /// Hides URLs' logins, cuts long text, and escapes control characters. A namespace that is not
+    /// valid is moved into the name, so the entry becomes the node's.
     pub fn sanitize(&mut self) {
         let mut name = String::from(std::mem::take(&mut self.name));
         if !self.namespace.is_empty() && crate::validation::dns_label("", &self.namespace).is_err()
@@ -227,7 +227,10 @@ impl AuditEntry {
             names.extend([&mut network.host, &mut network.rule, &mut network.secret]);
         }
         names.into_iter().for_each(|text| shorten(text, MAX_NAME_BYTES));
-        texts.into_iter().for_each(|text| shorten(text, MAX_TEXT_BYTES));
+        for text in texts {
+            *text = without_logins(text);
+            shorten(text, MAX_TEXT_BYTES);
+        }
         self.name = name.into();
     }
 

@@ -43,5 +43,5 @@ pub use sandbox::{DEFAULT_NAMESPACE, Metadata, Origin, Sandbox, Source, State};
 pub use selector::Selector;
 pub use signal::Signal;
 #[doc(hidden)]
-pub use text::{printable, printable_json};
+pub use text::{printable, printable_json, without_logins};
 pub use time::Timestamp;

@@ -67,6 +67,20 @@ pub(crate) fn is_default<T: Default + PartialEq>(value: &T) -> bool {
     *value == T::default()
 }
 
+/// Text for a log, without the logins in its URLs.
+pub fn without_logins(text: &str) -> String {
+    let mut parts = text.split("://");
+    let mut shown = parts.next().unwrap_or_default().to_owned();
+    for part in parts {
+        let authority = part.split(|c: char| c == '/' || c.is_whitespace()).next().unwrap_or(part);
+        match authority.rfind('@') {
+            Some(at) => shown.extend(["://****", &part[at..]]),
+            None => shown.extend(["://", part]),
+        }
+    }
+    shown
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
