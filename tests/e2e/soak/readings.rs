@@ -36,9 +36,10 @@ impl Reading {
         let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
         let first_number = |text: &str| text.split_whitespace().next().unwrap().parse().unwrap();
         let field = |name| first_number(status.split_once(name).unwrap().1);
+        // The audit record is meant to grow, up to limits of its own.
         let du = |unit| {
             first_number(&sh(&format!(
-                "du -sx {unit} --exclude=store --exclude=ext4 {} || true",
+                "du -sx {unit} --exclude=store --exclude=ext4 --exclude=audit {} || true",
                 node.root.display()
             )))
         };
