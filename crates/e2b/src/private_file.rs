@@ -1,8 +1,8 @@
 //! Files that only the daemon's user can read.
 
-use std::{io::ErrorKind::NotFound, path::Path};
+use std::path::Path;
 
-use cubelet_sandbox_core::{Context, Error, Result};
+use cubelet_sandbox_core::{Error, Result};
 use cubelet_tree::{Durability, write_atomic};
 
 /// Replaces a file, durably and atomically.
@@ -15,13 +15,9 @@ pub(crate) async fn write(path: &Path, content: Vec<u8>) -> Result<()> {
 /// Reads a file. If there is none, writes the result of `content` to it first.
 pub(crate) async fn read_or_create(
     path: &Path,
-    content: impl FnOnce() -> Result<Vec<u8>>,
+    content: impl FnOnce() -> Result<Vec<u8>> + Send + 'static,
 ) -> Result<Vec<u8>> {
-    match tokio::fs::read(path).await {
-        Err(error) if error.kind() == NotFound => {
-            let content = content()?;
-            write(path, content.clone()).await.map(|()| content)
-        }
-        read => read.context(|| format!("cannot read {}", path.display())),
-    }
+    let path = path.to_owned();
+    let read = move || cubelet_tree::read_or_create(&path, content);
+    tokio::task::spawn_blocking(read).await.map_err(Error::internal)?
 }

@@ -36,7 +36,8 @@ impl App {
         if self.sandboxes.cached(|entry| entry.attributes.creator.is_none()).is_empty() {
             return Ok(());
         }
-        let current = || serde_json::to_vec(&self.keys.ids()).map_err(Error::internal);
+        let ids = self.keys.ids();
+        let current = move || serde_json::to_vec(&ids).map_err(Error::internal);
         let json = private_file::read_or_create(file, current).await?;
         let ids = serde_json::from_slice(&json).map_err(Error::internal);
         self.keys

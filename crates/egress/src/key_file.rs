@@ -1,14 +1,9 @@
 //! A private key, made at its first use.
 
-use std::{
-    fs::{self, DirBuilder},
-    io,
-    os::unix::fs::DirBuilderExt,
-    path::Path,
-};
+use std::{fs::DirBuilder, os::unix::fs::DirBuilderExt, path::Path};
 
 use cubelet_sandbox_core::{Context, Error, Result};
-use cubelet_tree::{Durability, write_atomic};
+use cubelet_tree::read_or_create;
 use rcgen::KeyPair;
 
 /// Reads a key, and the PEM text that it is in. `describe` gives the rest of that text for a new key.
@@ -16,17 +11,12 @@ pub(crate) fn open(
     path: &Path,
     describe: impl FnOnce(&KeyPair) -> Result<String>,
 ) -> Result<(KeyPair, String)> {
-    let text = match fs::read_to_string(path) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => {
-            let key =
-                KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).map_err(Error::internal)?;
-            let text = key.serialize_pem() + &describe(&key)?;
-            path.parent().map(make_dir).transpose()?;
-            write_atomic(path, text.as_bytes(), 0o600, Durability::PowerCut)?;
-            text
-        }
-        text => text.context(|| format!("cannot read {}", path.display()))?,
-    };
+    let bytes = read_or_create(path, || {
+        let key = KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).map_err(Error::internal)?;
+        path.parent().map(make_dir).transpose()?;
+        Ok((key.serialize_pem() + &describe(&key)?).into())
+    })?;
+    let text = String::from_utf8(bytes).map_err(|error| damaged(path, error))?;
     Ok((KeyPair::from_pem(&text).map_err(|error| damaged(path, error))?, text))
 }
 

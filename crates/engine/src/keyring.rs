@@ -1,14 +1,13 @@
 //! The root's own signing key, and the keys of the other roots that it trusts.
 
 use std::{
-    fs,
     path::{Path, PathBuf},
     sync::Arc,
 };
 
 use cubelet_artifact::{PublicKey, SigningKey};
 use cubelet_sandbox_core::{Context, Result};
-use cubelet_tree::{Durability, if_exists, write_atomic};
+use cubelet_tree::read_or_create;
 use parking_lot::Mutex;
 
 use crate::blocking;
@@ -30,7 +29,9 @@ impl Keyring {
         let file = self.file.clone();
         blocking(move || {
             let file = file.lock();
-            read_or_make(&file).context(|| format!("cannot load {}", file.display()))
+            read_or_create(&file, SigningKey::generate)
+                .and_then(|it| SigningKey::from_pkcs8(&it))
+                .context(|| format!("cannot load {}", file.display()))
         })
         .await
     }
@@ -38,13 +39,4 @@ impl Keyring {
     pub(crate) async fn trusts(&self, key: &PublicKey) -> Result<bool> {
         Ok(self.trusted.contains(key) || self.own().await?.public() == *key)
     }
-}
-
-fn read_or_make(file: &Path) -> Result<SigningKey> {
-    if let Some(document) = if_exists(fs::read(file))? {
-        return SigningKey::from_pkcs8(&document);
-    }
-    let document = SigningKey::generate()?;
-    write_atomic(file, &document, 0o600, Durability::PowerCut)?;
-    SigningKey::from_pkcs8(&document)
 }

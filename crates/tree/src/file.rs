@@ -44,6 +44,17 @@ pub fn write_atomic(path: &Path, content: &[u8], mode: u32, durability: Durabili
     write().context(|| format!("cannot write {}", path.display()))
 }
 
+/// Reads a file. If there is none, first writes the result of `content` to it, durably and for
+/// this user alone. Two callers with one path must take turns.
+pub fn read_or_create(path: &Path, content: impl FnOnce() -> Result<Vec<u8>>) -> Result<Vec<u8>> {
+    let read = if_exists(std::fs::read(path));
+    if let Some(found) = read.context(|| format!("cannot read {}", path.display()))? {
+        return Ok(found);
+    }
+    let content = content()?;
+    write_atomic(path, &content, 0o600, Durability::PowerCut).map(|()| content)
+}
+
 /// Turns "no such file or directory" into `None`.
 pub fn if_exists<T>(result: Result<T, impl Into<io::Error>>) -> io::Result<Option<T>> {
     match result.map_err(Into::into) {

@@ -37,7 +37,7 @@ use self::walk::walk;
 pub use self::{
     cursor::Cursor,
     dir::{list_dir, names, open, open_below, open_no_symlinks},
-    file::{Durability, if_exists, write_atomic},
+    file::{Durability, if_exists, read_or_create, write_atomic},
     lock::try_lock,
     mounts::{mounts_in, unescape_mount_path},
     program::{SYSTEM_PATH, find_program},

@@ -1,7 +1,7 @@
 //! Encrypts the Secrets that have values, for the store.
 
 use std::{
-    fs, io,
+    fs,
     path::PathBuf,
     sync::{Arc, OnceLock},
 };
@@ -11,7 +11,7 @@ use cubelet_sandbox_core::{
     Context, Error, Result,
     object::{Body, Object},
 };
-use cubelet_tree::{Durability, write_atomic};
+use cubelet_tree::read_or_create;
 use parking_lot::Mutex;
 use ring::aead::{AES_256_GCM, Aad, LessSafeKey, NONCE_LEN, Nonce, UnboundKey};
 
@@ -41,15 +41,13 @@ impl Sealer {
         if let Some(key) = self.key.get() {
             return Ok(key);
         }
-        let bytes = match fs::read(&self.path) {
-            Err(error) if may_make && error.kind() == io::ErrorKind::NotFound => {
+        let bytes = match may_make {
+            true => read_or_create(&self.path, || {
                 let mut bytes = vec![0; KEY_BYTES];
-                getrandom::fill(&mut bytes).map_err(Error::internal)?;
-                write_atomic(&self.path, &bytes, 0o600, Durability::PowerCut).map(|()| bytes)?
-            }
-            read => {
-                read.context(|| format!("cannot read the Secrets' key {}", self.path.display()))?
-            }
+                getrandom::fill(&mut bytes).map_err(Error::internal).map(|()| bytes)
+            })?,
+            false => fs::read(&self.path)
+                .context(|| format!("cannot read the Secrets' key {}", self.path.display()))?,
         };
         let key = UnboundKey::new(&AES_256_GCM, &bytes).map_err(|_| self.wrong_key())?;
         Ok(self.key.get_or_init(|| LessSafeKey::new(key)))
